@@ -1,0 +1,80 @@
+"""How the axes of a loop map to the dimensions of an array."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+# One entry for each grid axis, then one for the loop axis: a dimension, None (shared along that axis), or COUNT.
+Dims = tuple[int | None, ...]
+Shape = tuple[int, ...]
+
+# The view is the integer operand plus the index along this axis. This is how bodies learn positions.
+COUNT = -1
+
+
+def mapped(dims: Sequence[int | None]) -> list[int]:
+    """The array dimensions that some axis indexes."""
+    return [dim for dim in dims if dim is not None and dim != COUNT]
+
+
+def view_dimensions(rank: int, dims: Dims) -> list[int]:
+    """The array dimensions that are left in the view, in order."""
+    return [dim for dim in range(rank) if dim not in dims]
+
+
+def view_shape(shape: Shape, dims: Dims) -> Shape:
+    return tuple(shape[dim] for dim in view_dimensions(len(shape), dims))
+
+
+def full_shape(view: Shape, dims: Dims, extents: Shape) -> Shape:
+    """The shape of the array that holds one `view` for each point."""
+    sizes = dict(zip(dims, extents))
+    rest = iter(view)
+    return tuple(sizes[dim] if dim in sizes else next(rest) for dim in range(len(view) + len(mapped(dims))))
+
+
+def leading(axes: Sequence[int], count: int) -> Dims:
+    """Dims, for a loop with `count` axes in all, of an array whose first dimensions are `axes`."""
+    return tuple(axes.index(axis) if axis in axes else None for axis in range(count))
+
+
+def after_insert(dims: Dims, new: int) -> Dims:
+    """`dims` once the array has gained a dimension at `new`."""
+    return tuple(dim + 1 if dim is not None and dim >= new else dim for dim in dims)
+
+
+def after_remove(dims: Dims, gone: int | None) -> Dims:
+    """`dims` once the array has lost its dimension `gone`."""
+    if gone is None or gone == COUNT:
+        return dims
+    return tuple(None if dim == gone else dim - 1 if dim is not None and dim > gone else dim for dim in dims)
+
+
+def take(array: Any, dims: Dims, indices: Sequence[Any]) -> Any:
+    """Indexes `array` at one index for each entry of `dims`. The indices must be in range."""
+    starts = {dim: index for dim, index in zip(dims, indices) if dim is not None and dim != COUNT}
+    for dim in sorted(starts, reverse=True):
+        array = lax.dynamic_index_in_dim(array, starts[dim], dim, keepdims=False, allow_negative_indices=False)
+    for dim, index in zip(dims, indices):
+        if dim == COUNT:
+            array = array + lax.convert_element_type(index, array.dtype)
+    return array
+
+
+def index_dtype(extent: int) -> np.dtype[Any]:
+    """The narrower of int32 and int64 that holds `extent`."""
+    return np.dtype(np.int32 if extent < 2**31 else np.int64)
+
+
+def in_range(index: Any, extent: int) -> Any:
+    """`0 <= index < extent` for any integer type, without narrowing either."""
+    return (index >= 0) & (index < index.dtype.type(extent)) if extent <= np.iinfo(index.dtype).max else index >= 0
+
+
+def clamp(index: Any, extent: int) -> Any:
+    """The nearest of `0, ..., extent` to an index of any integer type."""
+    highest = min(extent, np.iinfo(index.dtype).max)
+    return jnp.clip(index, index.dtype.type(0), index.dtype.type(highest)).astype(index_dtype(extent))

@@ -1,0 +1,62 @@
+"""A digest of everything that a traced loop computes, equal for loops made from equal fresh lambdas."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from jaxfold._loop.spec import Loop, Part
+
+# Derivative rules and names do not change a value.
+_IGNORED_PARAMS = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy", "name"}
+
+
+def fingerprint(loop: Loop) -> str:
+    return hashlib.sha256("\0".join(_words(loop)).encode()).hexdigest()
+
+
+def _words(item: Any) -> Iterator[str]:
+    yield type(item).__name__
+    if isinstance(item, Loop | Part):
+        yield from _words([getattr(item, field.name) for field in dataclasses.fields(item)])
+    elif isinstance(item, Jaxpr | ClosedJaxpr):
+        yield from _words(list(getattr(item, "consts", ())))
+        yield from _jaxpr_words(getattr(item, "jaxpr", item))
+    elif isinstance(item, tuple | list):
+        yield str(len(item))
+        for element in item:
+            yield from _words(element)
+    elif isinstance(item, jax.Array) and jax.dtypes.issubdtype(item.dtype, jax.dtypes.prng_key):
+        yield from _words((str(item.dtype), jax.random.key_data(item)))
+    elif hasattr(item, "__array__") and not isinstance(item, type):
+        array = np.asarray(item)
+        yield f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
+    elif callable(item) and not isinstance(item, type):
+        yield str(id(item))  # A callback. Whoever keeps the digest keeps the loop, so the id is not reused.
+    else:
+        yield repr(item)
+
+
+def _jaxpr_words(jaxpr: Jaxpr) -> Iterator[str]:
+    numbers: dict[Any, int] = {}
+
+    def atoms(variables: Any) -> Iterator[str]:
+        for atom in variables:
+            if isinstance(atom, Literal):
+                yield from _words(np.asarray(atom.val))
+            else:
+                yield str(numbers.setdefault(atom, len(numbers)))
+            yield str(atom.aval)
+        yield ";"
+
+    yield from atoms([*jaxpr.constvars, *jaxpr.invars])
+    for eqn in jaxpr.eqns:
+        yield eqn.primitive.name
+        yield from _words([item for item in sorted(eqn.params.items()) if item[0] not in _IGNORED_PARAMS])
+        yield from atoms(eqn.invars)
+        yield from atoms(eqn.outvars)
+    yield from atoms(jaxpr.outvars)

@@ -1,0 +1,94 @@
+"""A loop as plain XLA operations: `vmap` over the grid of a sequential walk."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxfold._loop.dims import Dims, after_remove, clamp, in_range, index_dtype, leading, mapped, take
+from jaxfold._loop.grid import over_axes
+from jaxfold._loop.spec import Loop, Operand
+
+
+def run(loop: Loop) -> list[Any]:
+    """The outputs of a traced loop."""
+    if 0 in loop.grid and not loop.keyed:
+        return [jnp.zeros(aval.shape, aval.dtype) for aval in loop.out_avals]
+    free = [axis for axis in range(len(loop.grid)) if axis not in loop.keyed]
+    if loop.chunk is not None:
+        loop = loop.with_operands(loop.counter(len(loop.grid) - 1, index_dtype(loop.length)))
+    results = over_axes(functools.partial(_point, loop), loop.operands, free, loop.grid)
+    layouts = [[*free, *loop.keyed]] * loop.final_count + [[*free, len(loop.grid)]] * len(loop.stacked_dims or ())
+    return [_place(*output) for output in zip(results, layouts, loop.out_dims, strict=True)]
+
+
+def _place(array: Any, axes: Sequence[int], dims: Dims) -> Any:
+    """Moves the leading dimensions of `array`, which run along `axes`, to where `dims` wants them."""
+    array = array[tuple(0 if dims[axis] is None else slice(None) for axis in axes)]
+    targets = mapped([dims[axis] for axis in axes])
+    return jnp.moveaxis(array, range(len(targets)), targets)
+
+
+def _point(loop: Loop, operands: Sequence[Operand]) -> list[Any]:
+    """Walks the loop axis at one point of the axes that are not keyed. The state leads with the keyed axes."""
+    count = len(loop.state_avals)
+    values = [operand.value for operand in operands]
+    state = over_axes(lambda at: loop.enter([o.value for o in at]), operands, loop.keyed, loop.grid)
+    stacked = [jnp.zeros((loop.length, *view.shape), view.dtype) for view in loop.out_views[loop.final_count :]]
+
+    def visit(state: list[Any], position: Any) -> tuple[list[Any], list[Any]]:
+        views = [take(o.value, o.dims[-1:], [position]) for o in operands]
+        live = [(start <= position) & (position < stop)] if loop.bounds and stacked else []
+        live += loop.guard(views) if loop.guard else []
+        place, old = [], state
+        if loop.key:
+            for index, axis in zip(loop.key(views), loop.keyed):
+                live.append(in_range(index, loop.grid[axis]))
+                place.append(jnp.where(live[-1], index, 0).astype(index_dtype(loop.grid[axis])))
+            keyed_dims = [after_remove(tuple(o.dims[axis] for axis in loop.keyed), o.dims[-1]) for o in operands]
+            views = [take(view, dims, place) for view, dims in zip(views, keyed_dims)]
+            old = [take(leaf, tuple(range(len(place))), place) for leaf in state]
+        skipped = old + [jnp.zeros(array.shape[1:], array.dtype) for array in stacked]
+        results = _when(live, lambda: list(loop.step(views, old)), skipped, loop)
+        if loop.key:
+            return [leaf.at[tuple(place)].set(new) for leaf, new in zip(state, results)], results[count:]
+        return results[:count], results[count:]
+
+    dtype = index_dtype(loop.length)
+    start, stop = _range(loop, values, dtype)
+    if 0 not in loop.extents and stacked:
+        state, stacked = lax.scan(visit, state, jnp.arange(loop.length, dtype=dtype), reverse=loop.reverse)
+    elif 0 not in loop.extents:
+        position = (lambda n: stop - 1 - n) if loop.reverse else (lambda n: start + n)
+        state = lax.fori_loop(dtype.type(0), stop - start, lambda n, state: visit(state, position(n))[0], state)
+
+    tables = [Operand(leaf, leading(loop.keyed, len(loop.extents))) for leaf in state]
+
+    def leave(at: Sequence[Operand]) -> Sequence[Any]:
+        views = [operand.value for operand in at]
+        return loop.leave(views, views[len(operands) :])
+
+    return over_axes(leave, [*operands, *tables], loop.keyed, loop.grid) + stacked
+
+
+def _range(loop: Loop, views: Sequence[Any], dtype: Any) -> tuple[Any, Any]:
+    start, stop = dtype.type(0), dtype.type(loop.length)
+    if loop.bounds:
+        start, stop = (clamp(bound, loop.length) for bound in loop.bounds(views))
+    if loop.chunk is not None:
+        first = views[-1] * loop.chunk
+        start, stop = jnp.maximum(start, first), first + jnp.minimum(stop - first, loop.chunk)
+    return start, stop
+
+
+def _when(conditions: Sequence[Any], compute: Callable[[], list[Any]], otherwise: list[Any], loop: Loop) -> list[Any]:
+    if not conditions:
+        return compute()
+    live = functools.reduce(jnp.logical_and, conditions)
+    # Under `vmap`, `cond` broadcasts all that its branches capture, so there a skipped step runs and is discarded.
+    conditional = [part for name, part in loop.functions() if name in ("bounds", "guard", "key")]
+    if all(axis == len(loop.grid) for part in conditional for axis in loop.axes_of(part)):
+        return lax.cond(live, compute, lambda: otherwise)
+    return [lax.select(live, new, old) for new, old in zip(compute(), otherwise)]
