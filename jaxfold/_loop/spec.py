@@ -44,9 +44,11 @@ class Part:
     jaxpr: Jaxpr
     uses: tuple[int, ...]
 
+    def arguments(self, views: Sequence[Any], *states: Sequence[Any]) -> list[Any]:
+        return [views[number] for number in self.uses] + [leaf for state in states for leaf in state]
+
     def __call__(self, views: Sequence[Any], *states: Sequence[Any]) -> list[Any]:
-        arguments = [views[number] for number in self.uses] + [leaf for state in states for leaf in state]
-        return [jnp.asarray(result) for result in jax.core.eval_jaxpr(self.jaxpr, (), *arguments)]
+        return [jnp.asarray(result) for result in jax.core.eval_jaxpr(self.jaxpr, (), *self.arguments(views, *states))]
 
     @property
     def out_avals(self) -> list[ShapedArray]:

@@ -1,0 +1,146 @@
+"""Brings the functions of a loop to a flat form: no calls, and every counted loop a nested `Loop`."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+from jaxfold._compat import scan_arity
+from jaxfold._loop.spec import Loop, Operand, fold_p, scatter_p
+
+_CALLS = {"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
+_CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
+_NO_OPERATION = {"stop_gradient", "copy", "name", "optimization_barrier"}
+_RUNNING = {"cumsum": lax.add, "cumprod": lax.mul, "cummax": lax.max, "cummin": lax.min, "cumlogsumexp": jnp.logaddexp}
+_WORTH_A_BRANCH = {"while", "scan", "dot_general", fold_p.name, scatter_p.name}
+
+
+def flatten(loop: Loop, *, primal: bool = False, nested: Callable[[Loop], Loop] | None = None) -> Loop:
+    """Flattens a traced loop. `nested` replaces this function for the loops inside it.
+
+    With `primal` the result may no longer be differentiated: custom rules are gone and cheap branches are selects.
+    """
+    inliner = _Inliner(loop, primal, nested or functools.partial(flatten, primal=primal))
+
+    def flat(part: Any) -> Callable[..., list[Any]]:
+        return lambda views, *states: inliner.call(part.jaxpr, *part.arguments(views, *states))
+
+    return loop.replace(**{name: flat(part) for name, part in loop.functions()}).traced()
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every equation of `jaxpr`, at any depth."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        loop = eqn.params.get("loop")
+        inner = [part.jaxpr for _, part in loop.functions()] if isinstance(loop, Loop) else jaxprs_in_params(eqn.params)
+        for body in inner:
+            yield from equations(body)
+
+
+def rebind(eqn: JaxprEqn, arguments: Sequence[Any], **changes: Any) -> list[Any]:
+    """Applies the equation's primitive again, keeping the user's source line."""
+    with source_info_util.user_context(eqn.source_info.traceback):
+        results = eqn.primitive.bind(*arguments, **eqn.primitive.get_bind_params({**eqn.params, **changes}))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+class _Inliner:
+    def __init__(self, loop: Loop, primal: bool, nested: Callable[[Loop], Loop]) -> None:
+        self.implementation, self.primal, self.nested = loop.implementation, primal, nested
+
+    def call(self, callee: Any, *arguments: Any) -> list[Any]:
+        jaxpr = getattr(callee, "jaxpr", callee)
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(callee, "consts", ()), *arguments], strict=True))
+
+        def read(atom: Any) -> Any:
+            return jnp.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+
+        for eqn in jaxpr.eqns:
+            with source_info_util.user_context(eqn.source_info.traceback):
+                inputs = [atom.val if isinstance(atom, Literal) else values[atom] for atom in eqn.invars]
+                values.update(zip(eqn.outvars, self.apply(eqn, inputs)))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def apply(self, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+        name, params = eqn.primitive.name, eqn.params
+        if name in _CALLS or (self.primal and name in _CUSTOM_RULES):
+            return self.call(params["call_jaxpr"] if "call_jaxpr" in params else params["jaxpr"], *inputs)
+        if self.primal and name in _NO_OPERATION:
+            return inputs
+        if eqn.primitive in (fold_p, scatter_p):
+            return self.loop(params["loop"].with_values([jnp.asarray(value) for value in inputs]))
+        if name == "scan":
+            return self.scan([jnp.asarray(value) for value in inputs], params)
+        if name in _RUNNING and inputs[0].size:
+            return self.running(_RUNNING[name], inputs[0], params["axis"], params["reverse"])
+        if name == "while":
+            return self.while_(inputs, params)
+        if name == "cond" and params.get("branches_platforms") is None:
+            return self.cond(eqn, inputs[0], inputs[1:])
+        return rebind(eqn, inputs)
+
+    def loop(self, loop: Loop) -> list[Any]:
+        return self.nested(loop.replace(implementation=self.implementation or loop.implementation).traced()).bind()
+
+    def scan(self, inputs: list[Any], params: dict[str, Any]) -> list[Any]:
+        constants, carries = scan_arity(params)
+        walked = constants + carries
+        loop = Loop(
+            grid=(),
+            length=params["length"],
+            operands=tuple(Operand(value, (0 if n >= walked else None,)) for n, value in enumerate(inputs)),
+            enter=lambda views: views[constants:walked],
+            step=lambda views, state: self.call(
+                params["jaxpr"], *views[:constants], *state, *views[walked : len(inputs)]
+            ),
+            reverse=params["reverse"],
+        )
+        return self.loop(loop)
+
+    def running(self, combine: Callable[..., Any], array: Any, axis: int, reverse: bool) -> list[Any]:
+        def step(views: Sequence[Any], state: Sequence[Any]) -> list[Any]:
+            total = lax.select(state[1], combine(state[0], views[0]), views[0])
+            return [total, jnp.ones((), bool), total]
+
+        element = Operand(jnp.asarray(array), (axis,))
+        loop = Loop(
+            grid=(),
+            length=array.shape[axis],
+            operands=(element,),
+            enter=lambda views: [jnp.zeros(element.view.shape, array.dtype), jnp.zeros((), bool)],
+            step=step,
+            leave=lambda views, state: [],
+            stacked_dims=((axis,),),
+            reverse=reverse,
+        )
+        return self.loop(loop)
+
+    def while_(self, inputs: list[Any], params: dict[str, Any]) -> list[Any]:
+        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+        def goes_on(carry: list[Any]) -> Any:
+            return self.call(params["cond_jaxpr"], *inputs[:first], *carry)[0]
+
+        def body(carry: list[Any]) -> list[Any]:
+            # `vmap` leaves a predicate with one entry for each row, and finished rows must stay as they are.
+            following = self.call(params["body_jaxpr"], *inputs[first:second], *carry)
+            if params["cond_jaxpr"].out_avals[0].ndim == 0:
+                return following
+            active = goes_on(carry)
+            masks = [lax.broadcast_in_dim(active, leaf.shape, range(active.ndim)) for leaf in carry]
+            return [lax.select(*choice) for choice in zip(masks, following, carry)]
+
+        return lax.while_loop(lambda carry: goes_on(carry).any(), body, inputs[second:])
+
+    def cond(self, eqn: JaxprEqn, index: Any, inputs: list[Any]) -> list[Any]:
+        branches = eqn.params["branches"]
+        names = {inner.primitive.name for branch in branches for inner in equations(branch.jaxpr)}
+        if self.primal and not eqn.effects and not names & _WORTH_A_BRANCH:
+            results = [self.call(branch, *inputs) for branch in branches]
+            return [lax.select_n(index, *cases) for cases in zip(*results)]
+        return lax.switch(index, [functools.partial(self.call, branch, *inputs) for branch in branches])

@@ -1,0 +1,129 @@
+"""Small rewrites of traced loops that keep their outputs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxfold._loop.dims import COUNT, Dims, index_dtype, leading, take, view_dimensions
+from jaxfold._loop.spec import Function, Loop, Operand, Part, keep_state
+
+
+def like(loop: Loop, **fields: Any) -> Loop:
+    """A new loop with the implementation of `loop`, and its grid and operands unless `fields` gives others."""
+    defaults = dict(grid=loop.grid, length=0, operands=loop.operands, implementation=loop.implementation)
+    return Loop(**{**defaults, **fields})
+
+
+def without_leave(loop: Loop) -> Loop:
+    """The loop whose finals are its final state, with the grid axes leading."""
+    return loop.replace(leave=keep_state, final_dims=None).traced()
+
+
+def leave_of(loop: Loop, state: Sequence[Any]) -> Loop:
+    """The loop of no steps that turns the finals of `without_leave(loop)` into those of `loop`."""
+    count, dims = len(loop.operands), leading(range(len(loop.grid)), len(loop.extents))
+    return like(
+        loop,
+        operands=(*loop.operands, *(Operand(leaf, dims) for leaf in state)),
+        leave=lambda views, _: loop.leave(views, views[count : count + len(state)]),
+        final_dims=loop.final_dims,
+    ).traced()
+
+
+def with_grid_axis(loop: Loop, extent: int) -> Loop:
+    """Appends a grid axis that no operand or output has yet."""
+
+    def extend(dims: Dims) -> Dims:
+        return (*dims[:-1], None, dims[-1])
+
+    return loop.replace(
+        grid=(*loop.grid, extent),
+        operands=tuple(Operand(value, extend(dims)) for value, dims in loop.operands),
+        final_dims=tuple(map(extend, loop.final_dims or ())),
+        stacked_dims=tuple(map(extend, loop.stacked_dims or ())),
+    )
+
+
+def reindexed(loop: Loop, axis: int, locate: Callable[[Sequence[Any]], Any], *extra: Operand) -> Loop:
+    """Reads the operands along `axis` at `locate(views of extra)`, not at the point's own index. Outputs stay."""
+    count = len(loop.operands)
+    whole = tuple(Operand(value, (*dims[:axis], None, *dims[axis + 1 :])) for value, dims in loop.operands)
+
+    def view_dim(number: int) -> int | None:
+        dim = loop.operands[number].dims[axis]
+        return dim if dim in (None, COUNT) else view_dimensions(whole[number].value.ndim, whole[number].dims).index(dim)
+
+    def moved(part: Part) -> Function:
+        def function(views: Sequence[Any], *states: Sequence[Any]) -> list[Any]:
+            index, views = locate(views[count:]), list(views)
+            for number in set(part.uses):
+                views[number] = take(views[number], (view_dim(number),), [index])
+            return part(views, *states)
+
+        return function
+
+    changed = {name: moved(part) for name, part in loop.functions() if axis in loop.axes_of(part)}
+    return loop.replace(operands=whole + extra, **changed).traced()
+
+
+def without_dead_state(loop: Loop) -> Loop:
+    """Drops the state leaves that no output needs. The result may no longer be differentiated."""
+    avals = loop.state_avals
+    count, stacked = len(avals), len(loop.out_views) - loop.final_count
+    if loop.effects:
+        return loop
+    read = loop.part("share").reads([True] * count)[count:] if loop.share else [False] * count
+
+    def reads(live: list[bool]) -> list[bool]:
+        found = loop.part("leave").reads([True] * loop.final_count) + loop.part("step").reads(live + [True] * stacked)
+        found += loop.part("combine").reads(live) if loop.combine else []
+        found += loop.part("share").reads([a and not b for a, b in zip(live, read)]) if loop.share else []
+        return [live[leaf] or any(found[leaf::count]) for leaf in range(count)]
+
+    live = [False] * count
+    while (grown := reads(live)) != live:
+        live = grown
+    if all(live):
+        return loop
+
+    def narrowed(name: str, part: Part) -> Function:
+        def function(views: Sequence[Any], *states: Sequence[Any]) -> list[Any]:
+            whole = [
+                [next(leaves) if keep else jnp.zeros(aval.shape, aval.dtype) for aval, keep in zip(avals, live)]
+                for leaves in map(iter, states)
+            ]
+            results = part(views, *whole)
+            if name == "share":  # A leaf that was read must stay so, or it would count as the sum of its shares.
+                results = [total if is_read else share for share, total, is_read in zip(results, whole[1], read)]
+            return results if name == "leave" else [r for r, keep in zip(results, live + [True] * stacked) if keep]
+
+        return function
+
+    stateful = {name: part for name, part in loop.functions() if name not in ("bounds", "guard", "key")}
+    return loop.replace(**{name: narrowed(name, part) for name, part in stateful.items()}).traced()
+
+
+def search(ascending: Any, queries: Any, *, side: str = "left", implementation: Any = None) -> Any:
+    """`jnp.searchsorted` of two 1-D arrays, as a loop. The result lies in `0, ..., len(ascending)` for any input."""
+    size = len(ascending)
+    dtype = index_dtype(2 * size)
+
+    def step(views: Sequence[Any], state: Sequence[Any]) -> list[Any]:
+        count, stride = state
+        probe = lax.dynamic_index_in_dim(ascending, count + stride - 1, keepdims=False, allow_negative_indices=False)
+        before = probe < views[0] if side == "left" else probe <= views[0]
+        return [jnp.where(before & (count + stride <= size), count + stride, count), stride >> 1]
+
+    if size == 0:
+        return jnp.zeros(queries.shape, dtype)
+    return Loop(
+        grid=queries.shape,
+        length=size.bit_length(),
+        operands=(Operand(queries, (0, None)),),
+        enter=lambda views: [jnp.zeros((), dtype), jnp.asarray(1 << (size.bit_length() - 1), dtype)],
+        step=step,
+        leave=lambda views, state: state[:1],
+        implementation=implementation,
+    ).bind()[0]
