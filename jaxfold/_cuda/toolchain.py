@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import re
 import threading
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -107,7 +108,8 @@ def assemble(ptx: str, capability: tuple[int, int]) -> Kernel:
 
 @functools.cache
 def _numba_cuda() -> Any:
-    with _import_lock:
+    with _import_lock, warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # About numba-cuda's own use of NumPy.
         # numba-cuda 0.30 overloads np.row_stack, which NumPy 2.5 removed, when it first loads its registries.
         missing = "row_stack" not in vars(np)
         if missing:
@@ -135,7 +137,6 @@ def _libdevice_signature(symbol: str) -> tuple[str, Sequence[str]]:
 
 def _numba_kernel(function: ast.FunctionDef) -> Any:
     """A Python function with the same parameters, whose one statement is an intrinsic that expands to the body."""
-    from numba.cuda import types
     from numba.cuda.extending import intrinsic
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Sequence[Any]) -> Any:
@@ -144,7 +145,7 @@ def _numba_kernel(function: ast.FunctionDef) -> Any:
         return context.get_dummy_value()
 
     def body(typing_context: Any, addresses: Any) -> Any:
-        return types.none(addresses), generate
+        return _numba_cuda().types.none(addresses), generate
 
     names = "".join(f"address{position}, " for position in range(len(function.args.args)))
     namespace = {"__name__": __name__, "body": intrinsic(body)}

@@ -24,8 +24,8 @@ Bits BitsOf(float value) { return value != value ? 0x7fffffff : __builtin_bit_ca
 double ToDouble(Bits bits, Type type) {
   if (type.kind == 'B') return As<float>(bits << 16);
   if (type.kind == 'f') return type.bits == 32 ? As<float>(bits) : As<double>(bits);
-  double magnitude = (bits & 0x7c00) == 0x7c00 ? (bits & 0x3ff ? NAN : INFINITY)
-                                               : As<double>((bits & 0x7fff) << 42) * 0x1p1008;
+  double magnitude =
+      (bits & 0x7c00) == 0x7c00 ? (bits & 0x3ff ? NAN : INFINITY) : As<double>((bits & 0x7fff) << 42) * 0x1p1008;
   return bits & 0x8000 ? -magnitude : magnitude;
 }
 
@@ -75,7 +75,10 @@ int TakeRounding(Statement& statement, const std::string& suffix = "") {
 
 Bits Flush(Bits bits, Type type) {
   Bits sign = Bits{1} << (type.bits - 1);
-  Bits exponent = type.bits == 64 ? Bits{0x7ff} << 52 : type.bits == 32 ? 0x7f800000 : type.kind == 'h' ? 0x7c00 : 0x7f80;
+  Bits exponent = type.bits == 64    ? Bits{0x7ff} << 52
+                  : type.bits == 32  ? 0x7f800000
+                  : type.kind == 'h' ? 0x7c00
+                                     : 0x7f80;
   return bits & exponent ? bits : bits & sign;
 }
 
@@ -228,6 +231,7 @@ Action DecodeInteger(Statement& statement, Type type) {
   if (name == "brev") return action(1, OF_BITS(Reverse(a, type.bits)));
   if (name == "bfe") return action(3, OF_BITS(ExtractField(a, b, c, type)));
   if (name == "bfi") return action(4, OF_BITS(InsertField(a, b, c, e)));
+  if (name == "sad") return action(3, OF_BITS(c + (Rank(a, type) < Rank(b, type) ? b - a : a - b)));
   if (name == "prmt") return action(3, OF_BITS(Permute(Join(a, b), c)));
   if (name == "lop3") return action(4, OF_BITS(LookUpBits(a, b, c, e)));
   if (name == "bfind") {

@@ -61,7 +61,8 @@ Action Match(Statement& statement, Instruction& instruction) {
   Slot value = statement.slot(1);
   return AmongMembers(statement, instruction, [=](Warp& warp, int lane, Mask members) {
     Mask same = 0;
-    ForLanes(members, [&](int other) { same |= Mask(!((warp[value][lane] ^ warp[value][other]) & significant)) << other; });
+    ForLanes(members,
+             [&](int other) { same |= Mask(!((warp[value][lane] ^ warp[value][other]) & significant)) << other; });
     return same;
   });
 }
@@ -71,19 +72,19 @@ Action Reduce(Statement& statement, Instruction& instruction) {
   Type type = statement.TakeType();
   if (type.is_float()) return nullptr;
   using Combine = int64_t (*)(int64_t, int64_t);
-  const std::pair<const char*, Combine> operations[] = {
-      {"add", [](int64_t a, int64_t b) { return a + b; }},
-      {"and", [](int64_t a, int64_t b) { return a & b; }},
-      {"or", [](int64_t a, int64_t b) { return a | b; }},
-      {"xor", [](int64_t a, int64_t b) { return a ^ b; }},
-      {"min", [](int64_t a, int64_t b) { return std::min(a, b); }},
-      {"max", [](int64_t a, int64_t b) { return std::max(a, b); }}};
+  const std::pair<const char*, Combine> operations[] = {{"add", [](int64_t a, int64_t b) { return a + b; }},
+                                                        {"and", [](int64_t a, int64_t b) { return a & b; }},
+                                                        {"or", [](int64_t a, int64_t b) { return a | b; }},
+                                                        {"xor", [](int64_t a, int64_t b) { return a ^ b; }},
+                                                        {"min", [](int64_t a, int64_t b) { return std::min(a, b); }},
+                                                        {"max", [](int64_t a, int64_t b) { return std::max(a, b); }}};
   Slot value = statement.slot(1);
   for (auto operation : operations) {
     if (!statement.Take(operation.first)) continue;
     return AmongMembers(statement, instruction, [=](Warp& warp, int lane, Mask members) {
       int64_t total = type.Extend(warp[value][lane]);
-      ForLanes(members & ~(1u << lane), [&](int other) { total = operation.second(total, type.Extend(warp[value][other])); });
+      ForLanes(members & ~(1u << lane),
+               [&](int other) { total = operation.second(total, type.Extend(warp[value][other])); });
       return total;
     });
   }
@@ -113,7 +114,8 @@ Action MultiplyMatrices(Statement& statement) {
       int group = lane / 4, member = lane % 4;
       for (int half = 0; half < packed; ++half) {
         auto read = [&](Slot slot) { return ToDouble(warp[slot][lane] >> 16 * half & (tf32 ? ~0x1fff : ~0), type); };
-        for (size_t i = 0; i < a.size(); ++i) left[group + i % 2 * 8][(member + i / 2 * 4) * packed + half] = read(a[i]);
+        for (size_t i = 0; i < a.size(); ++i)
+          left[group + i % 2 * 8][(member + i / 2 * 4) * packed + half] = read(a[i]);
         for (size_t i = 0; i < b.size(); ++i) right[(member + i * 4) * packed + half][group] = read(b[i]);
       }
       for (int i = 0; i < 4; ++i) sums[group + i / 2 * 8][member * 2 + i % 2] = ToDouble(warp[c[i]][lane], {'f', 32});
@@ -124,7 +126,8 @@ Action MultiplyMatrices(Statement& statement) {
       }
     }
     for (int lane = 0; lane < 32; ++lane) {
-      for (int i = 0; i < 4; ++i) warp[d[i]][lane] = FromDouble(sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2], {'f', 32});
+      for (int i = 0; i < 4; ++i)
+        warp[d[i]][lane] = FromDouble(sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2], {'f', 32});
     }
     ++warp.counters().mma;
   };
@@ -155,7 +158,9 @@ Action BlockBarrier(Statement& statement, Instruction& instruction) {
   Slot result = statement.slot(0), vote = statement.slot(2);
   instruction.resume = [=](Warp& warp, Mask) {
     int count = warp.block->in_favour;
-    warp.registers[result].fill(operation == "popc" ? count : operation == "or" ? count > 0 : count == warp.block->arrived);
+    warp.registers[result].fill(operation == "popc" ? count
+                                : operation == "or" ? count > 0
+                                                    : count == warp.block->arrived);
   };
   return [=](Warp& warp, Mask mask) {
     warp.block->arrived += __builtin_popcount(mask);

@@ -8,7 +8,14 @@
 
 namespace {
 
-enum Result { kSuccess = 0, kInvalidValue = 1, kNoBinary = 209, kInvalidPtx = 218, kNotFound = 500, kLaunchFailed = 719 };
+enum Result {
+  kSuccess = 0,
+  kInvalidValue = 1,
+  kNoBinary = 209,
+  kInvalidPtx = 218,
+  kNotFound = 500,
+  kLaunchFailed = 719
+};
 constexpr size_t kDefaultSharedLimit = 48 << 10, kMostShared = 227 << 10;
 
 struct Module {
@@ -40,13 +47,21 @@ int Attempt(Result failure, Action action) {
 size_t SizeOf(const XLA_FFI_Buffer& buffer) {
   size_t size = 1;
   switch (buffer.dtype) {
-    case XLA_FFI_DataType_S16: case XLA_FFI_DataType_U16: case XLA_FFI_DataType_F16: case XLA_FFI_DataType_BF16:
+    case XLA_FFI_DataType_S16:
+    case XLA_FFI_DataType_U16:
+    case XLA_FFI_DataType_F16:
+    case XLA_FFI_DataType_BF16:
       size = 2;
       break;
-    case XLA_FFI_DataType_S32: case XLA_FFI_DataType_U32: case XLA_FFI_DataType_F32:
+    case XLA_FFI_DataType_S32:
+    case XLA_FFI_DataType_U32:
+    case XLA_FFI_DataType_F32:
       size = 4;
       break;
-    case XLA_FFI_DataType_S64: case XLA_FFI_DataType_U64: case XLA_FFI_DataType_F64: case XLA_FFI_DataType_C64:
+    case XLA_FFI_DataType_S64:
+    case XLA_FFI_DataType_U64:
+    case XLA_FFI_DataType_F64:
+    case XLA_FFI_DataType_C64:
       size = 8;
       break;
     case XLA_FFI_DataType_C128:
@@ -135,7 +150,8 @@ const char* ptxsim_run(const char* ptx, const Extent* grid, const Extent* block,
   std::lock_guard<std::mutex> lock(mutex);
   int result = Attempt(kLaunchFailed, [&] {
     Program program = Parse(ptx);
-    if (program.parameters.size() != count) throw Fault("expected " + std::to_string(program.parameters.size()) + " arguments");
+    if (program.parameters.size() != count)
+      throw Fault("expected " + std::to_string(program.parameters.size()) + " arguments");
     device.buffers.clear();
     std::vector<Bits> values(count);
     std::vector<void*> arguments;
@@ -215,7 +231,8 @@ int cuFuncSetAttribute(Module* function, int attribute, int value) {
 int cuLaunchKernel(Module* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                    unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** arguments, void**) {
   if (stream != &the_stream) return Fail(kInvalidValue, "the stream is not XLA's");
-  if (!grid_x || !grid_y || !grid_z || shared_bytes > function->shared_limit) return Fail(kInvalidValue, "invalid argument");
+  if (!grid_x || !grid_y || !grid_z || shared_bytes > function->shared_limit)
+    return Fail(kInvalidValue, "invalid argument");
   return Attempt(kLaunchFailed, [&] {
     Launch(device, function->program, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes, arguments);
   });

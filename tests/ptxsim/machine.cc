@@ -13,7 +13,8 @@ constexpr uint64_t kMostInstructionsPerBlock = uint64_t{1} << 33;
 constexpr Bits kUnsetRegister = 0x7ff8dead7fc0dead;  // NaN as f32 and f64, and no valid address.
 
 std::array<unsigned, 3> Coordinates(size_t index, Extent extent) {
-  return {unsigned(index % extent[0]), unsigned(index / extent[0] % extent[1]), unsigned(index / extent[0] / extent[1])};
+  return {unsigned(index % extent[0]), unsigned(index / extent[0] % extent[1]),
+          unsigned(index / extent[0] / extent[1])};
 }
 
 class Launcher {

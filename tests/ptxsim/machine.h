@@ -55,7 +55,7 @@ struct Block {
   std::vector<uint8_t> shared;
   std::vector<SharedHistory> history;
   uint32_t time = 1, barrier_time = 1;
-  int lane_flip = 0;             // Lanes access memory in the order of lane ^ lane_flip.
+  int lane_flip = 0;               // Lanes access memory in the order of lane ^ lane_flip.
   int arrived = 0, in_favour = 0;  // The votes at a reducing barrier.
 };
 

@@ -75,7 +75,8 @@ class Request {
       CheckBounds("constant", offset, size, table.size);
       return table.data + offset;
     }
-    if (range - 1 >= block_.device.buffers.size()) throw Fault("out-of-bounds global access: the address is in no buffer");
+    if (range - 1 >= block_.device.buffers.size())
+      throw Fault("out-of-bounds global access: the address is in no buffer");
     Buffer& buffer = block_.device.buffers[range - 1];
     CheckBounds("global", offset, size, buffer.size, range - 1);
     auto where = [&] { return ": offset " + Text(offset) + " in buffer " + Text(range - 1); };
@@ -392,7 +393,9 @@ Action LoadMatrices(Statement& statement) {
     });
     request.Count();
     for (size_t matrix = 0; matrix < results.size(); ++matrix) {
-      auto element = [&](int r, int c) -> Bits { return transpose ? rows[8 * matrix + c][r] : rows[8 * matrix + r][c]; };
+      auto element = [&](int r, int c) -> Bits {
+        return transpose ? rows[8 * matrix + c][r] : rows[8 * matrix + r][c];
+      };
       for (int lane = 0; lane < 32; ++lane) {
         warp[results[matrix]][lane] = element(lane / 4, lane % 4 * 2) | element(lane / 4, lane % 4 * 2 + 1) << 16;
       }

@@ -9,9 +9,9 @@
 
 Type ParseType(const std::string& name) {
   static const std::unordered_map<std::string, Type> types = [] {
-    std::unordered_map<std::string, Type> all = {
-        {"pred", {'p', 1}},  {"f16", {'h', 16}},       {"f16x2", {'h', 16, 2}}, {"f32", {'f', 32}},
-        {"bf16", {'B', 16}}, {"bf16x2", {'B', 16, 2}}, {"f64", {'f', 64}}};
+    std::unordered_map<std::string, Type> all = {{"pred", {'p', 1}}, {"f16", {'h', 16}},  {"f16x2", {'h', 16, 2}},
+                                                 {"f32", {'f', 32}}, {"bf16", {'B', 16}}, {"bf16x2", {'B', 16, 2}},
+                                                 {"f64", {'f', 64}}};
     for (char kind : {'b', 'u', 's'}) {
       for (int bits : {8, 16, 32, 64}) all[kind + std::to_string(bits)] = {kind, bits};
     }
@@ -65,7 +65,8 @@ std::vector<Token> Tokenise(const std::vector<std::string>& lines) {
         end += line[end] == ':' ? 2 : 1;
       }
       std::string text = line.substr(start, end - start);
-      if (text == ".loc" || text == ".file" || text == ".version" || text == ".target" || text == ".address_size") break;
+      if (text == ".loc" || text == ".file" || text == ".version" || text == ".target" || text == ".address_size")
+        break;
       tokens.push_back({text, static_cast<int>(number)});
     }
   }
@@ -110,8 +111,6 @@ class Parser {
     std::vector<Variable> parameters;  // Results first.
     size_t body = 0;
   };
-
-  // Tokens
 
   const std::string& Peek() {
     if (at_ >= tokens_.size()) throw Fault("the PTX ends too soon");

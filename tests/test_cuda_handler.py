@@ -1,0 +1,106 @@
+"""The CUDA FFI handler, run from jax.jit against the simulator's driver."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import ptxsim
+import pytest
+from deviceless import compile_for_h100
+
+from jaxfold._cuda import launch, toolchain
+
+pytestmark = pytest.mark.skipif(not toolchain.is_available(), reason="numba-cuda is not installed")
+
+# Each block of 64 threads reverses its values through the last bytes of 100 KB of shared memory, and adds one.
+REVERSE = """
+def reverse(source, target):
+    t = thread_index()
+    offset = u64((block_index() * 64 + t) * 4)
+    tile = shared_base() + 100_000 - 256
+    ptx("st.shared.f32 [$0], $1;", None, tile + u32(4 * t), ptx("ld.global.f32 $0, [$1];", f32, source + offset))
+    syncthreads()
+    value = ptx("ld.shared.f32 $0, [$1];", f32, tile + u32(252 - 4 * t))
+    ptx("st.global.f32 [$0], $1;", None, target + offset, value + 1)
+"""
+X = np.random.default_rng(0).integers(100, size=128).astype(np.float32)
+REVERSED = X.reshape(2, 64)[:, ::-1].ravel() + 1
+SCRATCH = jax.ShapeDtypeStruct((1024,), np.uint8)
+
+
+@pytest.fixture(autouse=True)
+def simulator():
+    ptxsim.install()
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def reverse(source=(0, 0), target=(1, 0), **changes):
+    kernel = toolchain.compile_kernel(REVERSE, 64, (9, 0))
+    return dataclasses.replace(launch.Launch(kernel.ptx, kernel.cubin, 2, 64, 100_000, (source, target)), **changes)
+
+
+def run(launches, results=(X,), aliases=None):
+    return jax.block_until_ready(jax.jit(lambda x: launch.call(launches, [x], results, aliases))(X))[0]
+
+
+@pytest.mark.parametrize("changes", [{}, {"cubin": b""}])
+def test_one_launch(changes):
+    np.testing.assert_array_equal(run([reverse(**changes)]), REVERSED)
+
+
+def test_launches_run_in_order_through_scratch():
+    launches = [reverse((0, 0), (2, 512)), reverse(blocks=0), reverse((2, 512), (2, 0)), reverse((2, 0), (1, 0))]
+    with ptxsim.counting() as counters:
+        np.testing.assert_array_equal(run(launches, [X, SCRATCH]), REVERSED + 2)
+    assert counters.launches == 3
+
+
+def test_an_aliased_result_starts_as_the_operand():
+    result = run([reverse((1, 256), (1, 256), blocks=1)], aliases={0: 0})
+    np.testing.assert_array_equal(result, np.concatenate([X[:64], REVERSED[64:]]))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"threads": 0}, "threads must be"),
+        ({"blocks": 2**31}, "blocks must be"),
+        ({"shared_bytes": -1}, "shared bytes"),
+        ({"pointers": ((0, 0),)}, "do not match the kernel's parameters"),
+        ({"source": (-1, 0)}, "negative"),
+        ({"source": (2, 0)}, "names no buffer"),
+        ({"source": (0, 513)}, "outside its buffer"),
+        ({"shared_bytes": 300_000}, "cuFuncSetAttribute failed"),
+        ({"threads": 128}, "cuLaunchKernel failed.*launch bounds"),
+        ({"ptx": ".entry kernel() { bogus.b32; }", "pointers": ()}, "cuModuleLoadData failed.*unknown instruction"),
+        ({"blocks": 1}, "unwritten result: byte 256"),
+        ({"source": (1, 0)}, "read of unwritten global memory"),
+        ({"target": (0, 0)}, "write to an operand"),
+    ],
+)
+def test_failures_are_xla_errors(changes, message):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        run([reverse(**changes)])
+    np.testing.assert_array_equal(run([reverse()]), REVERSED)
+
+
+@pytest.mark.parametrize("name", ["ptx", "cubin", "digests", "plan"])
+def test_a_truncated_attribute_is_refused(name):
+    attributes = launch.attributes([reverse()])
+    attributes[name] = attributes[name][:-1]
+    call = jax.ffi.ffi_call(launch.TARGET, jax.ShapeDtypeStruct(X.shape, X.dtype))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="malformed launch plan"):
+        jax.jit(lambda x: call(x, **attributes))(X).block_until_ready()
+
+
+def test_the_gpu_plugin_compiles_the_call():
+    launches = [reverse((0, 0), (2, 0)), reverse((2, 0), (1, 0))]
+    compiled = compile_for_h100(lambda x: launch.call(launches, [x], [X, SCRATCH], {0: 0})[0], X, donate_argnums=0)
+    assert compiled.as_text().count(f'custom_call_target="{launch.TARGET}"') == 1
+    assert compiled.memory_analysis().alias_size_in_bytes == X.nbytes
+
+
+def test_the_gpu_plugin_validates_the_plan():
+    with pytest.raises(jax.errors.JaxRuntimeError, match="threads must be"):
+        compile_for_h100(lambda x: launch.call([reverse(threads=0)], [x], [X]), X)
