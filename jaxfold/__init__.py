@@ -1,0 +1,22 @@
+"""Folds and scatters written in jax.numpy, compiled to fused CPU and CUDA kernels with gradients."""
+
+from jaxfold import _primitives, reducers  # noqa: F401 (importing _primitives registers the rules)
+from jaxfold._errors import FallbackWarning, UnsupportedError
+from jaxfold._frontend.accumulate import accumulate
+from jaxfold._frontend.fold import fold, scan
+from jaxfold._frontend.reduce import reduce, segment_reduce
+from jaxfold._frontend.reducer import Reducer
+from jaxfold._frontend.scatter import scatter
+
+__all__ = [
+    "FallbackWarning",
+    "Reducer",
+    "UnsupportedError",
+    "accumulate",
+    "fold",
+    "reduce",
+    "reducers",
+    "scan",
+    "scatter",
+    "segment_reduce",
+]

@@ -1,0 +1,323 @@
+"""Builds IR expressions, simplifying as it goes. These are the operations that a renderer must know:
+
+any number   add sub mul div rem neg abs min max lt le eq ne, select, cast, bitcast
+integers     and or xor not (booleans too), shl shr sar popcount clz
+floats       fma sqrt floor ceil rint copysign, and those in `MATHS`
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxfold._compiler.ir import (
+    HALVES,
+    INDEX,
+    Axis,
+    Buffer,
+    Const,
+    Expr,
+    Index,
+    Kept,
+    Load,
+    Map,
+    Reduce,
+    is_complex,
+    is_float,
+)
+
+# Named as in C's math library.
+MATHS = frozenset(
+    "acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erfc exp exp2 expm1 lgamma log log1p nextafter pow sin "  # noqa: SIM905
+    "sinh tan tanh".split()
+)
+TRUE, FALSE, ZERO = Const(True, "bool"), Const(False, "bool"), Const(0, INDEX)
+
+_COMPARE = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
+_EXACT = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max}
+_INDEX_ONLY = {"div": operator.floordiv, "rem": operator.mod}  # Indices that are divided are never negative.
+
+
+def op(name: str, *arguments: Any) -> Expr:
+    """Applies an operation to arguments of one type; Python numbers take that type."""
+    dtype = next((argument.dtype for argument in arguments if isinstance(argument, Expr)), INDEX)
+    args = [argument if isinstance(argument, Expr) else Const(argument, dtype) for argument in arguments]
+    if dtype in HALVES:
+        result = op(name, *[cast(argument, "float32") for argument in args])
+        return result if name in _COMPARE else cast(result, dtype)
+    if dtype == "bool":
+        name = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(name, name)
+    return _simplified(name, args, dtype) or Map(name, args, "bool" if name in _COMPARE else dtype)
+
+
+add, sub, mul, div, rem = (functools.partial(op, name) for name in ("add", "sub", "mul", "div", "rem"))
+minimum, maximum, lt, le, eq = (functools.partial(op, name) for name in ("min", "max", "lt", "le", "eq"))
+
+
+def _simplified(name: str, args: list[Expr], dtype: str) -> Expr | None:
+    values = [arg.value if isinstance(arg, Const) else None for arg in args]
+    if None not in values:
+        if name in _COMPARE:
+            return Const(_COMPARE[name](*values), "bool")
+        if dtype == INDEX and name in _EXACT | _INDEX_ONLY:
+            return Const((_EXACT | _INDEX_ONLY)[name](*values), dtype)  # type: ignore[operator]
+        if name in _EXACT and "int" in dtype and _holds(dtype, value := _EXACT[name](*values)):  # type: ignore[operator]
+            return Const(value, dtype)
+        if dtype == "bool" and name == "not":
+            return Const(not values[0], dtype)
+    if len(args) != 2:
+        return None
+    for (same, value), other in zip(zip(args, values), reversed(args)):
+        if value is None:
+            continue
+        if dtype == "bool" and name in ("and", "or"):
+            return other if value == (name == "and") else same
+        if (name, value) in (("add", 0), ("mul", 1)) or (same is args[1] and (name, value) in (("sub", 0), ("div", 1))):
+            return other
+        if is_float(dtype) and (name, value) in (("max", -math.inf), ("min", math.inf)):
+            return other
+        if dtype == INDEX and ((name, value) == ("mul", 0) or (same is args[1] and (name, value) == ("rem", 1))):
+            return ZERO
+    return None
+
+
+def _holds(dtype: str, value: int) -> bool:
+    limits = np.iinfo("int32" if dtype == INDEX else dtype)
+    return limits.min <= value <= limits.max
+
+
+def both(*masks: Expr | None) -> Expr:
+    return functools.reduce(functools.partial(op, "and"), [mask for mask in masks if mask is not None], TRUE)
+
+
+def is_op(expr: Expr, name: str) -> bool:
+    return isinstance(expr, Map) and expr.op == name
+
+
+def pair(real: Expr, imag: Expr) -> Expr:
+    return Map("complex", (real, imag), {"float32": "complex64", "float64": "complex128"}[real.dtype])
+
+
+def parts(expr: Expr) -> Index:
+    """The real and the imaginary part of a complex number, or just a real one."""
+    return expr.children if is_complex(expr.dtype) else (expr,)
+
+
+def joined(pieces: Sequence[Expr]) -> Expr:
+    return pair(*pieces) if len(pieces) == 2 else pieces[0]
+
+
+def part_dtypes(dtype: str) -> list[str]:
+    return {"complex64": ["float32"] * 2, "complex128": ["float64"] * 2}.get(dtype, [dtype])
+
+
+def constant(value: Any, dtype: str) -> Expr:
+    pieces = (complex(value).real, complex(value).imag) if is_complex(dtype) else (value,)
+    return joined([Const(piece, kind) for piece, kind in zip(pieces, part_dtypes(dtype))])
+
+
+def select(mask: Expr | None, yes: Any, no: Any) -> Expr:
+    dtype = next(choice.dtype for choice in (yes, no) if isinstance(choice, Expr))
+    yes, no = (choice if isinstance(choice, Expr) else constant(choice, dtype) for choice in (yes, no))
+    if mask is None or mask is TRUE or yes is no:
+        return yes
+    if mask is FALSE:
+        return no
+    if is_complex(dtype):
+        return joined([select(mask, *choices) for choices in zip(parts(yes), parts(no))])
+    return Map("select", (mask, yes, no), dtype)
+
+
+def cast(expr: Expr, dtype: str) -> Expr:
+    if expr.dtype == dtype:
+        return expr
+    if is_complex(dtype):
+        return joined([cast(*piece) for piece in zip((*parts(expr), ZERO), part_dtypes(dtype))])
+    if dtype == "bool":
+        if is_op(expr, "cast") and expr.children[0].dtype == "bool":
+            return expr.children[0]
+        return functools.reduce(add, [op("ne", piece, 0) for piece in parts(expr)])
+    expr = parts(expr)[0]
+    if isinstance(expr, Const) and (is_float(dtype) or (not is_float(expr.dtype) and _holds(dtype, expr.value))):
+        with np.errstate(over="ignore"):
+            return Const(expr.value, dtype)
+    if is_op(expr, "cast") and expr.dtype == "float32" and expr.children[0].dtype == dtype and dtype in HALVES:
+        return expr.children[0]
+    if "float32" not in (expr.dtype, dtype) and (expr.dtype in HALVES or dtype in HALVES):
+        expr = cast(expr, "float32")
+    return expr if expr.dtype == dtype else Map("cast", (expr,), dtype)
+
+
+def bitcast(expr: Expr, dtype: str) -> Expr:
+    return expr if expr.dtype == dtype else Map("bitcast", (expr,), dtype)
+
+
+def clamped(index: Expr, highest: int) -> Expr:
+    """The nearest of `0, ..., highest` to an integer of any type, as an index."""
+    if highest == 0:
+        return ZERO
+    if index.dtype == INDEX or highest < np.iinfo(index.dtype).max:
+        index = minimum(index, highest)
+    return cast(index if index.dtype.startswith("u") else maximum(index, 0), INDEX)
+
+
+def in_range(index: Expr, extent: int) -> Expr:
+    fits = index.dtype == INDEX or extent <= np.iinfo(index.dtype).max
+    return both(le(0, index), lt(index, extent) if fits else None)
+
+
+def neutral(name: str, dtype: str) -> Expr:
+    """The identity of a reduction."""
+    if name in ("add", "or", "xor", "mul") or dtype == "bool":
+        return constant(name in ("mul", "and", "min"), dtype)
+    if is_float(dtype):
+        return Const(math.inf if name == "min" else -math.inf, dtype)
+    limits = np.iinfo("int32" if dtype == INDEX else dtype)
+    return Const({"min": limits.max, "max": limits.min, "and": -1 if limits.min else limits.max}[name], dtype)
+
+
+def new_axis(extent: int, count: Expr | None = None) -> Expr:
+    if isinstance(count, Const):
+        extent, count = count.value, None
+    return Axis(extent, count) if extent != 1 else ZERO
+
+
+def reduce(name: str, axis: Expr, body: Expr, mask: Expr | None = None, precision: str | None = None) -> Expr:
+    """Reduces `body` over the points of `axis` where `mask` holds. Sums may be reassociated."""
+    if is_complex(body.dtype):
+        return joined([reduce(name, axis, piece, mask, precision) for piece in parts(body)])
+    if body.dtype in HALVES:
+        return cast(reduce(name, axis, cast(body, "float32"), mask, precision), body.dtype)
+    if body.dtype == "bool":
+        name = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(name, name)
+    empty = neutral(name, body.dtype)
+    masked = select(mask, body, empty)
+    if not isinstance(axis, Axis) or masked is empty:
+        return masked
+    if axis not in masked.axes and (name in ("min", "max", "and", "or")):
+        return masked
+    if name != "add" or not is_float(body.dtype):
+        return Reduce(name, axis, masked)
+    # Factors that do not vary leave the sum, and the rest gather into the operands of a contraction.
+    factors = _factors(body)
+    outside = [factor for factor in factors if axis not in factor.axes]
+    groups: list[Expr] = []
+    for factor in sorted((f for f in factors if axis in f.axes), key=lambda f: -len(f.axes)):
+        homes = [n for n, group in enumerate(groups) if set(factor.axes) <= set(group.axes)]
+        if homes:
+            groups[homes[0]] = mul(groups[homes[0]], factor)
+        else:
+            groups.append(factor)
+    if not groups or (not outside and len(groups) == 1):
+        return Reduce(name, axis, masked, precision)
+    total = Reduce(name, axis, select(mask, functools.reduce(mul, groups), empty), precision)
+    # An infinite factor must not spoil a sum of no terms.
+    some = None if mask is None or not outside else reduce("or", axis, mask)
+    return select(some, functools.reduce(mul, outside, total), empty)
+
+
+def _factors(expr: Expr) -> list[Expr]:
+    if is_op(expr, "mul") and expr.children[0] is not expr.children[1]:
+        return [*_factors(expr.children[0]), *_factors(expr.children[1])]
+    if is_op(expr, "cast") and is_op(rounded := expr.children[0], "cast") and rounded.dtype in HALVES:
+        # A product that is rounded to 16 bits only to be summed keeps its precision, as XLA allows.
+        exact = rounded.children[0]
+        if exact.dtype == expr.dtype and is_op(exact, "mul") and all(f.axes != exact.axes for f in exact.children):
+            return _factors(exact)
+    return [expr]
+
+
+def reduce_all(name: str, axes: Sequence[Expr], body: Expr, mask: Expr | None = None) -> Expr:
+    for axis in reversed(axes):
+        body, mask = reduce(name, axis, body, mask), None
+    return body
+
+
+def keep(expr: Expr) -> Expr:
+    """The same tile, computed once and stored."""
+    if is_complex(expr.dtype):
+        return joined([keep(piece) for piece in parts(expr)])
+    return Kept(expr, expr.axes) if isinstance(expr, Map | Reduce | Load) else expr
+
+
+def rebuilt(node: Expr, children: Sequence[Expr]) -> Expr:
+    """`node` with other children."""
+    if tuple(children) == node.children:
+        return node
+    match node:
+        case Load():
+            mask = children[-1] if node.mask is not None and children[-1] is not TRUE else None
+            return Load(node.buffer, tuple(children[: len(node.index)]), mask, node.version)
+        case Kept():
+            return Kept(node.definition, tuple(children))
+        case Reduce():
+            return Reduce(node.op, node.axis, children[0], node.precision)
+        case Map(op="select"):
+            return select(*children)
+        case Map(op="cast"):
+            return cast(children[0], node.dtype)
+        case Map(op="bitcast" | "complex"):
+            return Map(node.op, children, node.dtype)
+    assert isinstance(node, Map)
+    return op(node.op, *children)
+
+
+def substitution(values: Mapping[Expr, Expr]) -> Callable[[Expr], Expr]:
+    """A function that replaces free axes."""
+    done = {axis: value for axis, value in values.items() if isinstance(axis, Axis)}
+    replaced = set(done)
+
+    def substitute(expr: Expr) -> Expr:
+        if expr not in done and not replaced.isdisjoint(expr.axes):
+            inner = substitute
+            if isinstance(expr, Reduce) and expr.axis in replaced:
+                inner = substitution({axis: value for axis, value in values.items() if axis is not expr.axis})
+            done[expr] = rebuilt(expr, [inner(child) for child in expr.children])  # type: ignore[index]
+        return done.get(expr, expr)  # type: ignore[call-overload]
+
+    return substitute
+
+
+def offset_terms(buffer: Buffer, index: Index) -> dict[Expr | None, int]:
+    """The offset of `buffer[index]` in elements, as a coefficient for each term; the key None holds the constant."""
+    terms: dict[Expr | None, int] = {}
+
+    def collect(expr: Expr, scale: int) -> None:
+        if isinstance(expr, Const):
+            terms[None] = terms.get(None, 0) + scale * expr.value
+        elif is_op(expr, "add") or is_op(expr, "sub"):
+            collect(expr.children[0], scale)
+            collect(expr.children[1], scale if is_op(expr, "add") else -scale)
+        elif is_op(expr, "mul") and isinstance(expr.children[1], Const):
+            collect(expr.children[0], scale * expr.children[1].value)
+        else:
+            terms[expr] = terms.get(expr, 0) + scale
+
+    for component, stride in zip(index, buffer.strides, strict=True):
+        collect(component, stride)
+    # A reshape splits an index into a quotient and a remainder, which the strides often put together again.
+    for term in list(terms):
+        if term is not None and is_op(term, "rem") and isinstance(divisor := term.children[1], Const):
+            quotient = div(*term.children)
+            if terms.get(quotient) == terms[term] * divisor.value:
+                del terms[quotient]
+                collect(term.children[0], terms.pop(term))
+    return {term: scale for term, scale in terms.items() if scale}
+
+
+def stride(buffer: Buffer, index: Index, axis: Expr) -> int | None:
+    """How many elements apart neighbours along `axis` are, or None if that varies."""
+    terms = offset_terms(buffer, index)
+    irregular = any(term is not None and term is not axis and axis in term.axes for term in terms)
+    return None if irregular else terms.get(axis, 0)
+
+
+def as_contraction(node: Reduce) -> tuple[Expr, Expr, Expr | None] | None:
+    """The two factors and the mask, if `node` is a sum of products."""
+    body, mask = node.body, None
+    if is_op(body, "select") and body.children[2] is neutral(node.op, node.dtype):
+        mask, body, _ = body.children
+    return (body.children[0], body.children[1], mask) if node.op == "add" and is_op(body, "mul") else None

@@ -1,0 +1,268 @@
+"""Emits statements, and decides which tiles are stored and in which scope."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from jaxfold._compiler import algebra
+from jaxfold._compiler.algebra import MATHS, TRUE, ZERO, as_contraction, keep, new_axis, part_dtypes, rebuilt
+from jaxfold._compiler.ir import (
+    INDEX,
+    Assign,
+    Axis,
+    Buffer,
+    Const,
+    Expr,
+    For,
+    If,
+    Index,
+    Kept,
+    Load,
+    Map,
+    Reduce,
+    Statement,
+    Store,
+    Var,
+    While,
+    axes_of,
+    itemsize,
+    nodes,
+    points,
+)
+from jaxfold._compiler.target import Schedule
+from jaxfold._compiler.values import Place, Value
+
+COSTLY = 8  # What a transcendental function costs, in simple operations.
+
+
+@dataclasses.dataclass
+class _Scope:
+    repeats: bool
+    body: list[Statement] = dataclasses.field(default_factory=list)
+    stored: dict[Expr, Load] = dataclasses.field(default_factory=dict)
+
+
+class Builder:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self.limits = schedule, schedule.limits
+        self.lane: Axis | None = None
+        self.outer: tuple[Axis, ...] = ()  # The axes of the tiles that enclose what is being built.
+        self.active: Expr = TRUE  # The points of those tiles whose results will be used.
+        self._scopes = [_Scope(repeats=False)]
+        self._costs: dict[Expr, int] = {}
+
+    @property
+    def body(self) -> list[Statement]:
+        return self._scopes[-1].body
+
+    @contextlib.contextmanager
+    def within(self, axes: Sequence[Expr] = (), active: Expr | None = None) -> Iterator[None]:
+        before = self.outer, self.active
+        self.outer, self.active = (*self.outer, *axes_of(axes)), algebra.both(self.active, active)
+        yield
+        self.outer, self.active = before
+
+    # Control flow
+
+    @contextlib.contextmanager
+    def repeat(self, count: Expr) -> Iterator[Expr]:
+        if isinstance(count, Const) and count.value == 1:
+            yield ZERO
+            return
+        count = self.uniform(count)
+        self._scopes.append(_Scope(repeats=True))
+        counter = self.now()
+        yield counter
+        inner = self._scopes.pop()
+        self.body.append(For(counter, count, inner.body))
+
+    @contextlib.contextmanager
+    def repeat_while(self, flag: Place) -> Iterator[None]:
+        self._scopes.append(_Scope(repeats=True))
+        yield
+        inner = self._scopes.pop()
+        self.body.append(While(self.read(flag).at(), inner.body))
+
+    @contextlib.contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        """Runs the block if `condition` holds at any point of the tile."""
+        if condition is TRUE:
+            yield
+            return
+        condition = self.uniform(algebra.reduce_all("or", condition.axes, condition))
+        self._scopes.append(_Scope(repeats=False))
+        yield
+        inner = self._scopes.pop()
+        self.body.append(If(condition, inner.body))
+
+    def uniform(self, expr: Expr) -> Expr:
+        """Computes a scalar now, leaving only arithmetic on loads of scalars that never change."""
+        if any(isinstance(node, Reduce | Load | Kept) for node in nodes([expr], stop=(Reduce, Load, Kept))):
+            return self._store(expr.definition if isinstance(expr, Kept) and not expr.children else expr)
+        return expr
+
+    # Memory
+
+    def now(self) -> Var:
+        return Var(len(self._scopes) - 1)
+
+    def read(self, place: Place) -> Value:
+        """What `place` holds at this point of the program. It must be used before the next write to it."""
+        return place.read(self.now())
+
+    def allocate(self, shape: Sequence[int], dtype: str, axes: Sequence[Expr]) -> Place:
+        """A local array for each point of `axes`."""
+        ordered = axes_of(axes)
+        before, last = [axis for axis in ordered if axis is not self.lane], [self.lane] * (self.lane in ordered)
+        extents = (*(axis.extent for axis in before), *shape, *(axis.extent for axis in last if axis))
+        buffers = [Buffer(extents, kind, "local") for kind in part_dtypes(dtype)]
+        return Place(shape, dtype, lambda index: [(buffer, (*before, *index, *last)) for buffer in buffers])  # type: ignore[misc]
+
+    def fits(self, tile: Expr) -> bool:
+        return points(tile.axes) * itemsize(tile.dtype) <= self.limits.keep_bytes
+
+    def kept(self, value: Value, least_cost: int = 0) -> Value:
+        """`value`, stored once if it is small and costs enough."""
+        if value.size and self.fits(value.tile) and self.cost(value.tile) >= least_cost:
+            stored = value.with_tile(keep(value.tile))
+            stored.direct = value.direct if isinstance(value.tile, Load) else stored
+            return stored
+        return value
+
+    def stages(self, value: Value) -> bool:
+        """Whether the schedule wants a local copy of this tile of a global array."""
+        access = algebra.parts(value.tile)[0]
+        if not isinstance(access, Load) or access.buffer.kind == "local" or not self.fits(access):
+            return False
+        return self.schedule.stages(access, self.outer, self.lane)
+
+    def cost(self, expr: Expr) -> int:
+        """Roughly how many operations one element takes, counting shared ones twice, up to a ceiling."""
+        if expr not in self._costs:
+            own = 0 if expr.dtype == INDEX or not isinstance(expr, Map) else 1
+            if isinstance(expr, Reduce) or (own and expr.op in MATHS | {"div", "rem", "sqrt"}):  # type: ignore[attr-defined]
+                own = COSTLY
+            inner = 0 if isinstance(expr, Load | Kept) else sum([self.cost(child) for child in expr.children])
+            self._costs[expr] = min(own + inner, 16 * COSTLY)
+        return self._costs[expr]
+
+    def assign(self, assignments: Sequence[tuple[Place, Value]], mode: str = "set") -> None:
+        """Writes all the values as if at once: each may read what the places held before."""
+        own_axes: dict[tuple[int, ...], Index] = {}
+        groups: dict[tuple[Axis, ...], list[Store]] = {}
+        for place, value in assignments:
+            if math.prod(place.shape) <= self.limits.unroll:
+                indices = list(itertools.product(*([Const(n, INDEX) for n in range(size)] for size in place.shape)))
+            else:
+                indices = [own_axes.setdefault(place.shape, tuple(new_axis(size) for size in place.shape))]
+            for store in (store for index in indices for store in place.stores(index, value.at(index))):
+                # A value that varies where its place does not is the same at all those points.
+                first = algebra.substitution({a: ZERO for a in store.value.axes if a not in axes_of(store.index)})
+                store = dataclasses.replace(store, value=first(store.value), mode=mode)
+                if not _is_unchanged(store):
+                    groups.setdefault(axes_of(store.expressions), []).append(store)
+        # Large arrays tend to read small ones, so they go first and seldom need a copy.
+        statements = [Assign(tuple(stores)) for stores in sorted(groups.values(), key=_largest_first)]
+        statements = self._resolved(statements)
+        written: set[Buffer] = set()
+        for number, statement in enumerate(statements):
+            if _clashes(statement, written):
+                statements[number] = self._through_copy(statement)
+            written |= {store.buffer for store in statement.stores}
+        self.body.extend(statements)
+
+    def _through_copy(self, statement: Assign) -> Assign:
+        copies = [self.allocate((), store.value.dtype, statement.axes) for store in statement.stores]
+        pairs = list(zip(copies, statement.stores))
+        self.body.append(Assign(tuple(copy.stores((), store.value)[0] for copy, store in pairs)))
+        return Assign(tuple(dataclasses.replace(store, value=self.read(copy).at()) for copy, store in pairs))
+
+    # Storing what would otherwise be computed again and again
+
+    def _store(self, tile: Expr) -> Load:
+        """Stores `tile` unless it already is, outside all the loops that it does not depend on."""
+        if (found := self._find(tile)) is not None:
+            return found
+        loops = [depth for depth, scope in enumerate(self._scopes) if scope.repeats and depth > tile.depth]
+        scopes = self._scopes
+        self._scopes = scopes[: loops[0]] if loops else scopes
+        place = self.allocate((), tile.dtype, tile.axes)
+        self.body.extend(self._resolved([Assign(tuple(place.stores((), tile)))], defines=tile))
+        loaded = self.read(place).at()
+        assert isinstance(loaded, Load)
+        self._scopes[-1].stored[tile] = loaded
+        self._scopes = scopes
+        return loaded
+
+    def _find(self, tile: Expr) -> Load | None:
+        return next((scope.stored[tile] for scope in self._scopes if tile in scope.stored), None)
+
+    def _resolved(self, statements: Sequence[Assign], defines: Expr | None = None) -> list[Assign]:
+        """Emits the tiles that the statements should load, and returns the statements that load them."""
+        seen: set[tuple[Expr, tuple[Axis, ...]]] = set()
+        innermost = max((depth for depth, scope in enumerate(self._scopes) if scope.repeats), default=0)
+
+        def hoist(expr: Expr, around: tuple[Axis, ...], is_factor: bool = False) -> None:
+            if (expr, around) in seen or self._find(expr):
+                return
+            seen.add((expr, around))
+            reuse = points(axis for axis in around if axis not in expr.axes) * (16 if expr.depth < innermost else 1)
+            worthwhile = reuse >= 4 and self.cost(expr) >= (1 if is_factor and expr.axes else COSTLY // 2)
+            if isinstance(expr, Kept):
+                self._store(expr.definition)
+            elif expr is not defines and worthwhile and self.fits(expr):
+                self._store(expr)
+                return
+            if isinstance(expr, Reduce):
+                around = (*around, expr.axis)
+                for factor in as_contraction(expr) or ():
+                    if factor is not None:
+                        hoist(factor, around, is_factor=True)
+            for child in expr.children:
+                hoist(child, around)
+
+        done: dict[Expr, Expr] = {}
+
+        def loading(expr: Expr) -> Expr:
+            if expr not in done:
+                if (found := self._find(expr)) is not None:
+                    done[expr] = found
+                elif isinstance(expr, Kept):
+                    index = dict(zip(expr.definition.axes, [loading(child) for child in expr.children]))
+                    done[expr] = algebra.substitution(index)(self._store(expr.definition))  # type: ignore[arg-type]
+                else:
+                    done[expr] = rebuilt(expr, [loading(child) for child in expr.children])
+            return done[expr]
+
+        def resolve(store: Store) -> Store:
+            index = tuple([loading(component) for component in store.index])
+            mask = None if store.mask in (None, TRUE) else loading(store.mask)  # type: ignore[arg-type]
+            return Store(store.buffer, index, loading(store.value), mask, store.mode)
+
+        for statement in statements:
+            for expr in statement.expressions:
+                hoist(expr, statement.axes)
+        return [Assign(tuple([resolve(store) for store in statement.stores])) for statement in statements]
+
+
+def _largest_first(stores: Sequence[Store]) -> int:
+    return -points(axes_of(stores[0].expressions))
+
+
+def _is_unchanged(store: Store) -> bool:
+    return isinstance(store.value, Load) and (store.value.buffer, store.value.index) == (store.buffer, store.index)
+
+
+def _clashes(statement: Assign, written: set[Buffer]) -> bool:
+    """Whether the statement reads what an earlier one of its group, or another of its own points, overwrites."""
+    own = {(store.buffer, store.index) for store in statement.stores}
+    buffers = {buffer for buffer, _ in own}
+    for load in nodes(statement.expressions):
+        if isinstance(load, Load):
+            if load.buffer in written:
+                return True
+            if load.buffer in buffers and statement.axes and (load.buffer, load.index) not in own:
+                return True
+    return False

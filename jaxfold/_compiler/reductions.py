@@ -1,0 +1,75 @@
+"""Reductions and dots inside a body."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax import lax
+
+from jaxfold._compiler import algebra, elementwise
+from jaxfold._compiler.algebra import cast, eq, op, select
+from jaxfold._compiler.ir import HALVES, INDEX, Const, Expr, Index, is_complex
+from jaxfold._compiler.shapes import inserted, without
+from jaxfold._compiler.values import Value
+
+OPERATIONS = {f"reduce_{name}": name for name in ("max", "min", "and", "or", "xor")}
+OPERATIONS |= {"reduce_sum": "add", "reduce_prod": "mul"}
+
+
+def over(
+    name: str,
+    extents: Sequence[int],
+    term: Callable[[Index], Expr],
+    dtype: str,
+    unroll: int,
+    precision: str | None = None,
+) -> Expr:
+    """Reduces `term(index)` over all indices below `extents`."""
+    if math.prod(extents) <= unroll or (is_complex(dtype) and name == "mul"):
+        indices = itertools.product(*([Const(n, INDEX) for n in range(extent)] for extent in extents))
+        terms = [term(index) for index in indices] or [algebra.neutral(name, dtype)]
+        return functools.reduce(functools.partial(elementwise.apply, name), terms)
+    axes = tuple(algebra.new_axis(extent) for extent in extents)
+    result = term(axes)
+    for axis in reversed(axes):
+        result = algebra.reduce(name, axis, result, precision=precision)
+    return result
+
+
+def _working(dtype: str) -> str:
+    return "float32" if dtype in HALVES else dtype
+
+
+def reduction(name: str, x: Value, dims: Sequence[int], index: Index, unroll: int) -> Expr:
+    def term(inner: Index) -> Expr:
+        return cast(x.at(inserted(index, dict(zip(sorted(dims), inner)))), _working(x.dtype))
+
+    return cast(over(name, [x.shape[dim] for dim in sorted(dims)], term, _working(x.dtype), unroll), x.dtype)
+
+
+def position_of(best: Value, x: Value, dim: int, index: Index, unroll: int) -> Expr:
+    """The first position along `dim` that holds `best`, the maximum or minimum, or else a NaN."""
+
+    def candidate(inner: Index) -> Expr:
+        element = x.at(inserted(index, {dim: inner[0]}))
+        return select(op("or", eq(element, best.at(index)), op("ne", element, element)), inner[0], x.shape[dim] - 1)
+
+    return over("min", [x.shape[dim]], candidate, INDEX, unroll)
+
+
+def dot(left: Value, right: Value, params: dict[str, Any], dtype: str, index: Index, unroll: int) -> Expr:
+    (left_sum, right_sum), (left_batch, right_batch) = params["dimension_numbers"]
+    batch, free = index[: len(left_batch)], index[len(left_batch) :]
+    left_count = len(without(left.shape, [*left_sum, *left_batch]))
+
+    def term(inner: Index) -> Expr:
+        a = left.at(inserted(free[:left_count], dict(zip([*left_batch, *left_sum], (*batch, *inner)))))
+        b = right.at(inserted(free[left_count:], dict(zip([*right_batch, *right_sum], (*batch, *inner)))))
+        return elementwise.apply("mul", cast(a, _working(dtype)), cast(b, _working(dtype)))
+
+    precision = params["precision"]
+    relaxed = isinstance(precision, tuple) and lax.Precision.HIGHEST not in precision
+    extents = [left.shape[dim] for dim in left_sum]
+    return cast(over("add", extents, term, _working(dtype), unroll, "relaxed" if relaxed else "full"), dtype)

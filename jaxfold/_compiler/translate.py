@@ -1,0 +1,171 @@
+"""Evaluates a flat jaxpr on `Value`s."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from jaxfold._compiler import algebra, elementwise, reductions, shapes
+from jaxfold._compiler.builder import COSTLY, Builder
+from jaxfold._compiler.ir import Expr, Index, Reduce, axes_of, is_complex, nodes
+from jaxfold._compiler.values import Value
+from jaxfold._errors import UnsupportedError
+from jaxfold._loop.spec import Loop, fold_p
+
+_DTYPES = frozenset(
+    ["bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
+    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+)
+_MOST_COMPLEX_FACTORS = 256
+CONTROL_FLOW = frozenset({"while", "cond", fold_p.name})
+
+
+def dtype_name(aval: Any) -> str:
+    if str(aval.dtype) not in _DTYPES:
+        raise UnsupportedError(f"the dtype {aval.dtype} has no kernel")
+    return str(aval.dtype)
+
+
+def literal(array: Any, aval: Any) -> Value:
+    elements = np.asarray(array, aval.dtype).reshape(-1)
+    if len(set(map(bytes, elements[:, None].view(np.uint8)))) > 1:
+        raise UnsupportedError("an array literal has no kernel")
+    return Value.of(algebra.constant(elements[0] if elements.size else 0, dtype_name(aval)), aval.shape)
+
+
+class Translator:
+    """`nested(loop, operands)` emits a loop inside a body and returns its outputs."""
+
+    def __init__(self, builder: Builder, nested: Callable[[Loop, Sequence[Value]], list[Value]]) -> None:
+        self.builder, self.nested = builder, nested
+
+    def call(self, function: Any, views: Sequence[Any], *states: Sequence[Value]) -> list[Value]:
+        """Evaluates a `Part` of a loop."""
+        return self.evaluate(function.jaxpr, function.arguments(views, *states))
+
+    def evaluate(self, jaxpr: Jaxpr, arguments: Sequence[Value]) -> list[Value]:
+        return self.finish(jaxpr, dict(zip(jaxpr.invars, arguments, strict=True)))
+
+    def finish(self, jaxpr: Jaxpr, known: dict[Any, Value]) -> list[Value]:
+        values = self.advance(jaxpr, known)
+        return [literal(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom] for atom in jaxpr.outvars]
+
+    def advance(self, jaxpr: Jaxpr, known: dict[Any, Value]) -> dict[Any, Value]:
+        """Adds to `known` the results of all the equations whose inputs can be had."""
+        values = dict(known)
+        inputs = [{atom for atom in eqn.invars if not isinstance(atom, Literal)} for eqn in jaxpr.eqns]
+        readers = collections.Counter(var for variables in inputs for var in variables)
+        for eqn, variables in zip(jaxpr.eqns, inputs):
+            if (eqn.outvars and eqn.outvars[0] in values) or not variables <= values.keys():
+                continue
+            arguments = [literal(a.val, a.aval) if isinstance(a, Literal) else values[a] for a in eqn.invars]
+            for var, value in zip(eqn.outvars, self._equation(eqn, arguments), strict=True):
+                # Each reader has its own axes, so it would compute an array that they share again.
+                shared = readers[var] > 1 and value.size > self.builder.limits.unroll
+                values[var] = self.builder.kept(value, COSTLY) if shared else value
+        return values
+
+    def _equation(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
+        name, params = eqn.primitive.name, eqn.params
+        if not eqn.effects:
+            if name == fold_p.name:
+                return self.nested(params["loop"], inputs)
+            if name == "while":
+                return self._while(params, inputs)
+            if name == "cond":
+                return self._cond(params["branches"], inputs[0].at(), inputs[1:])
+            if name in ("split", "unstack"):
+                formulas = [
+                    functools.partial(shapes.piece, name, number, x=inputs[0], params=params)
+                    for number in range(len(eqn.outvars))
+                ]
+                return [Value(var.aval.shape, inputs[0].dtype, f) for var, f in zip(eqn.outvars, formulas)]
+            if len(eqn.outvars) == 1 and (value := self._array(name, params, inputs, eqn.outvars[0].aval)):
+                return [value]
+        place = source_info_util.summarize(eqn.source_info)
+        raise UnsupportedError(f"the operation `{name}` at {place} has no kernel")
+
+    def _array(self, name: str, params: dict[str, Any], inputs: list[Value], aval: Any) -> Value | None:
+        if not hasattr(aval, "dtype") or str(aval.dtype) not in _DTYPES:
+            return None
+        shape, dtype, unroll = aval.shape, dtype_name(aval), min(self.builder.limits.unroll, 4)
+        if rule := elementwise.rule(name, params, [value.dtype for value in inputs], dtype):
+            return Value(shape, dtype, lambda index: rule(*[shapes.broadcast_at(value, index) for value in inputs]))
+        if is_complex(dtype) and name in ("reduce_max", "reduce_min", "scatter-max", "scatter-min", "scatter-mul"):
+            return None
+        if name in shapes.RULES and not (name == "scatter" and params["update_jaxpr"] is not None):
+            value = Value(shape, dtype, lambda index: shapes.RULES[name](shape, index, *inputs, **params))
+            return self._stored(value) if name.startswith("scatter") else value
+        if name == "dot_general":
+            return self._stored(Value(shape, dtype, lambda i: reductions.dot(*inputs, params, dtype, i, unroll)))  # type: ignore[call-arg, arg-type]
+        if name in reductions.OPERATIONS:
+            if name == "reduce_prod" and is_complex(dtype) and inputs[0].size > _MOST_COMPLEX_FACTORS * aval.size:
+                return None
+            return self._reduction(reductions.OPERATIONS[name], inputs[0], params["axes"], unroll)
+        if name in ("argmax", "argmin"):
+            best = self._reduction(name.removeprefix("arg"), inputs[0], params["axes"], unroll)
+
+            def position(index: Index) -> Expr:
+                return algebra.cast(reductions.position_of(best, inputs[0], params["axes"][0], index, unroll), dtype)
+
+            return self._stored(Value(shape, dtype, position))
+        return None
+
+    def _reduction(self, name: str, x: Value, dims: Sequence[int], unroll: int) -> Value:
+        formula = functools.partial(reductions.reduction, name, x, dims, unroll=unroll)
+        return self._stored(Value(shapes.without(x.shape, dims), x.dtype, formula))
+
+    def _stored(self, value: Value) -> Value:
+        reduces = value.size and any(isinstance(node, Reduce) for node in nodes([value.tile], stop=Reduce))
+        return self.builder.kept(value) if reduces else value
+
+    def _cond(self, branches: Sequence[Any], which: Expr, inputs: list[Value]) -> list[Value]:
+        builder = self.builder
+        axes = axes_of([which, *(axis for value in inputs for axis in value.outer_axes)])
+        results = [builder.allocate(aval.shape, dtype_name(aval), axes) for aval in branches[0].out_avals]
+        for number, branch in enumerate(branches):
+            taken = algebra.eq(algebra.clamped(which, len(branches) - 1), number)
+            with builder.when(taken), builder.within(active=taken):
+                values = self.evaluate(branch.jaxpr, inputs)
+                builder.assign([(place.masked(taken if taken.axes else None), v) for place, v in zip(results, values)])
+        return [builder.read(place) for place in results]
+
+    def _while(self, params: dict[str, Any], inputs: list[Value]) -> list[Value]:
+        builder = self.builder
+        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        axes = axes_of([builder.active, *(axis for value in inputs for axis in value.outer_axes)])
+        carry = [builder.allocate(value.shape, value.dtype, axes) for value in inputs[second:]]
+        running, any_running = builder.allocate((), "bool", axes), builder.allocate((), "bool", ())
+
+        def test() -> None:
+            arguments = [*inputs[:first], *map(builder.read, carry)]
+            goes_on = self.evaluate(params["cond_jaxpr"].jaxpr, arguments)[0].at()
+            # Points whose results are discarded may hold anything, and must not keep the loop going.
+            builder.assign([(running, Value.of(algebra.both(builder.active, goes_on)))])
+            builder.assign([(any_running, Value.of(algebra.reduce_all("or", axes, builder.read(running).at())))])
+
+        builder.assign(list(zip(carry, inputs[second:])))
+        test()
+        with builder.repeat_while(any_running):
+            mask = builder.read(running).at()
+            with builder.within(active=mask):
+                old = [builder.read(place) for place in carry]
+                new = self.evaluate(params["body_jaxpr"].jaxpr, [*inputs[first:second], *old])
+            builder.assign([(place, chosen(mask, *choices)) for place, *choices in zip(carry, new, old)])
+            test()
+        return [builder.read(place) for place in carry]
+
+
+def chosen(mask: Expr | None, yes: Value, no: Value) -> Value:
+    return Value(yes.shape, yes.dtype, lambda index: algebra.select(mask, yes.at(index), no.at(index)))
+
+
+def zeros(aval: Any) -> Value:
+    return Value.of(algebra.constant(0, str(jnp.dtype(aval.dtype))), aval.shape)

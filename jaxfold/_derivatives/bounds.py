@@ -1,0 +1,82 @@
+"""What becomes of a loop's bounds when its axes are walked in another order."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxfold._loop.dims import clamp, index_dtype, leading
+from jaxfold._loop.grid import tabulate
+from jaxfold._loop.rewrite import search
+from jaxfold._loop.spec import Function, Loop, Operand
+
+
+def with_level_bounds(
+    loop: Loop, kept: Sequence[int], private: Sequence[int], levels: Sequence[tuple[int, ...]]
+) -> tuple[Loop, dict[tuple[int, ...], Function]]:
+    """Bounds for each level of a nest that can skip work, and `loop` with a guard wherever those let too much run."""
+    if loop.bounds is None:
+        return loop, {}
+    bounds, along = loop.part("bounds"), len(loop.grid)
+    varying, known = loop.axes_of(bounds), {*kept, *private}
+    found: dict[tuple[int, ...], Function] = {}
+    for level in levels:
+        if level == (along,) and known.issuperset(varying):
+            return loop, {level: bounds}
+        tables = None
+        if level == (along,):
+            axes = [axis for axis in varying if axis in known]
+            tables = [Operand(table, leading(axes, along + 1)) for table in _envelope(loop, axes)]
+        elif len(level) == 1 and level[0] in varying and along in known:
+            tables = _inverted(loop, [axis for axis in varying if axis in kept], level[0])
+        if tables:
+            found[level] = functools.partial(_two_views, len(loop.operands))
+            loop = loop.with_operands(*tables)
+        known.update(level)
+
+    def is_inside(views: Sequence[Any]) -> Any:
+        start, stop = (clamp(bound, loop.length) for bound in bounds(views))
+        return (start <= views[position]) & (views[position] < stop)
+
+    position = len(loop.operands)
+    return with_guard(loop.with_operands(loop.counter(along, index_dtype(loop.length))), is_inside), found
+
+
+def with_guard(loop: Loop, condition: Any) -> Loop:
+    """Also skips the steps at which `condition(views)` is false."""
+    guard = loop.guard
+    return loop.replace(guard=lambda views: [functools.reduce(jnp.logical_and, guard(views) if guard else [], condition(views))])
+
+
+def overall_bounds(loop: Loop) -> list[Any]:
+    """A start and a stop outside which no point takes a step."""
+    return _envelope(loop, [])
+
+
+def _two_views(first: int, views: Sequence[Any]) -> Sequence[Any]:
+    return views[first : first + 2]
+
+
+def _envelope(loop: Loop, axes: Sequence[int]) -> list[Any]:
+    """Tables along `axes` of the lowest start and the highest stop over the other axes. Empty ranges do not count."""
+    others = [axis for axis in loop.axes_of(loop.part("bounds")) if axis not in axes]
+    start, stop = (clamp(table, loop.length) for table, _ in tabulate(loop, loop.part("bounds"), [*others, *axes]))
+    reduced = tuple(range(len(others)))
+    return [jnp.where(start < stop, start, loop.length).min(reduced), jnp.where(start < stop, stop, 0).max(reduced)]
+
+
+def _inverted(loop: Loop, axes: Sequence[int], walked: int) -> list[Operand]:
+    """For each position, a range along grid axis `walked` that holds every point that takes a step there."""
+    positions = jnp.arange(loop.length, dtype=index_dtype(loop.length))
+
+    def invert(start: Any, stop: Any) -> list[Any]:
+        ascending = lax.cummax(stop), lax.cummin(start, reverse=True)
+        return [search(row, positions, side="right", implementation=loop.implementation) for row in ascending]
+
+    for _ in axes:
+        invert = jax.vmap(invert)
+    dims = leading([*axes, len(loop.grid)], len(loop.extents))
+    return [Operand(table, dims) for table in invert(*_envelope(loop, [*axes, walked]))]

@@ -1,0 +1,61 @@
+"""Differentiating one function of a loop with respect to some of its arguments."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxfold._loop.spec import Function
+
+T = TypeVar("T")
+# One entry for each argument of a function, `views` first: some of that argument's leaves, by number.
+Chosen = Sequence[Sequence[int]]
+
+
+def pick(items: Sequence[T] | Mapping[int, T], numbers: Iterable[int]) -> list[T]:
+    return [items[number] for number in numbers]
+
+
+def replaced(items: Sequence[T], numbers: Iterable[int], others: Iterable[T]) -> list[T]:
+    changes = dict(zip(numbers, others, strict=True))
+    return [changes.get(number, item) for number, item in enumerate(items)]
+
+
+def zeros(avals: Iterable[Any]) -> list[Any]:
+    return [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
+
+
+def size_in_bytes(avals: Iterable[Any]) -> int:
+    return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in avals)
+
+
+def is_inexact(aval: Any) -> bool:
+    return jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def wide(dtype: Any) -> Any:
+    """The dtype in which values of `dtype` are summed."""
+    return jnp.dtype(jnp.float32) if dtype.itemsize < 4 else dtype
+
+
+def widen(values: Iterable[Any]) -> list[Any]:
+    return [value.astype(wide(value.dtype)) for value in values]
+
+
+def push(
+    function: Function, arguments: Sequence[Sequence[Any]], chosen: Chosen, tangents: Sequence[Sequence[Any]]
+) -> tuple[list[Any], list[Any]]:
+    """The results of `function` and their tangents."""
+    primals = tuple(map(pick, arguments, chosen))
+    return jax.jvp(_of_chosen(function, arguments, chosen), primals, tuple(map(list, tangents)))
+
+
+def pullback(function: Function, arguments: Sequence[Sequence[Any]], chosen: Chosen) -> Callable[[list[Any]], Any]:
+    """Maps the cotangents of the results of `function` to those of the chosen leaves, one list for each argument."""
+    return jax.vjp(_of_chosen(function, arguments, chosen), *map(pick, arguments, chosen))[1]
+
+
+def _of_chosen(function: Function, arguments: Sequence[Sequence[Any]], chosen: Chosen) -> Function:
+    return lambda *leaves: list(function(*map(replaced, arguments, chosen, leaves)))

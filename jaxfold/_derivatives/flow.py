@@ -1,0 +1,67 @@
+"""Which operands and state leaves a derivative can flow from."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend.core import Literal
+
+from jaxfold._derivatives.calculus import is_inexact
+from jaxfold._loop.spec import Loop, Part
+
+# Operand `n` is the source `n`, and state leaf `n` is the source `~n`.
+Sources = frozenset[int]
+
+
+def trace_sources(part: Part, *states: Sequence[Sources], stops: Sequence[str] = ()) -> Callable[[Any], Sources]:
+    """Maps each variable of `part` to the sources that reach it through floats alone, and not through `stops`."""
+    inputs = [frozenset({number}) for number in part.uses] + [leaf for state in states for leaf in state]
+    found: dict[Any, Sources] = defaultdict(frozenset, zip(part.jaxpr.invars, inputs, strict=True))
+
+    def sources_of(atom: Any) -> Sources:
+        is_float = not isinstance(atom, Literal) and hasattr(atom.aval, "dtype") and is_inexact(atom.aval)
+        return found[atom] if is_float else frozenset()
+
+    for eqn in part.jaxpr.eqns:
+        if eqn.primitive.name not in stops:
+            found.update(dict.fromkeys(eqn.outvars, frozenset().union(*map(sources_of, eqn.invars))))
+    return sources_of
+
+
+def result_sources(part: Part, *states: Sequence[Sources]) -> list[Sources]:
+    return list(map(trace_sources(part, *states, stops=["stop_gradient"]), part.jaxpr.outvars))
+
+
+def any_result_sources(part: Part, *states: Sequence[Sources]) -> Sources:
+    return frozenset().union(*result_sources(part, *states))
+
+
+def own_sources(count: int, first: int = 0) -> list[Sources]:
+    """The sources of a state before any step."""
+    return [frozenset({~leaf}) for leaf in range(first, first + count)]
+
+
+class Flow(NamedTuple):
+    state: list[Sources]
+    outputs: list[Sources]
+
+    @property
+    def into_outputs(self) -> Sources:
+        return frozenset().union(*self.outputs)
+
+
+def flow_of(loop: Loop) -> Flow:
+    """What reaches each state leaf and each output, after any number of steps."""
+    count = len(loop.state_avals)
+    state = [own | entered for own, entered in zip(own_sources(count), result_sources(loop.part("enter")))]
+    while True:
+        results = result_sources(loop.part("step"), state)
+        grown = [old | new for old, new in zip(state, results)]
+        if grown == state:
+            return Flow(state, result_sources(loop.part("leave"), state) + results[count:])
+        state = grown
+
+
+def reached(sources: Sequence[Sources], moving: Sequence[int]) -> list[int]:
+    """The numbers of the entries that one of the operands in `moving` reaches."""
+    return [number for number, found in enumerate(sources) if not found.isdisjoint(moving)]

@@ -1,0 +1,80 @@
+"""Collects the operands of a loop whose positions run, in row-major order, through a shape."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxfold._frontend.arguments import Implementation, check_implementation
+from jaxfold._loop.dims import Shape, index_dtype, take
+from jaxfold._loop.spec import Loop, Operand
+
+Views = Sequence[Any]
+Reader = Callable[[Views], Any]  # Picks one argument's view out of all the views.
+
+
+class Builder:
+    def __init__(self, grid: Shape, positions: Shape, implementation: Implementation) -> None:
+        check_implementation(implementation)
+        self.positions = positions
+        self.loop = Loop(grid=grid, length=math.prod(positions), operands=(), implementation=implementation)
+
+    def add(self, array: jax.Array, *, grid: Sequence[int] = (), walked: Sequence[int] = ()) -> Reader:
+        """Adds an array whose dimensions `grid` follow the grid and `walked` the positions.
+
+        Any of them may have size 1 instead; nothing is broadcast in memory.
+        """
+        sizes = array.shape
+        extents = dict(zip(grid, self.loop.grid)) | dict(zip(walked, self.positions))
+        kept = [dim for dim in range(array.ndim) if extents.get(dim, sizes[dim]) == sizes[dim]]
+        varying = [dim for dim in walked if dim in kept]
+        loop_dim = walked[0] if walked and len(varying) == len(walked) else None
+        if loop_dim is not None:
+            order = sorted(range(array.ndim), key=lambda dim: loop_dim if dim in walked else dim)
+            array = array if order == sorted(order) else lax.transpose(array, order)
+            kept = [dim for dim in kept if dim not in walked[1:]]
+        shape = tuple(self.loop.length if dim == loop_dim else sizes[dim] for dim in kept)
+        followed = [*(grid or [None] * len(self.loop.grid)), loop_dim]
+        dims = tuple(kept.index(dim) if dim in kept else None for dim in followed)
+        read = self._append(Operand(array if shape == array.shape else array.reshape(shape), dims))
+        if loop_dim is not None or not varying:
+            return read
+        in_view = [dim for dim in kept if dim not in grid]
+        return self._indexed(read, tuple(in_view.index(dim) if dim in varying else None for dim in walked))
+
+    def _indexed(self, read: Reader, dims: tuple[int | None, ...]) -> Reader:
+        """Reads a view that has only some of the dimensions of the positions, at the current position."""
+        position = self.position(index_dtype(self.loop.length))
+
+        def read_at_position(views: Views) -> Any:
+            view, rest, coordinates = read(views), position(views), list[Any]()
+            if self.loop.length == 0:
+                return jnp.zeros([size for dim, size in enumerate(view.shape) if dim not in dims], view.dtype)
+            for size in map(rest.dtype.type, reversed(self.positions)):
+                coordinates.insert(0, lax.rem(rest, size))
+                rest = lax.div(rest, size)
+            return take(view, dims, coordinates)
+
+        return read_at_position
+
+    def position(self, dtype: Any) -> Reader:
+        dtype = jax.dtypes.canonicalize_dtype(dtype)
+        if self.loop.length > np.iinfo(dtype).max:
+            raise ValueError(
+                f"the axis of xs has {self.loop.length} elements, more positions than {dtype} holds; "
+                "enable jax_enable_x64, or fold it in pieces"
+            )
+        return self._append(self.loop.counter(len(self.loop.grid), dtype))
+
+    def _append(self, operand: Operand) -> Reader:
+        self.loop = self.loop.with_operands(operand)
+        return operator.itemgetter(len(self.loop.operands) - 1)
+
+
+def tree_reader(structure: Any, readers: Sequence[Reader]) -> Reader:
+    return lambda views: structure.unflatten([read(views) for read in readers])

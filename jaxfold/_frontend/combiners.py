@@ -1,0 +1,78 @@
+"""The named combiners of `scatter` other than "set", for one leaf of the operand."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfold._frontend import ties
+from jaxfold._frontend.reducer import Reducer
+from jaxfold._frontend.tracing import Type, cast
+
+OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "set": lambda old, update: update,
+    "add": jnp.add,
+    "mul": jnp.multiply,
+    "min": jnp.minimum,
+    "max": jnp.maximum,
+}
+NEUTRAL = {"add": 0, "mul": 1}
+
+
+class Combiner(NamedTuple):
+    reducer: Reducer  # Its elements are slices of the updates.
+    enter: Callable[[Any], Any]  # From the old slice to a state.
+    leave: Callable[[Any, Any], Any]  # From the old slice and the final state to the new slice.
+
+
+def is_narrow_float(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
+def is_associative(name: str, leaf: Any, update: Any) -> bool:
+    """Whether casting each result to the operand's dtype is the same as casting each update first."""
+    if name == "set":
+        return False
+    if jnp.issubdtype(leaf.dtype, jnp.inexact) or (name in NEUTRAL and leaf.dtype != bool):
+        return True
+    return update.dtype == leaf.dtype or np.can_cast(update.dtype, leaf.dtype)
+
+
+def named_combiner(name: str, old: Type, *, round_each_update: bool) -> Combiner:
+    spread = lambda update, dtype: jnp.broadcast_to(cast(update, dtype), old.shape)
+    if name not in NEUTRAL:
+        reducer = Reducer(
+            functools.partial(ties.combine, largest=name == "max"),
+            functools.partial(ties.identity, largest=name == "max"),
+            lambda update: ties.lift(spread(update, old.dtype)),
+            commutative=True,
+            share=ties.share,
+        )
+        return Combiner(reducer, ties.lift, lambda old, state: state.value)
+
+    operation, narrow = OPERATIONS[name], is_narrow_float(old.dtype)
+    share = (lambda part, total: part) if name == "add" and old.dtype != bool else None
+    if not narrow or round_each_update:
+        widely = lambda state, update: operation(cast(state, np.float32), cast(update, np.float32)).astype(old.dtype)
+        lift = lambda update: spread(update, old.dtype)
+        reducer = Reducer(
+            operation, NEUTRAL[name], lift, commutative=True, update=widely if narrow else None, share=share
+        )
+        return Combiner(reducer, lambda old: old, lambda old, state: state)
+
+    # The state is a float32 value and a count of hits: a round trip through float32 could change a NaN's bits.
+    reducer = Reducer(
+        lambda a, b: (operation(a[0], b[0]), a[1] + b[1]),
+        (NEUTRAL[name], 0),
+        lambda update: (spread(update, np.float32), np.int32(1)),
+        commutative=True,
+        share=share,
+    )
+    return Combiner(
+        reducer,
+        lambda old: (cast(old, np.float32), np.int32(0)),
+        lambda old, state: jax.lax.select(state[1] != 0, cast(state[0], old.dtype), old),
+    )

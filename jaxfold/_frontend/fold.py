@@ -1,0 +1,142 @@
+"""The sequential folds, `fold` and `scan`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxfold._frontend.arguments import Axis, Implementation, as_arrays, check_flags, check_function, static_int
+from jaxfold._frontend.builder import Builder, Reader, Views
+from jaxfold._frontend.tracing import Flattener, Traced, Type, fit, leaves_like, next_state, type_of
+from jaxfold._frontend.walk import Walk, stacked_at
+
+
+def fold(
+    step: Callable[[Any, Any], Any],
+    init: Any,
+    xs: Any,
+    *,
+    axis: Axis = 0,
+    where: Any = None,
+    start: Any = None,
+    stop: Any = None,
+    reverse: bool = False,
+    epilogue: Callable[[Any], Any] | None = None,
+    implementation: Implementation = None,
+) -> Any:
+    """Runs `state = step(state, x)` over the elements of `xs`, in order, and returns `epilogue(state)`.
+
+    Args:
+        step: Any JAX function that keeps the structure, shapes and dtypes of the state.
+        init: The first state. A Python scalar in it takes the shape and dtype that `step` gives it.
+        xs: A pytree of arrays. An element is `xs` with `axis` removed.
+        axis: An axis, a tuple of axes (walked in row-major order), or None for all.
+        where: Which elements to visit: booleans shaped like the folded axes, or a function of the element.
+        start: The first position to visit; a scalar, traced or not.
+        stop: The position before which to stop. Neither bound wraps.
+        reverse: Whether to walk from the end.
+        epilogue: A function of the final state, fused into the same kernel.
+        implementation: "kernel", "xla", or None for a kernel wherever one can be made.
+    """
+    check_function("step", step)
+    check_function("epilogue", epilogue, optional=True)
+    check_flags(reverse=reverse)
+    walk = Walk(xs, axis, implementation, {"where": where})
+    bounds = walk.bounds(start, stop)
+    body = _Body("step", lambda state, x: (step(state, x), None), init, walk.element_type, broadcast=True)
+    result = Flattener()
+
+    def leave(views: Views, leaves: Views) -> list[Any]:
+        state = body.structure.unflatten(leaves)
+        return result.flatten("epilogue", state if epilogue is None else epilogue(state))
+
+    functions = body.functions(walk, walk.element)
+    loop = walk.loop.replace(**functions, bounds=bounds, guard=walk.guard, leave=leave, reverse=bool(reverse))
+    return result.unflatten(loop.bind())
+
+
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+    *,
+    axis: int = 0,
+    implementation: Implementation = None,
+) -> tuple[Any, Any]:
+    """`lax.scan` as one kernel: runs `carry, y = f(carry, x)` and returns the last carry and the stacked `y`s.
+
+    `xs` is walked along `axis`, and the `y`s are stacked there. `unroll` is a hint that changes no result.
+    """
+    check_function("f", f)
+    check_flags(reverse=reverse)
+    if not isinstance(unroll, bool):
+        static_int("unroll", unroll, least=0)
+    axis = static_int("axis", axis)
+    length = None if length is None else static_int("length", length, least=0)
+    builder: Builder
+    if jax.tree.leaves(xs):
+        builder = walk = Walk(xs, axis, implementation, {})
+        element_type, element, (axis,) = walk.element_type, walk.element, walk.axes
+        if length not in (None, walk.loop.length):
+            raise ValueError(f"length={length} disagrees with xs, which has {walk.loop.length} elements")
+    elif length is None:
+        raise ValueError("length is needed when xs holds no arrays")
+    elif axis < 0:
+        raise ValueError(f"axis={axis} cannot be resolved when xs holds no arrays; count axes from the front")
+    else:
+        builder, element_type, element = Builder((), (length,), implementation), xs, lambda views: xs
+
+    def checked(carry: Any, x: Any) -> tuple[Any, Any]:
+        pair = f(carry, x)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(f"f must return a pair (carry, y), got {jax.tree.structure(pair)}")
+        return pair[0], pair[1]
+
+    body = _Body("f", checked, init, element_type, broadcast=False)
+    ys = body.traced.result[1]
+    functions = body.functions(builder, element)
+    results = builder.loop.replace(**functions, reverse=bool(reverse), stacked_dims=stacked_at(axis, (), "f", ys)).bind()
+    count = body.structure.num_leaves
+    return body.structure.unflatten(results[:count]), jax.tree.structure(ys).unflatten(results[count:])
+
+
+class _Body:
+    """A function `(state, x) -> (state, y)`, traced at the state's type once weak leaves of `init` have adapted."""
+
+    def __init__(self, name: str, function: Callable[..., Any], init: Any, element: Any, *, broadcast: bool) -> None:
+        self.name = name
+        self.init, self.structure = jax.tree.flatten(as_arrays("init", init))
+        self.types = [type_of(leaf) for leaf in self.init]
+        # One leaf may settle only after another has, so there are at most as many rounds as leaves.
+        for _ in range(len(self.types) + 1):
+            self.state = self.structure.unflatten(self.types)
+            self.traced = Traced(name, function, self.state, element)
+            returned = leaves_like(f"the state that {name} returns", self.traced.result[0], "init", self.state)
+            adapted = [_adapt(old, new, broadcast) for old, new in zip(self.types, returned)]
+            if adapted == self.types:
+                break
+            self.types = adapted
+
+    def functions(self, builder: Builder, element: Reader) -> dict[str, Any]:
+        readers = [builder.add(leaf) for leaf in self.init]
+
+        def enter(views: Views) -> list[Any]:
+            return [fit("init", read(views), leaf) for read, leaf in zip(readers, jax.tree.leaves(self.state))]
+
+        def step(views: Views, state: Views) -> list[Any]:
+            new, y = self.traced(state, element(views))
+            return next_state(self.name, new, self.state, "give init that type, or cast") + jax.tree.leaves(y)
+
+        return dict(enter=enter, step=step)
+
+
+def _adapt(old: Type, new: Type, broadcast: bool) -> Type:
+    if not old.weak_type:
+        return old
+    shape = new.shape if broadcast and not old.shape else old.shape
+    dtype = jnp.result_type(old, new)
+    return old if (shape, dtype) == (old.shape, old.dtype) else Type(shape, dtype, weak_type=new.weak_type)

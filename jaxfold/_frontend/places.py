@@ -1,0 +1,98 @@
+"""Which places of its operand a scatter addresses, and in what order."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxfold._frontend.arguments import (
+    boolean_array,
+    broadcasts_to,
+    index_array,
+    is_constant,
+    resolve_axes,
+    static_int,
+)
+from jaxfold._frontend.builder import Builder, Reader
+from jaxfold._loop.dims import Shape, clamp, in_range, view_shape
+
+
+class Places:
+    def __init__(self, leaves: Sequence[jax.Array], indices: Any, axis: Any, where: Any) -> None:
+        self._given = indices if isinstance(indices, tuple) else (indices,)
+        if not self._given:
+            raise ValueError("indices must be an int array or a tuple of them, got an empty tuple")
+        self.indices = tuple(index_array("indices", index) for index in self._given)
+        self.axes = _axes(axis, len(self.indices), leaves)
+        self.grid = tuple(leaves[0].shape[number] for number in self.axes)
+        shapes = [index.shape for index in self.indices]
+        try:
+            self.positions = np.broadcast_shapes(*shapes)
+        except ValueError:
+            raise ValueError(f"indices must broadcast together, got shapes {shapes}") from None
+        self.where = None if where is None else boolean_array("where", where)
+        if self.where is not None and not broadcasts_to(self.where.shape, self.positions):
+            raise ValueError(
+                f"where must broadcast to the positions of indices, {self.positions}; got shape {self.where.shape}"
+            )
+        # As in NumPy, the positions stand in for the indexed axes if those are adjacent, and lead otherwise.
+        adjacent = max(self.axes) - min(self.axes) == len(self.axes) - 1
+        self.first = min(self.axes) if adjacent else 0
+        self.walked = range(self.first, self.first + len(self.positions))
+        self.length, self.count = math.prod(self.positions), math.prod(self.grid)
+
+    def slice_shape(self, leaf: Any) -> Shape:
+        return view_shape(leaf.shape, self.axes)
+
+    def read_shape(self, leaf: Any, positions: Shape | None = None) -> Shape:
+        """The shape that NumPy gives for reading these places of `leaf`."""
+        rest = self.slice_shape(leaf)
+        return rest[: self.first] + (self.positions if positions is None else positions) + rest[self.first :]
+
+    def reader(self, builder: Builder, array: jax.Array) -> Reader:
+        """Adds an array that broadcasts to the positions."""
+        rank = len(self.positions)
+        if 0 < array.ndim < rank:
+            array = array.reshape((1,) * (rank - array.ndim) + array.shape)
+        return builder.add(array, walked=range(array.ndim))
+
+    def covers(self, promised: bool) -> bool:
+        """Whether every place is certain to be hit. `promised` says that the indices are unique and in range."""
+        if self.where is not None or self.length < self.count:
+            return False
+        if not is_constant(self._given):
+            return promised and self.length == self.count
+        indices = np.broadcast_arrays(*map(np.asarray, self._given))
+        valid = np.logical_and.reduce([(index >= 0) & (index < size) for index, size in zip(indices, self.grid)])
+        hit = np.zeros(self.grid, bool)
+        hit[tuple(index[valid].astype(np.intp) for index in indices)] = True
+        return bool(hit.all())
+
+    def leaders(self) -> jax.Array:
+        """For each position, the first position that hits the same place, or -1 if it hits none."""
+        live = jnp.ones(self.positions, bool) if self.where is None else self.where
+        for index, size in zip(self.indices, self.grid):
+            live = live & in_range(index, size)
+        keys = [jnp.where(live, clamp(index, size), -1).ravel() for index, size in zip(self.indices, self.grid)]
+        numbers = jnp.arange(self.length)
+        *keys, order = lax.sort([*keys, numbers], num_keys=len(keys))
+        changes = jnp.stack([key != jnp.roll(key, 1) for key in keys]).any(0)
+        leaders = order[lax.cummax(jnp.where(changes, numbers, 0))]
+        return jnp.where(live, numbers.at[order].set(leaders, unique_indices=True).reshape(self.positions), -1)
+
+
+def _axes(axis: Any, count: int, leaves: Sequence[jax.Array]) -> tuple[int, ...]:
+    if isinstance(axis, tuple | list):
+        if len(axis) != count:
+            raise ValueError(f"axis={axis} must name one axis for each of the {count} arrays in indices")
+        return resolve_axes(axis, "operand", leaves)
+    (first,) = resolve_axes(static_int("axis", axis), "operand", leaves)
+    if any(first + count > leaf.ndim for leaf in leaves):
+        raise ValueError(
+            f"indices address {count} axes from axis={axis}, but operand has shapes {[leaf.shape for leaf in leaves]}"
+        )
+    return resolve_axes(tuple(range(first, first + count)), "operand", leaves)

@@ -1,0 +1,104 @@
+"""`reduce` and `segment_reduce`."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from jaxfold._frontend.arguments import Axis, Implementation, check_flags, check_function, index_array, static_int
+from jaxfold._frontend.builder import Views
+from jaxfold._frontend.reduction import Reduction
+from jaxfold._frontend.tracing import Flattener
+from jaxfold._frontend.walk import Walk
+
+
+def reduce(
+    reducer: Any,
+    xs: Any,
+    *,
+    axis: Axis = 0,
+    prologue: Callable[[Any], Any] | None = None,
+    where: Any = None,
+    start: Any = None,
+    stop: Any = None,
+    epilogue: Callable[[Any], Any] | None = None,
+    init: Any = None,
+    return_state: bool = False,
+    axis_name: Hashable | None = None,
+    implementation: Implementation = None,
+) -> Any:
+    """Combines `lift(prologue(x))` over the elements of `xs` and returns `epilogue(finish(state))`.
+
+    Args:
+        reducer: A `Reducer`, or a pytree of them, which run in one pass and give that pytree of results.
+        xs: A pytree of arrays. An element is `xs` with `axis` removed.
+        axis: An axis, a tuple of axes (walked in row-major order), or None for all.
+        prologue: A function of the element. What it computes is never stored for all elements at once.
+        where: Which elements count: booleans shaped like the folded axes, or a function of the element. Without a
+            prologue it may also have the rank of the lowest-rank leaf of `xs`, which masks each row separately.
+        start: The first position that counts; a scalar, traced or not.
+        stop: The position before which to stop. Neither bound wraps.
+        epilogue: A function of the result, fused into the same kernel. It may close over anything.
+        init: A state to start from in place of the identity.
+        return_state: Whether to return `(result, final state)`, to resume from.
+        axis_name: Inside `shard_map`, the mesh axis over which the folded axis is split.
+        implementation: "kernel", "xla", or None for a kernel wherever one can be made.
+    """
+    check_function("epilogue", epilogue, optional=True)
+    check_flags(return_state=return_state)
+    walk = Walk(xs, axis, implementation, {"where": where}, allow_rows=prologue is None)
+    bounds = walk.bounds(start, stop)
+    reduction = Reduction(reducer, walk, prologue, init)
+    # With a mask per row, a point of the loop holds one row of the result, but the epilogue takes all of it.
+    inside, outside = (None, epilogue) if walk.rows else (epilogue, None)
+    outputs = Flattener()
+
+    def leave(views: Views, state: Views) -> list[Any]:
+        result = _apply(inside, reduction.reducer.finish(state))
+        final = reduction.reducer.unflatten(state) if return_state else None
+        return outputs.flatten("finish" if inside is None else "epilogue", (result, final))
+
+    result, state = outputs.unflatten(reduction.bind(reduction.loop().replace(bounds=bounds, leave=leave), axis_name))
+    result = _apply(outside, result)
+    return (result, state) if return_state else result
+
+
+def segment_reduce(
+    reducer: Any,
+    xs: Any,
+    segment_ids: Any,
+    num_segments: int,
+    *,
+    prologue: Callable[[Any], Any] | None = None,
+    where: Any = None,
+    epilogue: Callable[[Any], Any] | None = None,
+    indices_are_sorted: bool = False,
+    axis_name: Hashable | None = None,
+    implementation: Implementation = None,
+) -> Any:
+    """`reduce` over axis 0 for each id in `range(num_segments)`, stacked on axis 0.
+
+    `segment_ids` holds one integer for each element; elements with other ids are dropped. `indices_are_sorted`
+    promises that the ids never decrease. `epilogue` takes the stacked result. The rest is as in `reduce`.
+    """
+    check_function("epilogue", epilogue, optional=True)
+    check_flags(indices_are_sorted=indices_are_sorted)
+    count = static_int("num_segments", num_segments, least=0)
+    walk = Walk(xs, 0, implementation, {"where": where}, segments=count)
+    ids = index_array("segment_ids", segment_ids)
+    if ids.shape != walk.positions:
+        raise ValueError(
+            f"segment_ids must be 1-D with one id for each element of xs, shape {walk.positions}; got {ids.shape}"
+        )
+    segment = walk.add(ids, walked=[0])
+    reduction = Reduction(reducer, walk, prologue)
+    result = Flattener()
+    loop = reduction.loop().replace(
+        key=lambda views: [segment(views)],
+        keyed=(0,),
+        sorted=bool(indices_are_sorted),
+        leave=lambda views, state: result.flatten("finish", reduction.reducer.finish(state)),
+    )
+    return _apply(epilogue, result.unflatten(reduction.bind(loop, axis_name)))
+
+
+def _apply(function: Callable[[Any], Any] | None, value: Any) -> Any:
+    return value if function is None else function(value)

@@ -1,0 +1,130 @@
+"""`Reducer`, and a pytree of reducers traced for one type of element."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxfold._frontend.arguments import check_flags, check_function
+from jaxfold._frontend.tracing import Traced, Type, fit, leaves_like, next_state, strong
+
+Leaves = Sequence[Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reducer:
+    """An associative way to summarise elements: `finish(combine(... combine(identity, lift(x0)) ..., lift(xn)))`.
+
+    Attributes:
+        combine: Merges two states, the earlier one first. It must be associative. The second state always holds at
+            least one element.
+        identity: The neutral state. Its leaves are broadcast and cast to the state's. It may also be a function from
+            the state's `jax.ShapeDtypeStruct`s to such a pytree.
+        lift: From an element to a state, which fixes the state's shapes and dtypes. By default the element itself.
+        finish: From a state to the result. By default the state itself.
+        commutative: Whether `combine` may take states out of order.
+        positional: Whether `lift` and `update` take the element's position as their last argument.
+        update: `update(state, element)`, a faster equivalent of `combine(state, lift(element))`.
+        share: `share(part, total)`, what the state `part` contributes to a state `total` that includes it, as a state.
+            The leaves of `total` that it does not read must be the sums of the shares of all the parts, and the
+            derivative of the result must follow from summing the shares' derivatives with `total` held fixed.
+            Kernels then fold whole blocks at once, and gradients store no states.
+
+    `jaxfold.check_reducer` tries these laws on sample elements.
+    """
+
+    combine: Callable[[Any, Any], Any]
+    identity: Any
+    lift: Callable[..., Any] | None = None
+    finish: Callable[[Any], Any] | None = None
+    _: dataclasses.KW_ONLY
+    commutative: bool = False
+    positional: bool = False
+    update: Callable[..., Any] | None = None
+    share: Callable[[Any, Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        check_function("combine", self.combine)
+        for name in ("lift", "finish", "update", "share"):
+            check_function(name, getattr(self, name), optional=True)
+        check_flags(commutative=self.commutative, positional=self.positional)
+        if self.positional and self.lift is None:
+            raise ValueError("positional=True needs a lift(element, position)")
+
+
+class TracedReducer:
+    """A pytree of reducers as one reducer, whose state is a flat list. `position` is None unless `positional`."""
+
+    def __init__(self, reducer: Any, element: Any) -> None:
+        self._reducers, self._nesting = jax.tree.flatten(reducer)
+        if not self._reducers or not all(isinstance(leaf, Reducer) for leaf in self._reducers):
+            raise TypeError(f"reducer must be a jaxfold.Reducer or a pytree of them, got {reducer!r}")
+        self.commutative = all(member.commutative for member in self._reducers)
+        self.positional = any(member.positional for member in self._reducers)
+        self.has_share = all(member.share for member in self._reducers)
+
+        position = Type((), jax.dtypes.canonicalize_dtype(int)) if self.positional else None
+        self._lift = Traced("lift", self._lift_each, element, position)
+        self._states = jax.tree.map(strong, self._lift.result)
+        self.state = self._nesting.unflatten(self._states)
+        self.types = jax.tree.leaves(self._states)
+        self.identity = Traced("identity", self._identity_each)
+        self._combines = [
+            Traced("combine", _checked("combine", member.combine, state), state, state)
+            for member, state in zip(self._reducers, self._states)
+        ]
+        self._updates = [
+            member.update
+            and Traced("update", _checked("update", member.update, state), state, element, *_extra(member, position))
+            for member, state in zip(self._reducers, self._states)
+        ]
+
+    def _lift_each(self, element: Any, position: Any) -> list[Any]:
+        return [member.lift(element, *_extra(member, position)) if member.lift else element for member in self._reducers]
+
+    def _identity_each(self) -> list[Any]:
+        leaves = []
+        for member, state in zip(self._reducers, self._states):
+            identity = member.identity(state) if callable(member.identity) else member.identity
+            leaves += leaves_like("identity", identity, "the state that lift returns", state)
+        return [fit("identity", leaf, target) for leaf, target in zip(leaves, self.types)]
+
+    def _split(self, leaves: Leaves) -> list[Any]:
+        return jax.tree.structure(self._states).unflatten(leaves)
+
+    def unflatten(self, leaves: Leaves) -> Any:
+        return self._nesting.unflatten(self._split(leaves))
+
+    def lift(self, element: Any, position: Any) -> list[Any]:
+        return [leaf.astype(leaf.dtype) for leaf in jax.tree.leaves(self._lift(element, position))]
+
+    def combine(self, first: Leaves, second: Leaves) -> list[Any]:
+        pairs = zip(self._combines, self._split(first), self._split(second))
+        return [leaf for combine, a, b in pairs for leaf in combine(a, b)]
+
+    def update(self, state: Leaves, element: Any, position: Any) -> list[Any]:
+        states = self._split(state)
+        lifted = states if all(self._updates) else self._lift(element, position)
+        leaves = []
+        for member, combine, update, old, part in zip(self._reducers, self._combines, self._updates, states, lifted):
+            leaves += update(old, element, *_extra(member, position)) if update else combine(old, part)
+        return leaves
+
+    def share(self, part: Leaves, total: Leaves) -> list[Any]:
+        leaves = []
+        for member, state, a, b in zip(self._reducers, self._states, self._split(part), self._split(total)):
+            leaves += leaves_like("the result of share", member.share(a, b), "the state", state)
+        return [fit("the result of share", leaf, target) for leaf, target in zip(leaves, self.types)]
+
+    def finish(self, state: Leaves) -> Any:
+        pairs = zip(self._reducers, self._split(state))
+        return self._nesting.unflatten([member.finish(final) if member.finish else final for member, final in pairs])
+
+
+def _extra(reducer: Reducer, position: Any) -> tuple[Any, ...]:
+    return (position,) if reducer.positional else ()
+
+
+def _checked(name: str, function: Callable[..., Any], state: Any) -> Callable[..., list[Any]]:
+    return lambda *arguments: next_state(name, function(*arguments), state, "lift sets the type of the state")

@@ -1,0 +1,73 @@
+"""What `reduce`, `accumulate` and `segment_reduce` have in common: a reducer applied along a walk."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxfold._frontend.arguments import as_array_for, broadcasts_to, check_function
+from jaxfold._frontend.builder import Reader, Views
+from jaxfold._frontend.reducer import Leaves, TracedReducer
+from jaxfold._frontend.tracing import Traced, Type, fit, leaves_like
+from jaxfold._frontend.walk import Walk
+from jaxfold._loop.spec import Loop
+
+
+class Reduction:
+    def __init__(self, reducer: Any, walk: Walk, prologue: Callable[[Any], Any] | None, init: Any = None) -> None:
+        check_function("prologue", prologue, optional=True)
+        self.walk = walk
+        self._prologue = None if prologue is None else Traced("prologue", prologue, walk.element_type)
+        self.reducer = TracedReducer(reducer, walk.element_type if self._prologue is None else self._prologue.result)
+        self._position = walk.position(int) if self.reducer.positional else lambda views: None
+        self._init = None
+        if init is not None:
+            leaves = leaves_like("init", init, "the reducer's state", self.reducer.state)
+            self._init = [self._init_reader(leaf, target) for leaf, target in zip(leaves, self.reducer.types)]
+
+    def _init_reader(self, value: Any, target: Type) -> Reader:
+        array, rows = as_array_for("init", value, target.dtype), self.walk.rows
+        count, full = len(rows), rows + target.shape
+        leads = array.shape[:count] == rows and broadcasts_to(array.shape[count:], target.shape)
+        if not leads and not broadcasts_to(array.shape, full):
+            raise ValueError(f"init has a leaf of shape {array.shape}, which does not broadcast to the state's {full}")
+        if not leads:
+            array = array.reshape((1,) * (len(full) - array.ndim) + array.shape)
+        return self.walk.add(array, grid=range(count))
+
+    def _input(self, views: Views) -> tuple[Any, Any]:
+        element = self.walk.element(views)
+        return element if self._prologue is None else self._prologue(element), self._position(views)
+
+    def enter(self, views: Views) -> list[Any]:
+        if self._init is None:
+            return self.reducer.identity()
+        return [fit("init", read(views), target) for read, target in zip(self._init, self.reducer.types)]
+
+    def step(self, views: Views, state: Leaves) -> list[Any]:
+        return self.reducer.update(state, *self._input(views))
+
+    def loop(self) -> Loop:
+        """The loop that folds the elements that `where` keeps, and leaves with the state."""
+        reducer = self.reducer
+        loop = self.walk.loop.replace(
+            enter=self.enter,
+            guard=self.walk.guard,
+            step=self.step,
+            identity=lambda views: reducer.identity(),
+            combine=lambda views, first, second: reducer.combine(first, second),
+            commutative=reducer.commutative,
+        )
+        # Positions start again in a resumed call, so they no longer tell the parts of a total apart.
+        if not reducer.has_share or (reducer.positional and self._init is not None):
+            return loop
+        return loop.replace(
+            lift=lambda views: reducer.lift(*self._input(views)),
+            share=lambda views, part, total: reducer.share(part, total),
+        )
+
+    def bind(self, loop: Loop, axis_name: Any) -> list[Any]:
+        """Runs `loop`, whose loop axis is split over the mesh axis `axis_name` unless that is None."""
+        if axis_name is None:
+            return loop.bind()
+        if len(self.walk.axes) != 1:
+            raise ValueError(f"axis_name needs a single axis, got axis={self.walk.axes}")
+        raise NotImplementedError("axis_name is not implemented yet")

@@ -1,0 +1,212 @@
+"""`scatter`."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfold._frontend.arguments import Implementation, as_array, as_array_for, as_arrays, broadcasts_to, check_flags
+from jaxfold._frontend.builder import Builder, Reader, Views, tree_reader
+from jaxfold._frontend.combiners import NEUTRAL, OPERATIONS, is_associative, is_narrow_float, named_combiner
+from jaxfold._frontend.places import Places
+from jaxfold._frontend.reducer import Reducer, TracedReducer
+from jaxfold._frontend.tracing import Traced, Type, describe, fit, leaves_like, type_of
+from jaxfold._loop.dims import view_shape
+from jaxfold._loop.spec import Loop
+
+# A float32 copy of a 16-bit operand costs more than sorting the updates once there are this many places for each
+# update, unless the operand is so small that neither matters.
+_PLACES_PER_SORTED_UPDATE = 8
+_SMALL_OPERAND = 2**15
+
+
+def scatter(
+    operand: Any,
+    indices: Any,
+    updates: Any,
+    combine: str | Callable[[Any, Any], Any] = "set",
+    *,
+    axis: int | Sequence[int] = 0,
+    where: Any = None,
+    unique_indices: bool = False,
+    promise_in_bounds: bool = False,
+    deterministic: bool = True,
+    implementation: Implementation = None,
+) -> Any:
+    """Runs `result[indices[i]] = combine(result[indices[i]], updates[i])` for each position `i`, in row-major order.
+
+    Args:
+        operand: A pytree of arrays. Places that are not hit keep their bits. It is updated in place if donated.
+        indices: An int array, or a tuple of them that broadcast together. Negative or too large ones are dropped.
+        updates: Each leaf is a scalar, or has the dimensions of the positions where NumPy's indexing puts them.
+        combine: "set", "add", "mul", "min", "max", or any function from the old slice and an update to the new slice.
+        axis: The first of the consecutive axes that `indices` address, or a tuple with one axis for each.
+        where: Booleans that broadcast to the positions; false ones are dropped.
+        unique_indices: A promise that no place is hit twice.
+        promise_in_bounds: A promise that every index is in range.
+        deterministic: False allows any order and rounding at each update, for an associative, commutative combiner.
+        implementation: "kernel", "xla", or None for a kernel wherever one can be made.
+    """
+    check_flags(unique_indices=unique_indices, promise_in_bounds=promise_in_bounds, deterministic=deterministic)
+    leaves, structure = jax.tree.flatten(as_arrays("operand", operand))
+    if not leaves:
+        raise ValueError(f"operand must hold at least one array, got {operand!r}")
+    places = Places(leaves, indices, axis, where)
+    call = _Scatter(leaves, places, implementation, bool(unique_indices), bool(promise_in_bounds), bool(deterministic))
+    if callable(combine):
+
+        def flat(old: Sequence[Any], update: Any) -> list[Any]:
+            new = combine(structure.unflatten(old), update)
+            return leaves_like("the result of combine", new, "operand", operand)
+
+        return structure.unflatten(call.with_function(flat, as_arrays("updates", updates)))
+    if not isinstance(combine, str) or combine not in OPERATIONS:
+        kind = ValueError if isinstance(combine, str) else TypeError
+        raise kind(f"combine must be one of {list(OPERATIONS)} or a function, got {combine!r}")
+    pairs = zip(leaves, leaves_like("updates", updates, "operand", operand))
+    return structure.unflatten(call.with_name(combine, [_named_update(places, *pair) for pair in pairs]))
+
+
+def _named_update(places: Places, leaf: jax.Array, value: Any) -> jax.Array:
+    update = as_array("updates", value) if leaf.dtype == bool else as_array_for("updates", value, leaf.dtype)
+    for kind in (jnp.inexact, jnp.complexfloating):
+        if jnp.issubdtype(update.dtype, kind) and not jnp.issubdtype(leaf.dtype, kind):
+            raise TypeError(f"updates of dtype {update.dtype} do not fit an operand of dtype {leaf.dtype}; cast them")
+    expected = places.read_shape(leaf)
+    if update.ndim and (update.ndim != len(expected) or not broadcasts_to(update.shape, expected)):
+        raise ValueError(
+            f"updates must be a scalar, or have the rank of {expected} and broadcast to it, for an operand of shape "
+            f"{leaf.shape} and indices of shape {places.positions}; got shape {update.shape}"
+        )
+    return update
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scatter:
+    leaves: list[jax.Array]
+    places: Places
+    implementation: Implementation
+    unique: bool
+    in_bounds: bool
+    deterministic: bool
+
+    @property
+    def slices(self) -> list[Type]:
+        return [Type(self.places.slice_shape(leaf), leaf.dtype) for leaf in self.leaves]
+
+    def with_function(self, combine: Callable[[Any, Any], list[Any]], updates: Any) -> list[Any]:
+        loop, old, update, update_type = self._loop(updates)
+
+        def fitted(old: Sequence[Any], update: Any) -> list[Any]:
+            return [fit("the result of combine", *pair) for pair in zip(combine(old, update), self.slices)]
+
+        step = Traced("combine", fitted, self.slices, update_type)
+        covers = not any(step.reads()[: len(self.leaves)]) and self.places.covers(self.unique and self.in_bounds)
+        blank = lambda views: [jnp.zeros(piece.shape, piece.dtype) for piece in self.slices]
+        return loop.replace(
+            enter=blank if covers else old, step=lambda views, state: step(state, update(views)), covers=covers
+        ).bind()
+
+    def with_name(self, name: str, updates: list[jax.Array]) -> list[Any]:
+        if not all(is_associative(name, *pair) for pair in zip(self.leaves, updates)):
+            return self._with_casts(name, updates)
+        narrow = [leaf.size for leaf in self.leaves if is_narrow_float(leaf.dtype)] if name in NEUTRAL else []
+        few = sum(narrow) > _SMALL_OPERAND and self.places.length * _PLACES_PER_SORTED_UPDATE < self.places.count
+        round_each_update = self.unique or (few and (not self.deterministic or self.places.length < 2))
+        if few and not round_each_update:
+            return self._by_groups(name, updates)
+
+        loop, old, update, update_type = self._loop(updates)
+        combiners = [named_combiner(name, piece, round_each_update=round_each_update) for piece in self.slices]
+        reducer = TracedReducer([_of_leaf(n, combiner.reducer) for n, combiner in enumerate(combiners)], update_type)
+
+        def enter(views: Views) -> list[Any]:
+            return jax.tree.leaves([combiner.enter(piece) for combiner, piece in zip(combiners, old(views))])
+
+        def leave(views: Views, state: Views) -> list[Any]:
+            finals = zip(combiners, old(views), reducer.unflatten(state))
+            return [combiner.leave(piece, final) for combiner, piece, final in finals]
+
+        if reducer.has_share:
+            loop = loop.replace(
+                lift=lambda views: reducer.lift(update(views), None),
+                share=lambda views, part, total: reducer.share(part, total),
+            )
+        return loop.replace(
+            enter=enter,
+            step=lambda views, state: reducer.update(state, update(views), None),
+            leave=leave,
+            identity=lambda views: reducer.identity(),
+            combine=lambda views, first, second: reducer.combine(first, second),
+            commutative=True,
+        ).bind()
+
+    def _with_casts(self, name: str, updates: list[jax.Array]) -> list[Any]:
+        """Applies the operation, then the cast, one update at a time. Leaves that need no such care go their own way."""
+        if name == "set" or len(updates) == 1:
+            return self.with_function(lambda old, update: list(map(OPERATIONS[name], old, update)), updates)
+        calls = (dataclasses.replace(self, leaves=[leaf]) for leaf in self.leaves)
+        return [call.with_name(name, [update])[0] for call, update in zip(calls, updates)]
+
+    def _by_groups(self, name: str, updates: list[jax.Array]) -> list[Any]:
+        """Reduces the updates of each place in float32, into the first of them, and applies only those."""
+        places, leaders = self.places, self.places.leaders()
+        neutral = [
+            jnp.full(
+                places.read_shape(leaf, (places.length,)),
+                NEUTRAL[name],
+                np.float32 if is_narrow_float(leaf.dtype) else leaf.dtype,
+            )
+            for leaf in self.leaves
+        ]
+        totals = scatter(neutral, leaders, updates, name, axis=places.first, implementation=self.implementation)
+        return scatter(
+            self.leaves,
+            places.indices,
+            [total.reshape(places.read_shape(leaf)) for total, leaf in zip(totals, self.leaves)],
+            name,
+            axis=places.axes,
+            where=leaders == jnp.arange(places.length).reshape(places.positions),
+            unique_indices=True,
+            implementation=self.implementation,
+        )
+
+    def _loop(self, updates: Any) -> tuple[Loop, Reader, Reader, Any]:
+        """The loop without its step, readers of the old slices and of an update, and the type of an update."""
+        places = self.places
+        builder = Builder(places.grid, places.positions, self.implementation)
+        old = [builder.add(leaf, grid=places.axes) for leaf in self.leaves]
+        keys = [places.reader(builder, index) for index in places.indices]
+        where = None if places.where is None else places.reader(builder, places.where)
+        leaves, structure = jax.tree.flatten(updates)
+        for leaf in leaves:
+            sizes = leaf.shape[places.walked.start : places.walked.stop]
+            if leaf.ndim and (len(sizes) < len(places.positions) or not broadcasts_to(sizes, places.positions)):
+                raise ValueError(
+                    f"each leaf of updates must be a scalar or have the positions of indices, {places.positions}, "
+                    f"from dimension {places.first} on; got {describe(leaf)}"
+                )
+        update = tree_reader(structure, [builder.add(leaf, walked=places.walked if leaf.ndim else ()) for leaf in leaves])
+        update_type = structure.unflatten([type_of(leaf, view_shape(leaf.shape, (*places.walked,))) for leaf in leaves])
+        loop = builder.loop.replace(
+            key=lambda views: [read(views) for read in keys],
+            guard=None if where is None else lambda views: [where(views)],
+            keyed=tuple(range(len(places.axes))),
+            final_dims=((*places.axes, None),) * len(self.leaves),
+            unique=self.unique,
+            deterministic=self.deterministic,
+        )
+        return loop, lambda views: [read(views) for read in old], update, update_type
+
+
+def _of_leaf(number: int, reducer: Reducer) -> Reducer:
+    """A reducer of a list that applies `reducer` to one item."""
+    lift, update = reducer.lift, reducer.update
+    return dataclasses.replace(
+        reducer,
+        lift=lift and (lambda element: lift(element[number])),
+        update=update and (lambda state, element: update(state, element[number])),
+    )

@@ -1,0 +1,103 @@
+"""Tracing a user's function once, and matching the pytrees that it returns."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import partial_eval as pe
+
+from jaxfold._frontend.arguments import as_array_for, as_arrays, broadcasts_to
+
+Type = jax.ShapeDtypeStruct
+
+
+class Traced:
+    """A function of pytrees that ran once, on example types. Calling it replays its operations."""
+
+    def __init__(self, name: str, function: Callable[..., Any], *examples: Any) -> None:
+        # The fresh lambda defeats JAX's trace cache, which would miss changes in what `function` captures.
+        fresh = lambda *arguments: as_arrays(f"the result of {name}", function(*arguments))
+        self._closed, shapes = jax.make_jaxpr(fresh, return_shape=True)(*examples)
+        self._structure = jax.tree.structure(shapes)
+        self.result = self._structure.unflatten([type_of(aval) for aval in self._closed.out_avals])
+
+    def __call__(self, *arguments: Any) -> Any:
+        leaves = jax.core.eval_jaxpr(self._closed.jaxpr, self._closed.consts, *jax.tree.leaves(arguments))
+        return self._structure.unflatten([jnp.asarray(leaf) for leaf in leaves])
+
+    def reads(self) -> list[bool]:
+        """For each leaf of the arguments, whether the result depends on it."""
+        jaxpr = self._closed.jaxpr
+        return pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][-len(jaxpr.invars) :]
+
+
+class Flattener:
+    """Carries the structure of a pytree out of a function that must return a flat list."""
+
+    structure: Any
+
+    def flatten(self, name: str, tree: Any) -> list[Any]:
+        leaves, self.structure = jax.tree.flatten(as_arrays(f"the result of {name}", tree))
+        return leaves
+
+    def unflatten(self, leaves: Sequence[Any]) -> Any:
+        return self.structure.unflatten(leaves)
+
+
+def type_of(array: Any, shape: Sequence[int] | None = None) -> Type:
+    return Type(array.shape if shape is None else shape, array.dtype, weak_type=array.weak_type)
+
+
+def strong(array: Any) -> Type:
+    return Type(array.shape, array.dtype)
+
+
+def describe(array: Any) -> str:
+    return f"{array.dtype}{list(array.shape)}"
+
+
+def leaves_like(name: str, tree: Any, model_name: str, model: Any) -> list[Any]:
+    """The leaves of `tree`, which must be built like `model`. Tuples, named tuples and lists count as alike."""
+    leaves, structure = jax.tree.flatten(tree)
+    expected = jax.tree.structure(model)
+    if not _alike(structure, expected):
+        raise TypeError(f"{name} must have the structure of {model_name}, {expected}; got {structure}")
+    return leaves
+
+
+def _alike(first: Any, second: Any) -> bool:
+    if first == second:
+        return True
+    nodes = first.node_data(), second.node_data()
+    if None in nodes or len(first.children()) != len(second.children()):
+        return False
+    same_node = nodes[0] == nodes[1] or all(issubclass(kind, tuple | list) for kind, _ in nodes)
+    return same_node and all(map(_alike, first.children(), second.children()))
+
+
+def next_state(name: str, tree: Any, state: Any, remedy: str) -> list[Any]:
+    """The leaves of the state that the function `name` returned, whose types must be those of `state`."""
+    leaves = leaves_like(f"the state that {name} returns", as_arrays(f"the result of {name}", tree), "the state", state)
+    for leaf, (path, expected) in zip(leaves, jax.tree.leaves_with_path(state)):
+        fits = leaf.dtype == expected.dtype or (leaf.weak_type and jnp.result_type(leaf, expected) == expected.dtype)
+        if leaf.shape != expected.shape or not fits:
+            raise TypeError(
+                f"{name} must keep the shape and dtype of the state, but state{jax.tree_util.keystr(path)} is "
+                f"{describe(expected)} and {name} returns {describe(leaf)}; {remedy}"
+            )
+    return [cast(leaf, expected.dtype) for leaf, expected in zip(leaves, jax.tree.leaves(state))]
+
+
+def cast(array: Any, dtype: Any) -> Any:
+    return array if array.dtype == dtype else lax.convert_element_type(array, dtype)
+
+
+def fit(name: str, value: Any, target: Any) -> Any:
+    """`value`, broadcast and cast to the type `target`."""
+    array = as_array_for(name, value, target.dtype)
+    if not broadcasts_to(array.shape, target.shape):
+        raise ValueError(f"{name} has a leaf of shape {array.shape}, which does not broadcast to {target.shape}")
+    array = cast(array, target.dtype)
+    return array if array.shape == target.shape else jnp.broadcast_to(array, target.shape)

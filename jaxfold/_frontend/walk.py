@@ -1,0 +1,122 @@
+"""The arguments that all folds share: `xs`, `axis`, masks and bounds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfold._frontend.arguments import (
+    Axis,
+    Implementation,
+    as_arrays,
+    boolean_array,
+    broadcasts_to,
+    index_array,
+    resolve_axes,
+)
+from jaxfold._frontend.builder import Builder, Reader, tree_reader
+from jaxfold._frontend.tracing import Traced, describe, type_of
+from jaxfold._loop.dims import Dims, Shape, index_dtype
+from jaxfold._loop.spec import Function
+
+
+class Walk(Builder):
+    """A loop over the elements of `xs`.
+
+    `flags` holds `where` and `restart`. If one of them is given per row, the rows become the grid.
+    """
+
+    def __init__(
+        self,
+        xs: Any,
+        axis: Axis,
+        implementation: Implementation,
+        flags: Mapping[str, Any],
+        *,
+        allow_rows: bool = False,
+        segments: int | None = None,
+    ) -> None:
+        leaves, structure = jax.tree.flatten(as_arrays("xs", xs))
+        if not leaves:
+            raise ValueError(f"xs must hold at least one array, got {xs!r}")
+        self.axes = tuple(sorted(resolve_axes(axis, "xs", leaves)))
+        positions = tuple(leaves[0].shape[number] for number in self.axes)
+
+        self.row_dims: tuple[int, ...] = ()
+        self.rows: Shape = ()
+        given = {name: flag for name, flag in flags.items() if flag is not None}
+        arrays = {name: boolean_array(name, f) for name, f in given.items() if name != "where" or not callable(f)}
+        for name, array in arrays.items():
+            if array.shape != positions:
+                self._find_rows(name, array.shape, positions, [leaf.shape for leaf in leaves], allow_rows)
+        super().__init__(self.rows if segments is None else (segments,), positions, implementation)
+
+        gone = self.axes + self.row_dims
+        self.element_type = structure.unflatten(
+            [type_of(leaf, [size for dim, size in enumerate(leaf.shape) if dim not in gone]) for leaf in leaves]
+        )
+        self.element = tree_reader(structure, [self.add(leaf, grid=self.row_dims, walked=self.axes) for leaf in leaves])
+        self.flags = {name: self._flag_reader(array) for name, array in arrays.items()}
+        if callable(given.get("where")):
+            self.flags["where"] = self._predicate_reader(given["where"])
+
+    def _find_rows(self, name: str, shape: Shape, positions: Shape, shapes: list[Shape], allow_rows: bool) -> None:
+        rank = min(map(len, shapes))
+        leading = [leaf[:rank] for leaf in shapes]
+        full = tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*leading))
+        if not (allow_rows and len(shape) == rank and all(broadcasts_to(s, full) for s in (shape, *leading))):
+            per_row = f", or have the rank of the lowest-rank leaf of xs {shapes} and broadcast to it" * allow_rows
+            raise ValueError(
+                f"{name} must have the shape of the folded axes, {positions}{per_row}; got {shape}. "
+                "For a separate flag in each row, use jax.vmap"
+            )
+        self.row_dims = tuple(dim for dim in range(rank) if dim not in self.axes)
+        self.rows = tuple(full[dim] for dim in self.row_dims)
+
+    def _flag_reader(self, array: jax.Array) -> Reader:
+        if array.shape == self.positions:
+            return self.add(array, walked=range(array.ndim))
+        return self.add(array, grid=self.row_dims, walked=self.axes)
+
+    def _predicate_reader(self, function: Any) -> Reader:
+        predicate = Traced("where", function, self.element_type)
+        result = predicate.result
+        if not isinstance(result, jax.ShapeDtypeStruct):
+            raise TypeError(f"where must return one boolean scalar, got a {type(result).__name__}")
+        if result.dtype != bool:
+            raise TypeError(f"where must return a boolean scalar, got {describe(result)}")
+        if result.shape:
+            raise ValueError(f"where must return a scalar, got shape {result.shape}. For a mask per row, use jax.vmap")
+        return lambda views: predicate(self.element(views))
+
+    @property
+    def guard(self) -> Function | None:
+        where = self.flags.get("where")
+        return None if where is None else lambda views: [where(views)]
+
+    def bounds(self, start: Any, stop: Any) -> Function | None:
+        if start is None and stop is None:
+            return None
+        readers = self._bound("start", start, 0), self._bound("stop", stop, self.loop.length)
+        return lambda views: [read(views) for read in readers]
+
+    def _bound(self, name: str, value: Any, default: int) -> Reader:
+        if value is None:
+            return lambda views: jnp.asarray(np.asarray(default, index_dtype(default)))
+        array = index_array(name, value)
+        if array.shape:
+            raise ValueError(f"{name} must be a scalar, got shape {array.shape}. For bounds per row, use jax.vmap")
+        return self.add(array)
+
+
+def stacked_at(axis: int, row_dims: tuple[int, ...], name: str, outputs: Any) -> tuple[Dims, ...]:
+    """Dims that put the position at `axis` in each of the outputs, and the rows where they are in `xs`."""
+    leaves = jax.tree.leaves(outputs)
+    for leaf in leaves:
+        if len(leaf.shape) + len(row_dims) < axis:
+            raise ValueError(
+                f"{name} gives {describe(leaf)} for each element, which has too few dimensions to stack at axis={axis}"
+            )
+    return ((*row_dims, axis),) * len(leaves)
