@@ -20,7 +20,7 @@ Dim = int | None  # None stands for the whole value.
 # The sliced dimension of each input and of each output of one use of an equation.
 Variant = tuple[tuple[Dim, ...], tuple[Dim, ...]]
 
-_ELEMENTWISE = frozenset(
+ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp clz complex conj convert_element_type
     copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite le lgamma log
     log1p log2 logistic lt max min mul ne neg nextafter not one_minus_square or population_count pow real
@@ -107,7 +107,7 @@ def _input_dims(name: str, params: dict[str, Any], shapes: list[Any], out: Any, 
     """The dimension of each leading input that feeds dimension `dim` of the output."""
     same = [dim] * len(shapes)
     match name:
-        case _ if name in _ELEMENTWISE or (name == "bitcast_convert_type" and shapes[0] == out):
+        case _ if name in ELEMENTWISE or (name == "bitcast_convert_type" and shapes[0] == out):
             return [dim if shape and shape[dim] != 1 else None for shape in shapes]
         case _ if name in _REDUCTIONS:
             return [_without(len(shapes[0]), params["axes"])[dim]]
