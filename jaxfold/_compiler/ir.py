@@ -48,6 +48,7 @@ class Buffer:
     shape: tuple[int, ...]
     dtype: str
     kind: Literal["input", "output", "local"]
+    tile: tuple[Axis, ...] = ()  # The axes that a local one was made for. Nothing past their `count` is ever used.
 
     @property
     def size(self) -> int:
@@ -201,8 +202,9 @@ class Assign:
 @dataclasses.dataclass(frozen=True)
 class For:
     counter: Var
-    count: Expr
+    count: Expr  # Nothing runs if it is zero or negative.
     body: Sequence[Statement]
+    turns: float  # The count to expect.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -230,7 +232,7 @@ class Kernel:
     tasks: int
     lane: Axis | None
     body: Sequence[Statement]
-    work: int  # A rough count of scalar operations in all tasks.
+    summary: str  # The grid, the tile and the block, for people.
 
     @property
     def buffers(self) -> list[Buffer]:
