@@ -4,16 +4,22 @@ from jaxfold import _primitives, reducers  # noqa: F401 (importing _primitives r
 from jaxfold._errors import FallbackWarning, UnsupportedError
 from jaxfold._frontend.accumulate import accumulate
 from jaxfold._frontend.fold import fold, scan
+from jaxfold._frontend.laws import check_reducer
 from jaxfold._frontend.reduce import reduce, segment_reduce
 from jaxfold._frontend.reducer import Reducer
 from jaxfold._frontend.scatter import scatter
+
+# isort: split
+from jaxfold import nn  # Last, since it is written on the names above.
 
 __all__ = [
     "FallbackWarning",
     "Reducer",
     "UnsupportedError",
     "accumulate",
+    "check_reducer",
     "fold",
+    "nn",
     "reduce",
     "reducers",
     "scan",

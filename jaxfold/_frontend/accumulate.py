@@ -58,7 +58,7 @@ def accumulate(
     count = len(reduction.reducer.types) if return_state else 0
     loop = running.loop().replace(leave=lambda views, state: state[:count], reverse=bool(reverse))
     results = reduction.bind(loop, axis_name)
-    stacked = jax.tree.structure(running.show.result).unflatten(results[count:])
+    stacked = jax.tree.unflatten(jax.tree.structure(running.show.result), results[count:])
     return (stacked, reduction.reducer.unflatten(results[:count])) if return_state else stacked
 
 

@@ -39,7 +39,7 @@ class Builder:
             array = array if order == sorted(order) else lax.transpose(array, order)
             kept = [dim for dim in kept if dim not in walked[1:]]
         shape = tuple(self.loop.length if dim == loop_dim else sizes[dim] for dim in kept)
-        followed = [*(grid or [None] * len(self.loop.grid)), loop_dim]
+        followed = [*grid, *[None] * (len(self.loop.grid) - len(grid)), loop_dim]
         dims = tuple(kept.index(dim) if dim in kept else None for dim in followed)
         read = self._append(Operand(array if shape == array.shape else array.reshape(shape), dims))
         if loop_dim is not None or not varying:

@@ -48,7 +48,7 @@ def fold(
     result = Flattener()
 
     def leave(views: Views, leaves: Views) -> list[Any]:
-        state = body.structure.unflatten(leaves)
+        state = jax.tree.unflatten(body.structure, leaves)
         return result.flatten("epilogue", state if epilogue is None else epilogue(state))
 
     functions = body.functions(walk, walk.element)
@@ -99,9 +99,13 @@ def scan(
     body = _Body("f", checked, init, element_type, broadcast=False)
     ys = body.traced.result[1]
     functions = body.functions(builder, element)
-    results = builder.loop.replace(**functions, reverse=bool(reverse), stacked_dims=stacked_at(axis, (), "f", ys)).bind()
-    count = body.structure.num_leaves
-    return body.structure.unflatten(results[:count]), jax.tree.structure(ys).unflatten(results[count:])
+    results = builder.loop.replace(
+        **functions, reverse=bool(reverse), stacked_dims=stacked_at(axis, (), "f", ys)
+    ).bind()
+    count = len(body.init)
+    return jax.tree.unflatten(body.structure, results[:count]), jax.tree.unflatten(
+        jax.tree.structure(ys), results[count:]
+    )
 
 
 class _Body:
@@ -113,7 +117,7 @@ class _Body:
         self.types = [type_of(leaf) for leaf in self.init]
         # One leaf may settle only after another has, so there are at most as many rounds as leaves.
         for _ in range(len(self.types) + 1):
-            self.state = self.structure.unflatten(self.types)
+            self.state = jax.tree.unflatten(self.structure, self.types)
             self.traced = Traced(name, function, self.state, element)
             returned = leaves_like(f"the state that {name} returns", self.traced.result[0], "init", self.state)
             adapted = [_adapt(old, new, broadcast) for old, new in zip(self.types, returned)]

@@ -67,7 +67,7 @@ class TracedReducer:
         position = Type((), jax.dtypes.canonicalize_dtype(int)) if self.positional else None
         self._lift = Traced("lift", self._lift_each, element, position)
         self._states = jax.tree.map(strong, self._lift.result)
-        self.state = self._nesting.unflatten(self._states)
+        self.state = jax.tree.unflatten(self._nesting, self._states)
         self.types = jax.tree.leaves(self._states)
         self.identity = Traced("identity", self._identity_each)
         self._combines = [
@@ -81,7 +81,9 @@ class TracedReducer:
         ]
 
     def _lift_each(self, element: Any, position: Any) -> list[Any]:
-        return [member.lift(element, *_extra(member, position)) if member.lift else element for member in self._reducers]
+        return [
+            member.lift(element, *_extra(member, position)) if member.lift else element for member in self._reducers
+        ]
 
     def _identity_each(self) -> list[Any]:
         leaves = []
@@ -91,10 +93,10 @@ class TracedReducer:
         return [fit("identity", leaf, target) for leaf, target in zip(leaves, self.types)]
 
     def _split(self, leaves: Leaves) -> list[Any]:
-        return jax.tree.structure(self._states).unflatten(leaves)
+        return jax.tree.unflatten(jax.tree.structure(self._states), leaves)
 
     def unflatten(self, leaves: Leaves) -> Any:
-        return self._nesting.unflatten(self._split(leaves))
+        return jax.tree.unflatten(self._nesting, self._split(leaves))
 
     def lift(self, element: Any, position: Any) -> list[Any]:
         return [leaf.astype(leaf.dtype) for leaf in jax.tree.leaves(self._lift(element, position))]
@@ -119,7 +121,9 @@ class TracedReducer:
 
     def finish(self, state: Leaves) -> Any:
         pairs = zip(self._reducers, self._split(state))
-        return self._nesting.unflatten([member.finish(final) if member.finish else final for member, final in pairs])
+        return jax.tree.unflatten(
+            self._nesting, [member.finish(final) if member.finish else final for member, final in pairs]
+        )
 
 
 def _extra(reducer: Reducer, position: Any) -> tuple[Any, ...]:

@@ -59,15 +59,15 @@ def scatter(
     if callable(combine):
 
         def flat(old: Sequence[Any], update: Any) -> list[Any]:
-            new = combine(structure.unflatten(old), update)
+            new = combine(jax.tree.unflatten(structure, old), update)
             return leaves_like("the result of combine", new, "operand", operand)
 
-        return structure.unflatten(call.with_function(flat, as_arrays("updates", updates)))
+        return jax.tree.unflatten(structure, call.with_function(flat, as_arrays("updates", updates)))
     if not isinstance(combine, str) or combine not in OPERATIONS:
         kind = ValueError if isinstance(combine, str) else TypeError
         raise kind(f"combine must be one of {list(OPERATIONS)} or a function, got {combine!r}")
     pairs = zip(leaves, leaves_like("updates", updates, "operand", operand))
-    return structure.unflatten(call.with_name(combine, [_named_update(places, *pair) for pair in pairs]))
+    return jax.tree.unflatten(structure, call.with_name(combine, [_named_update(places, *pair) for pair in pairs]))
 
 
 def _named_update(places: Places, leaf: jax.Array, value: Any) -> jax.Array:
@@ -145,7 +145,7 @@ class _Scatter:
         ).bind()
 
     def _with_casts(self, name: str, updates: list[jax.Array]) -> list[Any]:
-        """Applies the operation, then the cast, one update at a time. Leaves that need no such care go their own way."""
+        """Applies the operation, then the cast, one update at a time, to the leaves that need such care."""
         if name == "set" or len(updates) == 1:
             return self.with_function(lambda old, update: list(map(OPERATIONS[name], old, update)), updates)
         calls = (dataclasses.replace(self, leaves=[leaf]) for leaf in self.leaves)
@@ -189,8 +189,12 @@ class _Scatter:
                     f"each leaf of updates must be a scalar or have the positions of indices, {places.positions}, "
                     f"from dimension {places.first} on; got {describe(leaf)}"
                 )
-        update = tree_reader(structure, [builder.add(leaf, walked=places.walked if leaf.ndim else ()) for leaf in leaves])
-        update_type = structure.unflatten([type_of(leaf, view_shape(leaf.shape, (*places.walked,))) for leaf in leaves])
+        update = tree_reader(
+            structure, [builder.add(leaf, walked=places.walked if leaf.ndim else ()) for leaf in leaves]
+        )
+        update_type = jax.tree.unflatten(
+            structure, [type_of(leaf, view_shape(leaf.shape, (*places.walked,))) for leaf in leaves]
+        )
         loop = builder.loop.replace(
             key=lambda views: [read(views) for read in keys],
             guard=None if where is None else lambda views: [where(views)],

@@ -21,11 +21,11 @@ class Traced:
         fresh = lambda *arguments: as_arrays(f"the result of {name}", function(*arguments))
         self._closed, shapes = jax.make_jaxpr(fresh, return_shape=True)(*examples)
         self._structure = jax.tree.structure(shapes)
-        self.result = self._structure.unflatten([type_of(aval) for aval in self._closed.out_avals])
+        self.result = jax.tree.unflatten(self._structure, [type_of(aval) for aval in self._closed.out_avals])
 
     def __call__(self, *arguments: Any) -> Any:
         leaves = jax.core.eval_jaxpr(self._closed.jaxpr, self._closed.consts, *jax.tree.leaves(arguments))
-        return self._structure.unflatten([jnp.asarray(leaf) for leaf in leaves])
+        return jax.tree.unflatten(self._structure, [jnp.asarray(leaf) for leaf in leaves])
 
     def reads(self) -> list[bool]:
         """For each leaf of the arguments, whether the result depends on it."""
@@ -43,7 +43,7 @@ class Flattener:
         return leaves
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
-        return self.structure.unflatten(leaves)
+        return jax.tree.unflatten(self.structure, leaves)
 
 
 def type_of(array: Any, shape: Sequence[int] | None = None) -> Type:

@@ -54,8 +54,9 @@ class Walk(Builder):
         super().__init__(self.rows if segments is None else (segments,), positions, implementation)
 
         gone = self.axes + self.row_dims
-        self.element_type = structure.unflatten(
-            [type_of(leaf, [size for dim, size in enumerate(leaf.shape) if dim not in gone]) for leaf in leaves]
+        self.element_type = jax.tree.unflatten(
+            structure,
+            [type_of(leaf, [size for dim, size in enumerate(leaf.shape) if dim not in gone]) for leaf in leaves],
         )
         self.element = tree_reader(structure, [self.add(leaf, grid=self.row_dims, walked=self.axes) for leaf in leaves])
         self.flags = {name: self._flag_reader(array) for name, array in arrays.items()}

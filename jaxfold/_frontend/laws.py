@@ -1,0 +1,148 @@
+"""`check_reducer`: tries the laws that kernels rely on, on sample elements."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfold._frontend.reducer import Leaves, Reducer, TracedReducer
+from jaxfold._frontend.tracing import Traced
+from jaxfold._frontend.walk import Walk
+
+_MOST_SAMPLES = 8
+
+
+def check_reducer(reducer: Any, xs: Any) -> None:
+    """Tries a reducer's identity, associativity, declared commutativity and optional fields.
+
+    The samples are up to eight elements spread along axis 0 of `xs`, which must not be traced. Two states count as
+    equal if they give the same results up to rounding, both as they are and after one more element.
+
+    Raises:
+        ValueError: A law fails. The message gives a counterexample.
+    """
+    walk = Walk(xs, 0, None, {})
+    if walk.loop.length == 0:
+        raise ValueError("xs must hold at least one sample element along axis 0, got none")
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(xs)):
+        raise TypeError("xs must hold concrete arrays; call check_reducer outside jit, vmap and grad")
+    TracedReducer(reducer, walk.element_type)  # Reports wrong types before any wrong values.
+    numbers = np.linspace(0, walk.loop.length - 1, np.clip(walk.loop.length, 4, _MOST_SAMPLES)).round().astype(int)
+    elements = [jax.tree.map(lambda leaf, number=number: jnp.asarray(leaf)[number], xs) for number in numbers]
+    for path, member in jax.tree.leaves_with_path(reducer):
+        laws = _Laws(f"reducer{jax.tree_util.keystr(path)}", member, walk.element_type, elements)
+        laws.check_combine()
+        if member.update:
+            laws.check_update()
+        if member.share:
+            laws.check_share()
+
+
+class _Laws:
+    def __init__(self, name: str, member: Reducer, element_type: Any, elements: list[Any]) -> None:
+        self.name, self.elements = name, elements
+        self.reducer = reducer = TracedReducer(member, element_type)
+        self.positions = [jnp.asarray(n, int) if member.positional else None for n in range(len(elements))]
+        self.combine, self.finish = jax.jit(reducer.combine), jax.jit(reducer.finish)
+        self.identity = reducer.identity()
+        self.parts = self.lift(elements)
+        self.part_results = [jax.tree.leaves(self.finish(part)) for part in self.parts]
+
+    def lift(self, elements: Sequence[Any]) -> list[Leaves]:
+        return list(map(self.reducer.lift, elements, self.positions))
+
+    def samples(self, count: int) -> Iterator[tuple[int, ...]]:
+        # The last element is kept back, to follow the states that are compared.
+        return itertools.combinations(range(len(self.parts) - 1), count)
+
+    def check_combine(self) -> None:
+        combine, parts = self.combine, self.parts
+        for (a,) in self.samples(1):
+            sides = {"combine(identity, a)": combine(self.identity, parts[a]), "a": parts[a]}
+            self.same_states("has an identity that is not neutral", sides, a)
+        for a, b, c in self.samples(3):
+            sides = {
+                "combine(combine(a, b), c)": combine(combine(parts[a], parts[b]), parts[c]),
+                "combine(a, combine(b, c))": combine(parts[a], combine(parts[b], parts[c])),
+            }
+            self.same_states("is not associative", sides, a, b, c)
+        for a, b in self.samples(2) if self.reducer.commutative else ():
+            sides = {"combine(a, b)": combine(parts[a], parts[b]), "combine(b, a)": combine(parts[b], parts[a])}
+            self.same_states("is declared commutative but is not", sides, a, b)
+
+    def check_update(self) -> None:
+        state, update = self.identity, jax.jit(self.reducer.update)
+        for (a,) in self.samples(1):
+            updated = update(state, self.elements[a], self.positions[a])
+            sides = {"update(state, element)": updated, "combine(state, a)": self.combine(state, self.parts[a])}
+            self.same_states(f"has an update that is wrong from the state {_show(state)}", sides, a)
+            state = updated
+
+    def check_share(self) -> None:
+        types = self.reducer.types
+        is_read = Traced("share", self.reducer.share, types, types).reads()[len(types) :]
+        floats = [n for n, leaf in enumerate(types) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
+
+        def folded(elements: Sequence[Any]) -> Leaves:
+            return functools.reduce(self.combine, self.lift(elements), self.identity)
+
+        def summed(elements: Sequence[Any]) -> list[Any]:
+            first, second, *rest = self.lift(elements)
+            shares = [self.reducer.share(part, total) for part in (self.identity, self.combine(first, second), *rest)]
+            return [functools.reduce(jnp.add, leaves) for leaves in zip(*shares)]
+
+        total = folded(self.elements)
+        rebuilt = [old if read else new for old, new, read in zip(total, summed(self.elements), is_read)]
+        sides = {"combining": self.finish(total), "summing the shares": self.finish(rebuilt)}
+        self.same_results("has a share that does not add up", sides, range(len(self.parts)))
+
+        random = np.random.default_rng(0)
+        direction = jax.tree.map(lambda leaf: _tangent(leaf, random.standard_normal(leaf.shape)), self.elements)
+        sides = {}
+        for side, function in (("combining", folded), ("summing the shares", summed)):
+            moves = jax.jvp(function, (self.elements,), (direction,))[1]
+            moves = [moves[n] if n in floats else _tangent(leaf, 0) for n, leaf in enumerate(total)]
+            changes = jax.tree.leaves(jax.jvp(self.finish, (list(total),), (moves,))[1])
+            sides[side] = [0 if change.dtype == jax.dtypes.float0 else change for change in changes]
+        self.same_results("has a share with the wrong derivative", sides, range(len(self.parts)))
+
+    def same_states(self, fault: str, sides: dict[str, Leaves], *numbers: int) -> None:
+        self.same_results(fault, {side: self.finish(state) for side, state in sides.items()}, numbers)
+        later = {
+            f"{side}, then one more element,": self.combine(state, self.parts[-1]) for side, state in sides.items()
+        }
+        self.same_results(fault, {side: self.finish(state) for side, state in later.items()}, numbers)
+
+    def same_results(self, fault: str, sides: dict[str, Any], numbers: Sequence[int]) -> None:
+        for leaf, (first, second) in enumerate(zip(*map(jax.tree.leaves, sides.values()))):
+            inputs = [self.part_results[number][leaf] for number in numbers]
+            if not _close(jnp.asarray(first), jnp.asarray(second), inputs, self.reducer.types):
+                names = ", ".join(f"{name} = lift({_show(self.elements[n])})" for name, n in zip("abcdefgh", numbers))
+                results = " but ".join(f"{side} gives {_show(result)}" for side, result in sides.items())
+                raise ValueError(f"{self.name} {fault}: with {names}, {results}")
+
+
+def _tangent(primal: Any, value: Any) -> Any:
+    if jnp.issubdtype(primal.dtype, jnp.inexact):
+        return jnp.full(primal.shape, value, primal.dtype)
+    return np.zeros(primal.shape, jax.dtypes.float0)
+
+
+def _close(first: Any, second: Any, inputs: Sequence[Any], state: Leaves) -> bool:
+    """Equality up to rounding, which follows the coarsest float involved and the largest finite value."""
+    if not jnp.issubdtype(first.dtype, jnp.inexact):
+        return np.array_equal(first, second)
+    epsilon = max(float(jnp.finfo(x.dtype).eps) for x in (first, *state) if jnp.issubdtype(x.dtype, jnp.inexact))
+    wide = np.complex128 if jnp.iscomplexobj(first) else np.float64
+    arrays = np.abs(np.array([first, second, *inputs], wide))
+    tolerance = epsilon**0.5 / 4 * arrays.max(where=np.isfinite(arrays), initial=0)
+    return np.allclose(np.array(first, wide), np.array(second, wide), 0, tolerance, equal_nan=True)
+
+
+def _show(tree: Any) -> str:
+    leaves = [np.array2string(np.asarray(leaf), threshold=16, separator=", ") for leaf in jax.tree.leaves(tree)]
+    return " ".join((leaves[0] if len(leaves) == 1 else f"({', '.join(leaves)})").split())

@@ -1,0 +1,74 @@
+"""Plain JAX helpers that the layers share."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Implementation = Literal["kernel", "xla"] | None
+Names = Sequence[Hashable]
+
+
+def vmap_over(axes: Names, function: Callable[..., Any], *arguments: tuple[Any, Names]) -> Any:
+    """One `jax.vmap` for each of the named axes, which lead in the results.
+
+    An argument is an array, or None, with the names of its dimensions. Along an axis that it lacks, or has with size 1,
+    it is shared and not broadcast in memory.
+    """
+    if not axes:
+        return function(*(array for array, _ in arguments))
+    axis = axes[0]
+    dims = [None if array is None or axis not in names else names.index(axis) for array, names in arguments]
+    arrays = [array for array, _ in arguments]
+    if any(dim is not None and array.shape[dim] != 1 for array, dim in zip(arrays, dims)):
+        for number, dim in enumerate(dims):
+            if dim is not None and arrays[number].shape[dim] == 1:
+                arrays[number], dims[number] = arrays[number].squeeze(dim), None
+    rest = [[name for name in names if name != axis] for _, names in arguments]
+    inner = lambda *rows: vmap_over(axes[1:], function, *zip(rows, rest))
+    return jax.vmap(inner, tuple(dims), axis_name=f"jaxfold_{axis}")(*arrays)
+
+
+def index_along(axis: Hashable) -> jax.Array:
+    """Inside `vmap_over`, the index along one of its axes."""
+    return jax.lax.axis_index(f"jaxfold_{axis}")
+
+
+def as_array(name: str, value: Any) -> jax.Array:
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array, got {type(value).__name__}: {error}") from None
+
+
+def floats(name: str, value: Any) -> jax.Array:
+    """A real array, with integers converted to floats."""
+    array = as_array(name, value)
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        raise TypeError(f"{name} must be real, got {array.dtype}")
+    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+
+
+def at_least_float32(*arrays: Any) -> Any:
+    return np.float64 if any(array.dtype == np.float64 for array in arrays) else np.float32
+
+
+def clamped(name: str, value: Any, shape: tuple[int, ...], highest: int) -> jax.Array:
+    """Integers of any type as signed ones from -1 to `highest`. What was out of range stays so."""
+    array: Any = value if isinstance(value, np.ndarray | np.generic) else as_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must have an integer dtype, got {array.dtype}")
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
+    limits, number = np.iinfo(array.dtype), array.dtype.type
+    return jnp.asarray(array.clip(number(max(-1, limits.min)), number(min(highest, limits.max))), int)
+
+
+def with_rank_of(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
+    """An array that broadcasts to `shape`, with leading dimensions of size 1 added."""
+    array = as_array(name, value)
+    if array.ndim > len(shape) or any(size not in (1, full) for size, full in zip(array.shape[::-1], shape[::-1])):
+        raise ValueError(f"{name} must broadcast to {shape}, got shape {array.shape}")
+    return jnp.expand_dims(array, range(len(shape) - array.ndim))

@@ -1,0 +1,154 @@
+"""Attention: for each query, one `softmax_mean` over the keys."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxfold as jf
+from jaxfold.nn._arrays import Implementation, at_least_float32, clamped, floats, index_along, vmap_over, with_rank_of
+
+
+def dot_product_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any = None,
+    mask: Any = None,
+    *,
+    scale: Any = None,
+    is_causal: bool = False,
+    query_seq_lengths: Any = None,
+    key_value_seq_lengths: Any = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    return_residual: bool = False,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    implementation: Implementation = None,
+) -> Any:
+    """`jax.nn.dot_product_attention` without the matrix of scores. A query that sees no key gives 0.
+
+    Args:
+        query: `[batch, queries, heads, size]`. The batch dimension may be left out, here and in the result.
+        key: `[batch, keys, kv_heads, size]`, where `kv_heads` divides `heads`.
+        value: `[batch, keys, kv_heads, value_size]`.
+        bias: Added to the scaled scores; broadcasts to `[batch, heads, queries, keys]`.
+        mask: Nonzero where a query sees a key; broadcasts like `bias`.
+        scale: The scalar that multiplies the scores, by default `size ** -0.5`.
+        is_causal: Whether query `i` sees only keys up to `i`.
+        query_seq_lengths: `[batch]` ints. Later queries see nothing.
+        key_value_seq_lengths: `[batch]` ints. Later keys are never read.
+        local_window_size: How far a query sees to the `(left, right)`, or one int for both.
+        return_residual: Whether to also return the logsumexp of the scores, `[batch, queries, heads]`.
+        score_mod: `score_mod(score, batch, head, q_index, kv_index)`, on scalars, after scale and bias.
+        mask_mod: `mask_mod(batch, head, q_index, kv_index)`, on scalars; true where the query sees the key.
+        implementation: "kernel", "xla", or None for a kernel wherever one can be made.
+    """
+    query, key, value = floats("query", query), floats("key", key), floats("value", value)
+    unbatched = query.ndim == 3
+    query, key, value = _batched(query, key, value)
+    (batches, queries, heads, size), (_, keys, kv_heads, _) = query.shape, key.shape
+    group = heads // max(kv_heads, 1)
+    scale = max(size, 1) ** -0.5 if scale is None else scale
+    if jnp.ndim(scale):
+        raise ValueError(f"scale must be a scalar, got shape {jnp.shape(scale)}; use score_mod for one per head")
+    for name, function in (("score_mod", score_mod), ("mask_mod", mask_mod)):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function or None, got {type(function).__name__}")
+    left, right = _window(local_window_size, queries + keys)
+    dtype = at_least_float32(query, key)
+
+    def attend(q: Any, k: Any, v: Any, bias: Any, mask: Any, q_length: Any, kv_length: Any) -> Any:
+        batch, head, q_index = index_along("b"), index_along("k") * group + index_along("g"), index_along("t")
+        start = None if left is None else q_index - left
+        stop = keys if kv_length is None else kv_length
+        stop = stop if right is None else jnp.minimum(stop, q_index + right + 1)
+        stop = jnp.minimum(stop, q_index + 1) if is_causal else stop
+        stop = stop if q_length is None else jnp.where(q_index < q_length, stop, 0)
+
+        # A bias or mask that is the same for all keys is captured. Any other is walked with them.
+        rows = {"k": k, "v": v, "index": jnp.arange(keys), "bias": bias, "mask": mask}
+        walked = {name: row for name, row in rows.items() if row is not None and len(row) == keys}
+        entry = lambda x, name: x[name] if name in x else rows[name].squeeze()
+
+        def score_and_value(x: Any) -> Any:
+            score = jnp.dot(q, x["k"], preferred_element_type=dtype) * jnp.asarray(scale, dtype)
+            if bias is not None:
+                score += entry(x, "bias").astype(dtype)
+            if score_mod is not None:
+                score = _scalar("score_mod", score_mod(score, batch, head, q_index, x["index"])).astype(dtype)
+            return score, x["v"]
+
+        def sees(x: Any) -> Any:
+            seen = True if mask is None else entry(x, "mask").astype(bool)
+            if mask_mod is not None:
+                seen &= _scalar("mask_mod", mask_mod(batch, head, q_index, x["index"])).astype(bool)
+            return seen
+
+        return jf.reduce(
+            jf.reducers.softmax_mean,
+            walked,
+            prologue=score_and_value,
+            where=None if mask is None and mask_mod is None else sees,
+            start=start,
+            stop=None if stop is keys else stop,
+            epilogue=lambda result: (result.mean.astype(q.dtype), result.logsumexp if return_residual else None),
+            implementation=implementation,
+        )
+
+    def grouped(name: str, array: Any) -> Any:
+        if array is None:
+            return None
+        array = with_rank_of(name, array, (batches, heads, queries, keys))
+        return array.reshape(len(array), *((kv_heads, group) if array.shape[1] == heads else (1, 1)), *array.shape[2:])
+
+    def lengths(name: str, array: Any, highest: int) -> Any:
+        return None if array is None else clamped(name, array, (batches,), highest)
+
+    # Mapping in the order of the result's dimensions leaves nothing to transpose.
+    output, residual = vmap_over(
+        "btkg",
+        attend,
+        (query.reshape(batches, queries, kv_heads, group, size), "btkgd"),
+        (key, "bskd"),
+        (value, "bskd"),
+        (grouped("bias", None if bias is None else floats("bias", bias)), "bkgts"),
+        (grouped("mask", mask), "bkgts"),
+        (lengths("query_seq_lengths", query_seq_lengths, queries), "b"),
+        (lengths("key_value_seq_lengths", key_value_seq_lengths, keys), "b"),
+    )
+    shape = (queries, heads) if unbatched else (batches, queries, heads)
+    output = output.reshape(*shape, value.shape[-1])
+    return (output, residual.reshape(shape)) if return_residual else output
+
+
+def _batched(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    shapes = f"got query {query.shape}, key {key.shape} and value {value.shape}"
+    if not {query.ndim, key.ndim, value.ndim} <= {3, 4}:
+        raise ValueError(f"query, key and value must be [batch, length, heads, size] or lack the batch; {shapes}")
+    query, key, value = (array if array.ndim == 4 else array[None] for array in (query, key, value))
+    if key.shape[:3] != value.shape[:3]:
+        raise ValueError(f"key and value must agree in batch, length and heads; {shapes}")
+    if query.shape[::3] != key.shape[::3]:
+        raise ValueError(f"query and key must agree in batch and head size; {shapes}")
+    if query.shape[2] % key.shape[2] if key.shape[2] else query.shape[2]:
+        raise ValueError(f"the heads of query must be a multiple of those of key; {shapes}")
+    return query, key, value
+
+
+def _window(window: Any, widest: int) -> tuple[int | None, int | None]:
+    if window is None:
+        return None, None
+    sides = window if isinstance(window, tuple | list) else (window, window)
+    if len(sides) != 2 or not all(isinstance(side, int | np.integer) for side in sides):
+        raise TypeError(f"local_window_size must be an int or a pair of ints, got {window!r}")
+    left, right = (max(-widest, min(int(side), widest)) for side in sides)
+    return left, right
+
+
+def _scalar(name: str, result: Any) -> jax.Array:
+    if not isinstance(result, jax.Array | np.ndarray | np.generic | int | float) or jnp.ndim(result):
+        raise ValueError(f"{name} must return a scalar, got {jax.tree.map(jnp.shape, result)}")
+    return jnp.asarray(result)

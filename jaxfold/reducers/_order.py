@@ -1,0 +1,133 @@
+"""Extremes and their positions."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxfold._frontend import ties
+from jaxfold._frontend.arguments import static_int
+from jaxfold._frontend.reducer import Reducer
+from jaxfold.reducers._elements import leafwise, real
+
+
+def _extreme(largest: bool) -> Reducer:
+    combine = functools.partial(ties.combine, largest=largest)
+    identity = functools.partial(ties.identity, largest=largest)
+    return leafwise(ties.Extreme, combine, identity, ties.lift, lambda state: state.value, share=ties.share)
+
+
+min = _extreme(largest=False)
+"""The minimum; ties share the gradient evenly. The dtype's highest value when empty."""
+
+max = _extreme(largest=True)
+"""The maximum; ties share the gradient evenly. The dtype's lowest value when empty."""
+
+
+class _Ranked(NamedTuple):
+    value: Any
+    position: Any  # -1 where there is no element.
+
+    def map(self, function: Callable[..., Any], *others: "_Ranked") -> "_Ranked":
+        return _Ranked(*map(function, self, *others))
+
+    def beats(self, other: "_Ranked", largest: bool = True) -> Any:
+        """A NaN beats all numbers, and the lower position wins a tie."""
+        is_nan, other_is_nan = self.value != self.value, other.value != other.value
+        better = self.value > other.value if largest else self.value < other.value
+        unsigned = np.dtype(f"uint{8 * self.position.dtype.itemsize}")  # Makes -1 the last position.
+        earlier = self.position.astype(unsigned) < other.position.astype(unsigned)
+        return better | ((self.value == other.value) & earlier) | (is_nan & (earlier | ~other_is_nan))
+
+
+def _choose(condition: Any, chosen: _Ranked, otherwise: _Ranked) -> _Ranked:
+    return chosen.map(functools.partial(jnp.where, condition), otherwise)
+
+
+def _lift_ranked(x: Any, position: Any) -> _Ranked:
+    return _Ranked(x, jnp.broadcast_to(position, x.shape))
+
+
+def _position_of_extreme(largest: bool) -> Reducer:
+    def share(part: _Ranked, total: _Ranked) -> _Ranked:
+        value = jnp.where(part.position == total.position, part.value, jnp.zeros_like(part.value))
+        return _Ranked(jnp.where(total.position < 0, total.value, value), total.position)
+
+    return leafwise(
+        _Ranked,
+        lambda a, b: _choose(b.beats(a, largest), b, a),
+        lambda state: _Ranked(ties.worst(state.value.dtype, largest), -1),
+        _lift_ranked,
+        lambda state: state.position,
+        positional=True,
+        share=share,
+    )
+
+
+argmin = _position_of_extreme(largest=False)
+"""The lowest position of the minimum; a NaN wins. -1 when empty."""
+
+argmax = _position_of_extreme(largest=True)
+"""The lowest position of the maximum; a NaN wins. -1 when empty."""
+
+
+class TopK(NamedTuple):
+    values: jax.Array
+    indices: jax.Array
+
+
+def top_k(k: int) -> Reducer:
+    """`(values, indices)` of the `k` largest elements on a new last axis, largest first.
+
+    NaN is the largest value, and the lower position comes first on ties. Slots left over hold the lowest value and -1.
+    """
+    return _top_k(static_int("k", k, least=1))
+
+
+@functools.cache
+def _top_k(k: int) -> Reducer:
+    def identity(state: _Ranked) -> _Ranked:
+        return _Ranked(ties.worst(state.value.dtype, largest=True), -1)
+
+    def lift(x: Any, position: Any) -> _Ranked:
+        first = _lift_ranked(real("top_k", x), position)
+        pad = lambda leaf, fill: jnp.concatenate([leaf[..., None], jnp.full((*x.shape, k - 1), fill, leaf.dtype)], -1)
+        return first.map(pad, identity(first)) if k > 1 else first.map(lambda leaf: leaf[..., None])
+
+    finish = lambda state: TopK(*state)
+    return leafwise(_Ranked, _merge_top, identity, lift, finish, positional=True, update=_insert, share=_share_top)
+
+
+def _insert(top: _Ranked, x: Any, position: Any) -> _Ranked:
+    new, k = _lift_ranked(x, position), top.value.shape[-1]
+    # Every leaf hangs on this one test, which most elements fail, so a kernel can branch around the rest.
+    enters = new.beats(top.map(lambda leaf: lax.index_in_dim(leaf, k - 1, -1, keepdims=False)))
+    new = new.map(lambda leaf: leaf[..., None])
+    if k == 1:
+        return _choose(enters[..., None], new, top)
+    above = new.map(lambda first, leaf: jnp.concatenate([first, lax.slice_in_dim(leaf, 0, k - 1, axis=-1)], -1), top)
+    inserted = _choose(new.beats(top), _choose(new.beats(above), above, new), top)
+    return _choose(enters[..., None], inserted, top)
+
+
+def _merge_top(a: _Ranked, b: _Ranked) -> _Ranked:
+    """Each entry moves down by the number of entries in the other list that beat it."""
+    overtakes = b.map(lambda leaf: leaf[..., None, :]).beats(a.map(lambda leaf: leaf[..., :, None]))
+    slots = lax.broadcasted_iota(np.int32, a.value.shape, a.value.ndim - 1)
+    ranks = jnp.concatenate([slots + overtakes.sum(-1, np.int32), slots + (~overtakes).sum(-2, np.int32)], -1)
+    lands = ranks[..., None, :] == slots[..., :, None]
+    return a.map(lambda first, second: _pick(lands, jnp.concatenate([first, second], -1)), b)
+
+
+def _share_top(part: _Ranked, total: _Ranked) -> _Ranked:
+    value = _pick(part.position[..., None, :] == total.position[..., :, None], part.value)
+    return _Ranked(jnp.where(total.position < 0, total.value, value), total.position)
+
+
+def _pick(marks: Any, entries: Any) -> Any:
+    """For each row of `marks`, the one of `entries` that it marks, or 0."""
+    return jnp.where(marks, entries[..., None, :], jnp.zeros((), entries.dtype)).sum(-1, entries.dtype)

@@ -1,0 +1,102 @@
+"""The online softmax."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxfold._frontend.reducer import Reducer
+from jaxfold.reducers._elements import inexact, leafwise, pair, real, zeros
+
+
+class _Softmax(NamedTuple):
+    peak: Any
+    mass: Any  # The sum of `exp(logit - peak)`.
+    weighted: Any  # The sum of `exp(logit - peak) * value`; None for `logsumexp`.
+
+    def is_empty(self) -> Any:
+        return self.peak == -jnp.inf
+
+    def divisor(self) -> Any:
+        return jnp.where(self.is_empty(), 1, self.mass)
+
+    def logsumexp(self) -> Any:
+        return jnp.where(self.is_empty(), -jnp.inf, self.peak + jnp.log(self.divisor()))
+
+    def sums_from(self, peak: Any) -> tuple[Any, Any]:
+        """`mass` and `weighted`, measured from a higher peak."""
+        scale = jnp.exp(self.peak - jnp.where(jnp.isfinite(peak), peak, 0))
+        return self.mass * scale, jax.tree.map(lambda leaf: leaf * _leading(scale, leaf.ndim), self.weighted)
+
+
+def _leading(x: Any, rank: int) -> Any:
+    """`x` with trailing dimensions of size 1, up to `rank`."""
+    return lax.expand_dims(x, range(x.ndim, rank))
+
+
+def _lift_softmax(name: str, logit: Any, value: Any) -> _Softmax:
+    logit = inexact(real(name, jnp.asarray(logit)))
+
+    def spread(leaf: Any) -> Any:
+        leaf = _leading(inexact(jnp.asarray(leaf)), logit.ndim)
+        if any(1 not in sizes and sizes[0] != sizes[1] for sizes in zip(logit.shape, leaf.shape)):
+            raise ValueError(
+                f"reducer {name} needs the logit to broadcast against the leading dimensions of the value, "
+                f"but xs or the prologue gives shapes {logit.shape} and {leaf.shape}"
+            )
+        shape = np.broadcast_shapes(_leading(logit, leaf.ndim).shape, leaf.shape)
+        return jnp.broadcast_to(leaf.astype(jnp.promote_types(leaf.dtype, logit.dtype)), shape)
+
+    return _Softmax(logit, jnp.ones_like(logit), jax.tree.map(spread, value))
+
+
+def _merge_softmax(a: _Softmax, b: _Softmax) -> _Softmax:
+    peak = lax.stop_gradient(lax.max(a.peak, b.peak))  # No result depends on where the sums are measured from.
+    return _Softmax(peak, *jax.tree.map(lax.add, a.sums_from(peak), b.sums_from(peak)))
+
+
+def _share_softmax(part: _Softmax, total: _Softmax) -> _Softmax:
+    return _Softmax(jnp.zeros_like(part.peak), *part.sums_from(total.peak))
+
+
+def _empty_softmax(state: _Softmax) -> _Softmax:
+    return _Softmax(-np.inf, 0, zeros(state.weighted))
+
+
+logsumexp = leafwise(
+    _Softmax,
+    _merge_softmax,
+    _empty_softmax,
+    lambda x: _lift_softmax("logsumexp", x, None),
+    _Softmax.logsumexp,
+    share=_share_softmax,
+)
+"""`log(sum(exp(x)))`, computed stably. -inf when empty."""
+
+
+class SoftmaxMean(NamedTuple):
+    mean: Any
+    logsumexp: jax.Array
+
+
+def _finish_softmax_mean(state: _Softmax) -> SoftmaxMean:
+    divisor = state.divisor()
+    return SoftmaxMean(
+        jax.tree.map(lambda leaf: leaf / _leading(divisor, leaf.ndim), state.weighted), state.logsumexp()
+    )
+
+
+softmax_mean = Reducer(
+    _merge_softmax,
+    _empty_softmax,
+    lambda element: _lift_softmax("softmax_mean", *pair("softmax_mean", "(logit, value)", element)),
+    _finish_softmax_mean,
+    commutative=True,
+    share=_share_softmax,
+)
+"""`(mean, logsumexp)` of elements `(logit, value)`: the values weighted by the softmax of the logits.
+
+The logit's dimensions broadcast against the value's leading ones. 0 and -inf when empty.
+"""
