@@ -10,7 +10,7 @@ from deviceless import compile_for_h100
 
 from jaxfold._cuda import launch, toolchain
 
-pytestmark = pytest.mark.skipif(not toolchain.is_available(), reason="numba-cuda is not installed")
+pytestmark = pytest.mark.simulated
 
 # Each block of 64 threads reverses its values through the last bytes of 100 KB of shared memory, and adds one.
 REVERSE = """

@@ -9,7 +9,7 @@ import pytest
 
 from jaxfold._cuda import dialect, toolchain
 
-pytestmark = pytest.mark.skipif(not toolchain.is_available(), reason="numba-cuda is not installed")
+pytestmark = pytest.mark.simulated
 
 
 def source(body):

@@ -8,6 +8,7 @@ import ptxsim
 import pytest
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+pytestmark = pytest.mark.simulated
 RNG = np.random.default_rng(0)
 
 

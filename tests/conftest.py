@@ -1,0 +1,57 @@
+"""One suite, three back ends: `--backend` chooses what every kernel in it is compiled for."""
+
+import os
+import tempfile
+
+import jax
+import pytest
+
+# Each marker's description, and the back ends that its tests run on.
+MARKERS = {
+    "large": ("too large for the simulator", ("cpu", "cuda")),
+    "cpu_only": ("tests the CPU back end itself, or runs no kernel", ("cpu",)),
+    "cuda_only": ("tests the CUDA back end itself", ("sim", "cuda")),
+    "simulated": ("needs the PTX simulator", ("sim",)),
+}
+
+
+def pytest_addoption(parser):
+    description = "run kernels on the CPU, as PTX in the simulator, or on a GPU"
+    parser.addoption("--backend", choices=("cpu", "sim", "cuda"), default="cpu", help=description)
+
+
+def pytest_configure(config):
+    for name, (description, backends) in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {description}; runs with --backend {' or '.join(backends)}")
+    if "JAXFOLD_CACHE_DIR" not in os.environ:
+        directory = tempfile.TemporaryDirectory(prefix="jaxfold-tests-")
+        config.add_cleanup(directory.cleanup)
+        os.environ["JAXFOLD_CACHE_DIR"] = directory.name
+
+    backend = config.getoption("backend")
+    jax.config.update("jax_num_cpu_devices", 4)
+    jax.config.update("jax_platforms", "cuda,cpu" if backend == "cuda" else "cpu")
+    if backend == "cuda":
+        # The plain-JAX oracles would otherwise round their float32 dots to TF32.
+        jax.config.update("jax_default_matmul_precision", "highest")
+    if backend == "sim":
+        import ptxsim
+
+        from jaxfold._cuda import target
+        from jaxfold._primitives import lowering
+
+        ptxsim.install()
+        lowering.TARGETS["cpu"] = target.for_device
+
+
+def pytest_collection_modifyitems(config, items):
+    backend = config.getoption("backend")
+    excluded = {name for name, (_, backends) in MARKERS.items() if backend not in backends}
+    dropped = {item for item in items if any(marker.name in excluded for marker in item.iter_markers())}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture
+def backend(request):
+    return request.config.getoption("backend")
