@@ -47,8 +47,7 @@ def with_level_bounds(
 
 def with_guard(loop: Loop, condition: Any) -> Loop:
     """Also skips the steps at which `condition(views)` is false."""
-    guard = loop.guard
-    return loop.replace(guard=lambda views: [functools.reduce(jnp.logical_and, guard(views) if guard else [], condition(views))])
+    return loop.replace(guard=lambda views: [condition(views) & (loop.guard(views)[0] if loop.guard else True)])
 
 
 def overall_bounds(loop: Loop) -> list[Any]:
@@ -70,11 +69,11 @@ def _envelope(loop: Loop, axes: Sequence[int]) -> list[Any]:
 
 def _inverted(loop: Loop, axes: Sequence[int], walked: int) -> list[Operand]:
     """For each position, a range along grid axis `walked` that holds every point that takes a step there."""
-    positions = jnp.arange(loop.length, dtype=index_dtype(loop.length))
+    positions, setting = jnp.arange(loop.length, dtype=index_dtype(loop.length)), loop.implementation
 
     def invert(start: Any, stop: Any) -> list[Any]:
-        ascending = lax.cummax(stop), lax.cummin(start, reverse=True)
-        return [search(row, positions, side="right", implementation=loop.implementation) for row in ascending]
+        ascending = jnp.stack([lax.cummax(stop), lax.cummin(start, reverse=True)])
+        return list(jax.vmap(lambda row: search(row, positions, side="right", implementation=setting))(ascending))
 
     for _ in axes:
         invert = jax.vmap(invert)

@@ -6,12 +6,15 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters import partial_eval as pe
 
 from jaxfold._loop.spec import Function
 
 T = TypeVar("T")
 # One entry for each argument of a function, `views` first: some of that argument's leaves, by number.
 Chosen = Sequence[Sequence[int]]
+# Arrays that add up to the cotangents of the operands with those numbers.
+Terms = list[tuple[int, Any]]
 
 
 def pick(items: Sequence[T] | Mapping[int, T], numbers: Iterable[int]) -> list[T]:
@@ -42,6 +45,24 @@ def wide(dtype: Any) -> Any:
 
 def widen(values: Iterable[Any]) -> list[Any]:
     return [value.astype(wide(value.dtype)) for value in values]
+
+
+def added(terms: Terms) -> dict[int, Any]:
+    totals: dict[int, Any] = {}
+    for number, term in terms:
+        totals[number] = jnp.add(*widen([totals[number], term])) if number in totals else term
+    return totals
+
+
+def selected(function: Function, results: Sequence[int]) -> Function:
+    return lambda *arguments: pick(function(*arguments), results)
+
+
+def leaves_read(function: Function, *arguments: Sequence[Any]) -> list[int]:
+    """Which leaves of its last argument `function` reads, given the types of all of them."""
+    jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
+    used = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
+    return [leaf for leaf, is_used in enumerate(used[len(used) - len(arguments[-1]) :]) if is_used]
 
 
 def push(

@@ -12,18 +12,16 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxfold._derivatives.bounds import with_guard
-from jaxfold._derivatives.calculus import pick, pullback, size_in_bytes
-from jaxfold._derivatives.flow import any_result_sources, own_sources
+from jaxfold._derivatives.calculus import Terms, pick, pullback, size_in_bytes
+from jaxfold._derivatives.flow import any_result_sources, copy_among, own_sources
 from jaxfold._derivatives.reads import Read, reads_of
-from jaxfold._derivatives.sums import as_views, derived, index_axes, nest, summed
-from jaxfold._derivatives.tangent import expanded
-from jaxfold._loop.dims import Dims, in_range, index_dtype, leading, view_dimensions
-from jaxfold._loop.slicing import ELEMENTWISE
+from jaxfold._derivatives.sums import as_views, derived, index_axes, summed_over
+from jaxfold._loop.dims import Dims, clamp, in_range, index_dtype, leading, take, view_dimensions
+from jaxfold._loop.rewrite import with_grid_axis
 from jaxfold._loop.spec import Function, Loop, Operand
-from jaxfold._primitives import xla
 
-# Several points add to tables of their own, which are summed afterwards, while those take at most this many bytes.
-_PRIVATE_BYTES = 2**24
+# The cotangents of the slices read from a table are summed and stored first if they take at most this many bytes.
+_STORED_BYTES = 2**24
 
 
 def stateless(loop: Loop, function: Function) -> Loop:
@@ -32,26 +30,108 @@ def stateless(loop: Loop, function: Function) -> Loop:
     return derived(loop, step=lambda views, _: function(views), **where).traced()
 
 
-def operand_cotangents(loop: Loop, cotangents: Sequence[Operand], wanted: Sequence[int]) -> list[tuple[int, Any]]:
-    """Terms of the cotangents of the operands `wanted`, given those of the results of a stateless `loop`."""
-    sources = any_result_sources(loop.part("step"))
-    wanted = [number for number in wanted if number in sources and loop.operands[number].value.size]
+def once(loop: Loop) -> Loop:
+    """The loop that takes one step at every point of the grid of `loop`, for the functions outside its walk."""
+    unused = Operand(jnp.zeros(()), (None,) * len(loop.extents))
+    return derived(loop, length=1, operands=tuple(o if o.dims[-1] is None else unused for o in loop.operands))
+
+
+def lacking(loop: Loop, dims: Dims) -> tuple[int, ...]:
+    """The axes along which several points read the same view."""
+    return tuple(axis for axis, dim in enumerate(dims) if dim is None and loop.extents[axis] != 1)
+
+
+def operand_cotangents(loop: Loop, function: Function, seeds: Function, wanted: Sequence[int]) -> Terms:
+    """The cotangents of the operands `wanted`, if `function(views)` has the cotangents `seeds(views)` at each step."""
     if 0 in loop.extents or not wanted:
         return []
-    given = range(len(loop.operands), len(loop.operands) + len(cotangents))
-    loop = loop.with_operands(*cotangents)
     if loop.key:
-        loop, given = _without_key(loop, given)
-    step, results = loop.part("step"), functools.partial(_cotangents_at, given)
+        loop, function, seeds = _without_key(loop, function, seeds)
+    loop = stateless(loop, function)
+    step = loop.part("step")
+    wanted = [number for number in wanted if number in any_result_sources(step) and loop.operands[number].value.size]
     terms, groups = [], defaultdict(list)
     for number in wanted:
-        lacking = tuple(_lacking(loop, loop.operands[number].dims))
-        reads = reads_of(step, number) if lacking else []
+        axes = lacking(loop, loop.operands[number].dims)
+        reads = reads_of(step, number) if axes else []
         if not reads:
-            groups[lacking].append(number)
+            groups[axes].append(number)
         for read in reads:
             if math.prod(read.places) and ~0 in any_result_sources(read.rest, own_sources(1)):
-                terms.append((number, _table_cotangent(loop, loop.operands[number], read, results)))
-    for lacking, group in groups.items():
-        terms += zip(group, _group_cotangents(loop, group, lacking, results))
+                terms.append((number, _table_cotangent(loop, number, read, seeds)))
+
+    def cotangents(group: Sequence[int], views: Sequence[Any]) -> list[Any]:
+        # Differentiating by all of `wanted` replaces every `custom_vjp` by its rules, which forward mode can follow.
+        return pick(dict(zip(wanted, pullback(step, [views], [wanted])(list(seeds(views)))[0])), group)
+
+    for axes, group in groups.items():
+        term = stateless(loop, functools.partial(cotangents, group))
+        layouts = [loop.operands[number].dims for number in group]
+        terms += zip(group, (not axes and _as_operands(term, layouts)) or summed_over(term, axes, layouts))
     return terms
+
+
+def _as_operands(loop: Loop, layouts: Sequence[Dims]) -> list[Any]:
+    """The results of a stateless loop that only copies operands, which needs no kernel; otherwise nothing."""
+    step, arrays = loop.part("step"), []
+    for result, dims in zip(step.jaxpr.outvars, layouts):
+        source = copy_among(step, result, step.jaxpr.invars)
+        if loop.guard or loop.bounds or source is None or loop.operands[step.uses[source]].dims != dims:
+            return []
+        arrays.append(loop.operands[step.uses[source]].value)
+    return arrays
+
+
+def _without_key(loop: Loop, *functions: Function) -> tuple[Any, ...]:
+    """A loop of the same steps that has no key, and `functions` for it: they index the keyed axes themselves."""
+    key, sizes = loop.part("key"), pick(loop.grid, loop.keyed)
+    free = [axis for axis in range(len(loop.extents)) if axis not in loop.keyed]
+
+    def at_key(function: Function, views: Sequence[Any]) -> Sequence[Any]:
+        place = [clamp(index, size - 1).astype(index_dtype(max(sizes))) for index, size in zip(key(views), sizes)]
+        return function([view for view, _ in index_axes(as_views(loop.operands, views, free), loop.keyed, place)])
+
+    whole = loop.replace(
+        grid=tuple(1 if axis in loop.keyed else size for axis, size in enumerate(loop.grid)),
+        operands=tuple(
+            Operand(value, tuple(dim if axis in free else None for axis, dim in enumerate(dims)))
+            for value, dims in loop.operands
+        ),
+        key=None,
+        keyed=(),
+    )
+    guarded = with_guard(whole, lambda views: functools.reduce(jnp.logical_and, map(in_range, key(views), sizes)))
+    return guarded, *(functools.partial(at_key, function) for function in functions)
+
+
+def _table_cotangent(loop: Loop, number: int, read: Read, seeds: Function) -> Any:
+    """What one indexed read adds to the cotangent of an operand: a keyed sum of the cotangents of its rows."""
+    places, along = math.prod(read.places), len(loop.grid)
+    loop = with_grid_axis(loop, places)  # One point for each row that the read takes.
+    operand, count = loop.operands[number], len(loop.operands)
+    keyed, view = read.keyed_in(operand.view.shape), operand.view.shape
+    row = [size for dim, size in enumerate(view) if dim not in keyed]
+
+    def rows(views: Sequence[Any]) -> list[Any]:
+        (cotangent,) = pullback(read.rest, [views, read.value(views)], [[], [0]])(list(seeds(views)))[1]
+        return [read.as_rows(cotangent).reshape(places, *row)]
+
+    def own(arrays: Sequence[Any], views: Sequence[Any]) -> list[Any]:
+        return [take(array, (0,), [views[count]]) if places > 1 else array.squeeze(0) for array in arrays]
+
+    loop = loop.with_operands(loop.counter(along, index_dtype(places)))
+    loop = stateless(loop, lambda views: own(read.keys(views), views))
+    key, axes = loop.part("step"), lacking(loop, operand.dims)
+    same_key = [axis for axis in axes if axis != along and axis not in loop.axes_of(key)]
+    others = [axis for axis in range(len(loop.extents)) if axis != along and axis not in same_key]
+    size = math.prod(pick(loop.extents, others)) * size_in_bytes(read.value.out_avals)
+    if places > 1 or (same_key and size <= _STORED_BYTES):
+        dims, stored = leading(others, len(loop.extents)), len(loop.operands)
+        (array,) = summed_over(stateless(loop, rows), same_key, [dims])
+        loop = loop.with_operands(Operand(array, dims)).replace(guard=None, bounds=None)
+        term = stateless(loop, lambda views: own([views[stored]], views))
+        axes = tuple(axis for axis in axes if axis not in same_key)
+    else:
+        term = stateless(loop, lambda views: own(rows(views), views))
+    table_dims = pick(view_dimensions(operand.value.ndim, operand.dims), keyed)
+    return summed_over(term, axes, [(*operand.dims, *table_dims)], key=key, table=tuple(pick(view, keyed)))[0]

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import Literal
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Literal
 
 from jaxfold._derivatives.calculus import is_inexact
 from jaxfold._loop.spec import Loop, Part
@@ -65,3 +66,35 @@ def flow_of(loop: Loop) -> Flow:
 def reached(sources: Sequence[Sources], moving: Sequence[int]) -> list[int]:
     """The numbers of the entries that one of the operands in `moving` reaches."""
     return [number for number, found in enumerate(sources) if not found.isdisjoint(moving)]
+
+
+def keeps_elements(eqn: JaxprEqn) -> bool:
+    """Whether the equation only adds or removes dimensions of size 1, or casts to a float at least as precise."""
+    name = eqn.primitive.name
+    if name not in ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "copy"):
+        return False
+    before: Any = eqn.invars[0].aval
+    after: Any = eqn.outvars[0].aval
+    if name == "convert_element_type":
+        return before.dtype == after.dtype or (
+            _is_real(before) and _is_real(after) and after.dtype.itemsize > before.dtype.itemsize
+        )
+    order = eqn.params.get("dimensions" if name == "reshape" else "broadcast_dimensions") or ()
+    return list(order) == sorted(order) and [n for n in before.shape if n != 1] == [n for n in after.shape if n != 1]
+
+
+def copy_among(part: Part, atom: Any, candidates: Sequence[Any]) -> int | None:
+    """The number of a candidate that is sure to equal `atom`. All are variables of `part`."""
+    origins: dict[Any, Any] = {}
+    for eqn in filter(keeps_elements, part.jaxpr.eqns):
+        if not isinstance(eqn.invars[0], Literal):
+            origins[eqn.outvars[0]] = origins.get(eqn.invars[0], eqn.invars[0])
+
+    def identity(var: Any) -> Any:
+        return object() if isinstance(var, Literal) else (origins.get(var, var), var.aval.shape, var.aval.dtype)
+
+    return next((number for number, var in enumerate(candidates) if identity(var) == identity(atom)), None)
+
+
+def _is_real(aval: Any) -> bool:
+    return jnp.issubdtype(aval.dtype, jnp.floating)

@@ -8,13 +8,15 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
+from jaxfold._derivatives.flow import keeps_elements
 from jaxfold._loop.dims import Shape, clamp, in_range, index_dtype
 from jaxfold._loop.spec import Part
 
 # Constant indices into a table of up to this many elements only unpack it, which is not worth a loop for each read.
-_SMALL_TABLE = 64
+SMALL_TABLE = 64
+INDEXED_READS = (lax.gather_p, lax.dynamic_slice_p)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +64,11 @@ class Read:
         """The dimensions of the table that are not read whole."""
         return [dim for dim, size in enumerate(self.eqn.params["slice_sizes"]) if size != self.table[dim]]
 
+    def keyed_in(self, view: Shape) -> list[int]:
+        """`keyed` as dimensions of the operand's view, which differs from the table only in dimensions of size 1."""
+        ours, theirs = ([dim for dim, size in enumerate(shape) if size != 1] for shape in (self.table, view))
+        return [theirs[ours.index(dim)] for dim in self.keyed]
+
     @property
     def row(self) -> Shape:
         """The shape of one place of the table."""
@@ -101,7 +108,11 @@ class Read:
 
         def key(dim: int) -> Any:
             dtype = index_dtype(self.table[dim])
-            index = lax.broadcasted_iota(dtype, self.places, running[dim]) if dim in running else jnp.zeros(self.places, dtype)
+            index = (
+                lax.broadcasted_iota(dtype, self.places, running[dim])
+                if dim in running
+                else jnp.zeros(self.places, dtype)
+            )
             return index + clamp(start_of[dim], last_start[dim]) if dim in start_of else index
 
         keys = [key(dim) for dim in self.keyed]
@@ -113,16 +124,19 @@ class Read:
 
 def reads_of(part: Part, operand: int) -> list[Read]:
     """The indexed reads of an operand in a flat function of the views, or none if it has any other use."""
-    variables = [var for var, number in zip(part.jaxpr.invars, part.uses) if number == operand]
+    tables = {var for var, number in zip(part.jaxpr.invars, part.uses) if number == operand}
 
-    def is_operand(atom: Any) -> bool:
-        return any(atom is var for var in variables)
+    def is_table(atom: Any) -> bool:
+        return not isinstance(atom, Literal) and atom in tables
 
-    uses = [eqn for eqn in part.jaxpr.eqns if any(map(is_operand, eqn.invars))]
-    if any(map(is_operand, part.jaxpr.outvars)):
-        return []
-    if any(eqn.primitive not in (lax.gather_p, lax.dynamic_slice_p) for eqn in uses):
-        return []
-    reads = [Read(part, eqn) for eqn in uses]
-    only_unpacks = all(math.prod(read.table) <= _SMALL_TABLE and not read.indices.uses for read in reads)
-    return [] if only_unpacks or not all(read.keyed for read in reads) else reads
+    reads = []
+    for eqn in part.jaxpr.eqns:
+        if any(map(is_table, eqn.invars)):
+            if eqn.primitive in INDEXED_READS:
+                reads.append(Read(part, eqn))
+            elif keeps_elements(eqn):
+                tables.update(eqn.outvars)
+            else:
+                return []
+    only_unpacks = all(math.prod(read.table) <= SMALL_TABLE and not read.indices.uses for read in reads)
+    return [] if only_unpacks or any(map(is_table, part.jaxpr.outvars)) or not all(r.keyed for r in reads) else reads

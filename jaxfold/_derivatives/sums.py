@@ -9,14 +9,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxfold._derivatives.bounds import with_level_bounds
-from jaxfold._derivatives.calculus import pick, widen, zeros
+from jaxfold._derivatives.calculus import pick, size_in_bytes, widen, zeros
 from jaxfold._errors import UnsupportedError
-from jaxfold._loop.dims import COUNT, Dims, Shape, index_dtype, view_dimensions
+from jaxfold._loop.dims import COUNT, Dims, Shape, index_dtype, mapped, view_dimensions
 from jaxfold._loop.rewrite import like
-from jaxfold._loop.spec import Function, Loop, Operand
+from jaxfold._loop.spec import Function, Loop, Operand, Part
 
 # The axes that one loop of a nest walks: usually one, several in row-major order, or none for a single step.
 Level = tuple[int, ...]
+# The points along an axis get private sums, which are added up afterwards, while those take at most this many bytes.
+_PRIVATE_BYTES = 2**22
 
 
 def derived(loop: Loop, **fields: Any) -> Loop:
@@ -44,27 +46,48 @@ def as_sum(loop: Loop, term: Function, avals: Sequence[Any]) -> Loop:
     )
 
 
-def nest(loop: Loop, axes: Sequence[int]) -> list[Level]:
-    """Orders `axes` for summing: innermost comes the bounded axis, or else the longest."""
-    bounded = len(loop.grid) if loop.bounds else None
-    return [(axis,) for axis in sorted(axes, key=lambda axis: (axis == bounded, loop.extents[axis]))]
+def summed_over(
+    loop: Loop, axes: Sequence[int], layouts: Sequence[Dims], *, key: Part | None = None, table: Shape = ()
+) -> list[Any]:
+    """Sums the results of the steps of a stateless loop over `axes`, into arrays with the dims `layouts`.
+
+    With `key`, each goes to that place in a table, and a layout has a further entry for each dimension of the table.
+    """
+    count = len(loop.extents)
+    kept = [
+        axis
+        for axis, extent in enumerate(loop.extents)
+        if layouts[0][axis] is not None or (extent == 1 and any(mapped([o.dims[axis]]) for o in loop.operands))
+    ]
+    # Innermost comes the bounded axis, or else the longest. The axes that a key varies along must be one outer level.
+    order = sorted(axes, key=lambda axis: (loop.bounds is not None and axis == count - 1, loop.extents[axis]))
+    outer = [axis for axis in order if key is None or axis in loop.axes_of(key)]
+    private: list[int] = []
+    size = size_in_bytes(loop.out_views) * math.prod([*pick(loop.extents, kept), *table])
+    for axis in reversed(outer[:-1]):
+        if size * math.prod(pick(loop.extents, [*private, axis])) <= _PRIVATE_BYTES:
+            private = sorted([*private, axis])
+    first = [] if key is None else [tuple(sorted(set(outer) - set(private)))]
+    levels = first + [(axis,) for axis in order if axis not in private and (key is None or axis not in outer)]
+
+    def placed(layout: Dims) -> Dims:
+        dims = [None if dim is None else dim + len(private) for dim in layout]
+        return (*pick(dims, kept), *range(len(private)), *dims[count:], None)
+
+    results = _nest(loop, kept, private, levels, tuple(map(placed, layouts)), key, table)
+    return [result.sum(range(len(private))) if private else result for result in results]
 
 
-def summed(
+def _nest(
     loop: Loop,
     kept: Sequence[int],
+    private: Sequence[int],
     levels: Sequence[Level],
-    out_dims: Sequence[Dims],
-    *,
-    private: Sequence[int] = (),
-    key: Function | None = None,
-    table: Shape = (),
+    placed: tuple[Dims, ...],
+    key: Function | None,
+    table: Shape,
 ) -> list[Any]:
-    """Sums the results of the steps that run over `levels`, outermost first. Every other axis is kept or private.
-
-    With `key`, which must not vary along the inner levels, each sum goes to that place in a table.
-    `out_dims` has an entry for each kept axis, then each private one, then each dimension of the table.
-    """
+    """One loop for each level, outermost first, over a grid of the kept axes, the private ones and the table."""
     avals = loop.out_views
     loop, level_bounds = with_level_bounds(loop, kept, private, levels)
 
@@ -99,7 +122,6 @@ def summed(
         own = own.replace(guard=at_point(loop.guard))
         return as_sum(own, at_point(loop.step), avals) if levels or keyed else own.replace(step=at_point(loop.step))
 
-    placed = tuple((*dims, None) for dims in out_dims)
     outer = build(loop.operands, [*kept, *private], 0)
     return (outer.replace(final_dims=placed) if outer.combine else outer.replace(stacked_dims=placed)).bind()
 

@@ -1,0 +1,69 @@
+"""Brings a loop to the form in which it is differentiated."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxfold._derivatives.calculus import is_inexact, pick, replaced
+from jaxfold._derivatives.flow import flow_of, keeps_elements, own_sources, reached, trace_sources
+from jaxfold._loop.inline import equations
+from jaxfold._loop.peel import peel
+from jaxfold._loop.spec import Function, Loop, Part
+
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to"}
+# These give the same floats in every kernel.
+_EXACT = frozenset(
+    """abs broadcast_in_dim concatenate dynamic_slice gather max min neg pad reduce_max reduce_min reshape rev select_n
+    slice split stack stop_gradient transpose unstack""".split()  # noqa: SIM905
+)
+
+
+def peeled(loop: Loop) -> tuple[Loop, list[int | None]]:
+    """The peeled loop, and for each of its operands the number that it had in `loop`, if any."""
+    # One array may be several operands, so each is followed by a stand-in of its own.
+    stand_ins = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in loop.values]
+    numbers = {id(stand_in): number for number, stand_in in enumerate(stand_ins)}
+    wider = peel(loop.with_values(stand_ins))
+    origins = [numbers.get(id(value)) for value in wider.values]
+    return wider.with_values([v if n is None else loop.values[n] for v, n in zip(wider.values, origins)]), origins
+
+
+def can_use_share(loop: Loop, moving: Sequence[int]) -> bool:
+    """Whether derivatives may follow from `share`."""
+    if loop.share is None or not set(moving).isdisjoint(loop.part("combine").uses + loop.part("share").uses):
+        return False
+    # A float that is computed again may round differently, and then equal nothing in the saved total.
+    count = len(loop.state_avals)
+    share, parts = loop.part("share"), frozenset().union(*own_sources(count))
+    sources_of = trace_sources(share, own_sources(count), own_sources(count, count))
+    for eqn in share.jaxpr.eqns:
+        inner = {eqn.primitive.name, *(inner.primitive.name for inner in equations(share.jaxpr.replace(eqns=[eqn])))}
+        sources = frozenset().union(*map(sources_of, eqn.invars))
+        if inner & _COMPARISONS and sources & parts and sources - parts:
+            return _is_exact(loop.part("lift")) and _is_exact(loop.part("enter"))
+    return True
+
+
+def _is_exact(part: Part) -> bool:
+    def is_rounded(eqn: Any) -> bool:
+        makes_floats = any(hasattr(var.aval, "dtype") and is_inexact(var.aval) for var in eqn.outvars)
+        return makes_floats and eqn.primitive.name not in _EXACT and not keeps_elements(eqn)
+
+    return not any(map(is_rounded, part.jaxpr.eqns))
+
+
+def with_forward_rules(loop: Loop, moving: Sequence[int]) -> Loop:
+    """Runs the forward rule of each `custom_vjp` that is being differentiated in its place, as JAX does."""
+
+    def forward(part: Part) -> Function:
+        def function(views: Sequence[Any], *states: Sequence[Any]) -> Sequence[Any]:
+            arguments, chosen = [views, *states], [moving, *[reached(flow_of(loop).state, moving)] * len(states)]
+            return jax.vjp(lambda *x: part(*map(replaced, arguments, chosen, x)), *map(pick, arguments, chosen))[0]
+
+        return function
+
+    def has_rule(part: Part) -> bool:
+        return any(eqn.primitive.name == "custom_vjp_call" for eqn in equations(part.jaxpr))
+
+    return loop.replace(**{name: forward(part) for name, part in loop.functions() if has_rule(part)}).traced()

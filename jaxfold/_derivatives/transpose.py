@@ -1,0 +1,83 @@
+"""Reverse mode: back through `leave`, then through the steps and `enter`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxfold._derivatives.calculus import Terms, pick, pullback, selected
+from jaxfold._derivatives.cotangents import lacking, once, operand_cotangents
+from jaxfold._derivatives.flow import flow_of, own_sources, result_sources
+from jaxfold._derivatives.linear import Linear
+from jaxfold._derivatives.pieces import backward_in_pieces
+from jaxfold._derivatives.reverse import Backward
+from jaxfold._derivatives.sums import derived
+from jaxfold._loop.dims import index_dtype, leading
+from jaxfold._loop.inline import equations
+from jaxfold._loop.spec import Function, Loop, Operand, Part
+
+_COPYING = {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "transpose"}
+_CHEAP = _COPYING | {"add", "add_any", "div", "eq", "jit", "max", "mul", "neg", "select_n"}
+
+
+def operand_terms(linear: Linear, cotangents: Sequence[Any]) -> Terms:
+    """The cotangents of the moving operands, from one for each of the results."""
+    loop, moving, finals = linear.loop, linear.moving, linear.finals
+    if 0 in loop.grid:
+        return []
+    loop, given_finals = _with_cotangents(loop, finals, cotangents[: len(finals)])
+    loop, given_stacked = _with_cotangents(loop, linear.results[len(finals) :], cotangents[len(finals) :])
+    leave = selected(loop.leave, finals)
+    terms = operand_cotangents(once(loop), lambda views: leave(views, linear.total(views)), given_finals, moving)
+
+    left = result_sources(loop.part("leave"), own_sources(len(loop.state_avals)))
+    sources = frozenset().union(*(pick(left, finals) if loop.share else pick(flow_of(loop).outputs, linear.results)))
+    live = [leaf for leaf in linear.moving_leaves if ~leaf in sources]
+    loop, final = _prepared(
+        loop, lambda views: pullback(leave, [views, linear.total(views)], [moving, live])(list(given_finals(views)))[1]
+    )
+    if loop.share:
+        terms += operand_cotangents(loop, selected(linear.share_of("lift"), live), final, moving)
+        return terms + operand_cotangents(once(loop), selected(linear.share_of("enter"), live), final, moving)
+    stacked = loop.only([number in linear.results[len(finals) :] for number in range(len(loop.out_dims))])
+    return terms + backward_in_pieces(Backward(stacked, moving, live, final, given_stacked, linear.history))
+
+
+def _with_cotangents(loop: Loop, outputs: Sequence[int], cotangents: Sequence[Any]) -> tuple[Loop, Function]:
+    """Adds the cotangents of some outputs as operands, with a function that reads them."""
+    readers = []
+    for output, cotangent in zip(outputs, cotangents, strict=True):
+        dims, first = loop.out_dims[output], len(loop.operands)
+        # Where several points agree on an output, the first one answers for it.
+        agreeing = [axis for axis in lacking(loop, dims) if axis < len(loop.grid) and axis not in loop.keyed]
+        counters = [loop.counter(axis, index_dtype(loop.grid[axis])) for axis in agreeing]
+        loop = loop.with_operands(Operand(cotangent, dims), *counters)
+        readers.append(slice(first, len(loop.operands)))
+
+    def read(cotangent: Any, *indices: Any) -> Any:
+        for index in indices:
+            cotangent = jnp.where(index == 0, cotangent, 0)
+        return cotangent
+
+    return loop, lambda views: [read(*views[reader]) for reader in readers]
+
+
+def _prepared(loop: Loop, function: Function) -> tuple[Loop, Function]:
+    """Computes a function of the grid's points beforehand, except for results that cost more to store than to redo."""
+    points = derived(loop, leave=lambda views, _: function(views)).traced()
+    part, count = points.part("leave"), points.final_count
+    leaves = [part.only([number == leaf for number in range(count)]) for leaf in range(count)]
+    is_stored = list(map(_is_worth_storing, leaves))
+    arrays = points.only(is_stored).bind() if any(is_stored) else []
+    dims = leading(range(len(loop.grid)), len(loop.extents))
+
+    def read(views: Sequence[Any]) -> list[Any]:
+        stored = iter(views[len(points.operands) :])
+        return [next(stored) if keep else leaf(views)[0] for leaf, keep in zip(leaves, is_stored)]
+
+    return loop.replace(operands=points.operands).with_operands(*(Operand(array, dims) for array in arrays)), read
+
+
+def _is_worth_storing(leaf: Part) -> bool:
+    names = {eqn.primitive.name for eqn in equations(leaf.jaxpr)}
+    return not names <= (_CHEAP if leaf.out_avals[0].size > 1 else _COPYING)
