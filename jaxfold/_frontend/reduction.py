@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxfold._frontend.arguments import as_array_for, broadcasts_to, check_function
 from jaxfold._frontend.builder import Reader, Views
+from jaxfold._frontend.mesh import bind_split
 from jaxfold._frontend.reducer import Leaves, TracedReducer
 from jaxfold._frontend.tracing import Traced, Type, fit, leaves_like
 from jaxfold._frontend.walk import Walk
@@ -70,4 +71,4 @@ class Reduction:
             return loop.bind()
         if len(self.walk.axes) != 1:
             raise ValueError(f"axis_name needs a single axis, got axis={self.walk.axes}")
-        raise NotImplementedError("axis_name is not implemented yet")
+        return bind_split(loop, axis_name)

@@ -17,12 +17,12 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, Primitive
 from jax.interpreters import partial_eval as pe
 
+from jaxfold._loop import meshless
 from jaxfold._loop.dims import COUNT, Dims, Shape, full_shape, leading, view_shape
 
 fold_p = Primitive("jaxfold_fold")
@@ -48,7 +48,13 @@ class Part:
         return [views[number] for number in self.uses] + [leaf for state in states for leaf in state]
 
     def __call__(self, views: Sequence[Any], *states: Sequence[Any]) -> list[Any]:
-        return [jnp.asarray(result) for result in jax.core.eval_jaxpr(self.jaxpr, (), *self.arguments(views, *states))]
+        arguments = self.arguments(views, *states)
+        if meshless.in_body() or not any(map(meshless.is_split, arguments)):
+            return [jnp.asarray(result) for result in meshless.evaluate(self.jaxpr, (), *arguments)]
+        # The jaxpr knows no mesh, but a loop of no steps gives its results their types.
+        operands = tuple(Operand(jnp.asarray(argument), (None,)) for argument in arguments)
+        leave = Part(self.jaxpr, tuple(range(len(operands))))
+        return Loop(grid=(), length=0, operands=operands, leave=leave, implementation="xla").bind()
 
     @property
     def out_avals(self) -> list[ShapedArray]:
@@ -242,7 +248,7 @@ class Loop:
 
     def _trace(self, name: str, function: Function, states: list[list[ShapedArray]]) -> Loop:
         views = [operand.view for operand in self.operands]
-        closed = jax.make_jaxpr(lambda *arguments: list(function(*arguments)))(views, *states)
+        closed, _ = meshless.trace(lambda *arguments: list(function(*arguments)), views, *states)
         jaxpr, loop, captured = closed.jaxpr, self, []
         for value in closed.consts:
             known = (n for n, o in enumerate(loop.operands) if o.value is value and o.dims == loop.shared(value).dims)
@@ -261,8 +267,9 @@ class Loop:
 
     def bind(self) -> list[Any]:
         """Applies the loop to its operands and returns the finals, then the stacked outputs."""
-        loop = self.traced().pruned()
-        return list(loop.primitive.bind(*loop.values, loop=loop.abstract))
+        from jaxfold._loop import binding  # It needs the rewrites, which bind nested loops.
+
+        return binding.bind(self.traced().pruned())
 
     def __repr__(self) -> str:
         return f"Loop(grid={self.grid}, length={self.length})"

@@ -1,7 +1,6 @@
 """Abstract evaluation, eager evaluation, batching and dead-code elimination."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,40 +11,19 @@ from jax.interpreters import batching
 from jax.interpreters import partial_eval as pe
 
 from jaxfold._compat import dce_rule
+from jaxfold._loop import binding, meshless
 from jaxfold._loop.dims import after_insert
-from jaxfold._loop.fingerprint import fingerprint
 from jaxfold._loop.spec import Loop, Operand, fold_p, scatter_p
 
 
 def _abstract_eval(*operands: ShapedArray, loop: Loop) -> tuple[list[ShapedArray], frozenset[Any]]:
-    return loop.out_avals, loop.effects
-
-
-class _ByStructure:
-    """Makes loops that compute the same thing one cache key."""
-
-    def __init__(self, loop: Loop) -> None:
-        self.loop, self.digest = loop, fingerprint(loop)
-
-    def __hash__(self) -> int:
-        return hash(self.digest)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByStructure) and self.digest == other.digest
-
-
-@functools.lru_cache(maxsize=1024)
-def _jitted(key: _ByStructure) -> Callable[..., Any]:
-    def jaxfold_call(*operands: Any) -> Any:
-        return key.loop.primitive.bind(*operands, loop=key.loop)
-
-    return jax.jit(jaxfold_call)
+    return binding.result_types(loop.out_avals, operands), loop.effects
 
 
 def _impl(*operands: Any, loop: Loop) -> Any:
     # Each of these settings would make `jit` run the primitive eagerly, which is this function again.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        results = _jitted(_ByStructure(loop))(*operands)
+        results = binding.jitted(loop)(*operands)
     for kind, test in (("nan", jnp.isnan), ("inf", jnp.isinf)):
         inexact = (result for result in results if jnp.issubdtype(result.dtype, jnp.inexact))
         if getattr(jax.config, f"jax_debug_{kind}s") and any(test(result).any() for result in inexact):
@@ -81,6 +59,8 @@ def _dce(used_outputs: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], Jaxpr
         return [True] * len(eqn.invars), eqn
     loop = eqn.params["loop"].only(used_outputs)
     used = loop.used_operands
+    if not used and meshless.varying_axes(atom.aval for atom in eqn.invars):
+        return [True] * len(eqn.invars), eqn  # Without an operand, the outputs would no longer vary.
     smaller = eqn.replace(
         invars=[eqn.invars[number] for number in used],
         outvars=[var for var, is_used in zip(eqn.outvars, used_outputs) if is_used],
