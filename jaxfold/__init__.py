@@ -1,6 +1,6 @@
 """Folds and scatters written in jax.numpy, compiled to fused CPU and CUDA kernels with gradients."""
 
-from jaxfold import _primitives, reducers  # noqa: F401 (importing _primitives registers the rules)
+from jaxfold import _derivatives, _primitives, reducers  # noqa: F401 (importing the first two registers the rules)
 from jaxfold._errors import FallbackWarning, UnsupportedError
 from jaxfold._frontend.accumulate import accumulate
 from jaxfold._frontend.fold import fold, scan

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxfold._frontend.arguments import Axis, Implementation, as_arrays, check_flags, check_function, static_int
 from jaxfold._frontend.builder import Builder, Reader, Views
-from jaxfold._frontend.tracing import Flattener, Traced, Type, fit, leaves_like, next_state, type_of
+from jaxfold._frontend.tracing import Flattener, Traced, Type, applied, fit, leaves_like, next_state, type_of
 from jaxfold._frontend.walk import Walk, stacked_at
 
 
@@ -49,7 +49,7 @@ def fold(
 
     def leave(views: Views, leaves: Views) -> list[Any]:
         state = jax.tree.unflatten(body.structure, leaves)
-        return result.flatten("epilogue", state if epilogue is None else epilogue(state))
+        return result.flatten("epilogue", state if epilogue is None else applied("epilogue", epilogue, state))
 
     functions = body.functions(walk, walk.element)
     loop = walk.loop.replace(**functions, bounds=bounds, guard=walk.guard, leave=leave, reverse=bool(reverse))
@@ -142,5 +142,5 @@ def _adapt(old: Type, new: Type, broadcast: bool) -> Type:
     if not old.weak_type:
         return old
     shape = new.shape if broadcast and not old.shape else old.shape
-    dtype = jnp.result_type(old, new)
+    dtype = jnp.result_type(old.dtype.type(0).item(), new.dtype)  # Promotes `old` as a Python scalar.
     return old if (shape, dtype) == (old.shape, old.dtype) else Type(shape, dtype, weak_type=new.weak_type)

@@ -5,9 +5,11 @@ from typing import Any
 
 from jaxfold._frontend.arguments import Axis, Implementation, check_flags, check_function, index_array, static_int
 from jaxfold._frontend.builder import Views
+from jaxfold._frontend.epilogue import bind_with_epilogue
 from jaxfold._frontend.reduction import Reduction
-from jaxfold._frontend.tracing import Flattener
+from jaxfold._frontend.tracing import Flattener, applied
 from jaxfold._frontend.walk import Walk
+from jaxfold._loop.spec import Loop
 
 
 def reduce(
@@ -48,16 +50,18 @@ def reduce(
     bounds = walk.bounds(start, stop)
     reduction = Reduction(reducer, walk, prologue, init)
     # With a mask per row, a point of the loop holds one row of the result, but the epilogue takes all of it.
-    inside, outside = (None, epilogue) if walk.rows else (epilogue, None)
+    of_point, of_all = (None, epilogue) if walk.rows else (epilogue, None)
     outputs = Flattener()
 
     def leave(views: Views, state: Views) -> list[Any]:
-        result = _apply(inside, reduction.reducer.finish(state))
+        result = reduction.reducer.finish(state)
         final = reduction.reducer.unflatten(state) if return_state else None
-        return outputs.flatten("finish" if inside is None else "epilogue", (result, final))
+        if of_point is None:
+            return outputs.flatten("finish", (result, final))
+        return outputs.flatten("epilogue", (applied("epilogue", of_point, result), final))
 
-    result, state = outputs.unflatten(reduction.bind(reduction.loop().replace(bounds=bounds, leave=leave), axis_name))
-    result = _apply(outside, result)
+    loop = reduction.loop().replace(bounds=bounds, leave=leave)
+    result, state = _run(reduction, loop, axis_name, outputs, of_all and (lambda pair: (of_all(pair[0]), pair[1])))
     return (result, state) if return_state else result
 
 
@@ -77,7 +81,8 @@ def segment_reduce(
     """`reduce` over axis 0 for each id in `range(num_segments)`, stacked on axis 0.
 
     `segment_ids` holds one integer for each element; elements with other ids are dropped. `indices_are_sorted`
-    promises that the ids never decrease. `epilogue` takes the stacked result. The rest is as in `reduce`.
+    promises that the ids never decrease. `epilogue` takes the stacked result, and is fused unless it mixes segments.
+    The rest is as in `reduce`.
     """
     check_function("epilogue", epilogue, optional=True)
     check_flags(indices_are_sorted=indices_are_sorted)
@@ -97,8 +102,12 @@ def segment_reduce(
         sorted=bool(indices_are_sorted),
         leave=lambda views, state: result.flatten("finish", reduction.reducer.finish(state)),
     )
-    return _apply(epilogue, result.unflatten(reduction.bind(loop, axis_name)))
+    return _run(reduction, loop, axis_name, result, epilogue)
 
 
-def _apply(function: Callable[[Any], Any] | None, value: Any) -> Any:
-    return value if function is None else function(value)
+def _run(reduction: Reduction, loop: Loop, axis_name: Any, outputs: Flattener, epilogue: Any) -> Any:
+    """Binds the loop and applies an epilogue that takes the outputs of all its points."""
+    if epilogue is not None and axis_name is None:
+        return bind_with_epilogue(loop, lambda results: epilogue(outputs.unflatten(results)))
+    result = outputs.unflatten(reduction.bind(loop, axis_name))
+    return result if epilogue is None else epilogue(result)

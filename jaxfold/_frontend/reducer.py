@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxfold._frontend.arguments import check_flags, check_function
-from jaxfold._frontend.tracing import Traced, Type, fit, leaves_like, next_state, strong
+from jaxfold._frontend.tracing import Traced, Type, applied, fit, leaves_like, next_state, strong
 
 Leaves = Sequence[Any]
 
@@ -121,9 +121,8 @@ class TracedReducer:
 
     def finish(self, state: Leaves) -> Any:
         pairs = zip(self._reducers, self._split(state))
-        return jax.tree.unflatten(
-            self._nesting, [member.finish(final) if member.finish else final for member, final in pairs]
-        )
+        results = [applied("finish", member.finish, final) if member.finish else final for member, final in pairs]
+        return jax.tree.unflatten(self._nesting, results)
 
 
 def _extra(reducer: Reducer, position: Any) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from jax import lax
 from jax.interpreters import partial_eval as pe
 
 from jaxfold._frontend.arguments import as_array_for, as_arrays, broadcasts_to
+from jaxfold._loop import meshless
 
 Type = jax.ShapeDtypeStruct
 
@@ -19,18 +20,23 @@ class Traced:
     def __init__(self, name: str, function: Callable[..., Any], *examples: Any) -> None:
         # The fresh lambda defeats JAX's trace cache, which would miss changes in what `function` captures.
         fresh = lambda *arguments: as_arrays(f"the result of {name}", function(*arguments))
-        self._closed, shapes = jax.make_jaxpr(fresh, return_shape=True)(*examples)
+        self._closed, shapes = meshless.trace_user(fresh, *examples)
         self._structure = jax.tree.structure(shapes)
         self.result = jax.tree.unflatten(self._structure, [type_of(aval) for aval in self._closed.out_avals])
 
     def __call__(self, *arguments: Any) -> Any:
-        leaves = jax.core.eval_jaxpr(self._closed.jaxpr, self._closed.consts, *jax.tree.leaves(arguments))
+        leaves = meshless.evaluate(self._closed.jaxpr, self._closed.consts, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(self._structure, [jnp.asarray(leaf) for leaf in leaves])
 
     def reads(self) -> list[bool]:
         """For each leaf of the arguments, whether the result depends on it."""
         jaxpr = self._closed.jaxpr
         return pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][-len(jaxpr.invars) :]
+
+
+def applied(name: str, function: Callable[[Any], Any], argument: Any) -> Any:
+    """`function(argument)` for a user's function, inside a function of a loop."""
+    return Traced(name, function, jax.tree.map(lambda leaf: type_of(jax.typeof(leaf)), argument))(argument)
 
 
 class Flattener:

@@ -1,0 +1,131 @@
+"""The layers of `jaxfold.nn`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracles
+import pytest
+from oracles import KERNEL, assert_close, assert_gradients_close, coins, integers, normal, wide
+
+import jaxfold as jf
+
+attention = functools.partial(jf.nn.dot_product_attention, **KERNEL)
+QKV = normal(0, (2, 19, 4, 8), (2, 33, 2, 8), (2, 33, 2, 8))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"is_causal": True, "scale": 0.7},
+        {"local_window_size": (3, 9), "bias": normal(1, (4, 19, 33))},
+        {"mask": coins(1, (2, 1, 19, 33)), "bias": normal(1, (2, 1, 1, 1))},
+        {"query_seq_lengths": np.int32([19, 4]), "key_value_seq_lengths": np.int32([17, 33]), "local_window_size": 99},
+    ],
+    ids=" ".join,
+)
+def test_attention_replaces_that_of_jax(options):
+    assert_close(attention(*QKV, **options), jax.nn.dot_product_attention(*QKV, **options))
+
+
+@pytest.mark.parametrize(("queries", "keys", "size"), [(1, 129, 32), (65, 1, 3), (3, 0, 4), (0, 3, 4)])
+def test_attention_without_a_batch_and_with_its_own_value_size(queries, keys, size):
+    qkv = normal(2, (1, queries, 2, size), (1, keys, 1, size), (1, keys, 1, 5))
+    actual = attention(*(array[0] for array in qkv), return_residual=True)
+    assert_close(actual, [array[0] for array in oracles.attention(*qkv)])
+
+
+def test_attention_with_score_and_mask_functions():
+    slopes, documents = np.float32([0.5, 0.1, 0.2, 0]), np.sort(integers(3, 0, 3, (2, 33)))
+
+    def score_mod(score, batch, head, q, kv):
+        return 2 * jnp.tanh(score) - jnp.asarray(slopes)[head] * abs(q - kv)
+
+    def mask_mod(batch, head, q, kv):
+        return (jnp.asarray(documents)[batch, q] == jnp.asarray(documents)[batch, kv]) & (q != head)
+
+    indices, rows = np.ogrid[:2, :4, :19, :33], coins(3, (19, 1), 0.9)
+    expected = oracles.attention(*QKV, rows & mask_mod(*indices), lambda scores: score_mod(scores, *indices))
+    actual = attention(*QKV, mask=2.0 * rows, score_mod=score_mod, mask_mod=mask_mod, return_residual=True)
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.bfloat16, 2**-7), (jnp.float16, 2**-10)])
+def test_attention_in_16_bits(dtype, tolerance):
+    qkv = normal(4, *[(1, 40, 2, 16)] * 3, dtype=dtype)
+    output, residual = attention(*qkv, is_causal=True, return_residual=True)
+    expected = oracles.attention(*qkv, np.tri(40, dtype=bool))
+    assert (output.dtype, residual.dtype) == (dtype, np.float32)
+    assert_close(output, expected[0], tolerance)
+    assert_close(residual, expected[1])
+
+
+def test_attention_gradients_ignore_unused_cache_slots():
+    lengths = np.int32([7, 30])
+    spoil = np.where(np.arange(33) < lengths[:, None], 0, np.nan).astype(np.float32)[..., None, None]
+    options = {"is_causal": True, "key_value_seq_lengths": lengths}
+    assert_gradients_close(
+        lambda q, k, v, bias: attention(q, k + spoil, v + spoil, bias, **options),
+        lambda q, k, v, bias: jax.nn.dot_product_attention(q, k, v, bias, **options),
+        *QKV,
+        normal(5, (4, 1, 33)),
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "mask_shape"),
+    [((9, 257), -1, None), ((31, 17), 0, (17,)), ((2, 15, 5), 1, (2, 15, 1)), ((3, 4, 5), (0, 2), (4, 5))],
+)
+def test_softmax(shape, axis, mask_shape):
+    x, where = 5 * normal(6, shape), mask_shape and coins(6, mask_shape)
+    keep = True if where is None else where
+    actual = jf.nn.softmax(np.where(keep, x, np.nan), axis, where, **KERNEL)
+    assert_close(actual, oracles.softmax(x, axis, keep), 2e-6)
+
+
+def test_softmax_of_extreme_logits():
+    x = np.array([[-1e30, -1e30], [3e4, 3e4], [-np.inf, -np.inf], [-np.inf, 0], [np.nan, 0]], jnp.bfloat16)
+    actual = jf.nn.softmax(x, **KERNEL)
+    assert actual.dtype == jnp.bfloat16
+    assert_close(actual, np.array([[0.5, 0.5], [0.5, 0.5], [0, 0], [0, 1], [np.nan, np.nan]]), 0)
+
+
+def test_softmax_gradients():
+    where = coins(7, (5, 33)) & (np.arange(5) > 0)[:, None]
+    ours = lambda x: jf.nn.softmax(jnp.where(where, 0, np.nan) + x, where=where, **KERNEL)
+    assert_gradients_close(ours, lambda x: jax.nn.softmax(x, where=where), normal(7, (5, 33)))
+
+
+def test_segment_softmax_and_its_gradients():
+    ids, where = integers(8, -1, 7, 50), coins(8, 50, 0.8)
+    members = (ids == np.arange(6)[:, None]) & where
+    spoil = np.where(members.any(0), 0, np.nan).astype(np.float32)[:, None]
+    assert_gradients_close(
+        lambda logits: jf.nn.segment_softmax(logits + spoil, ids, 6, where=where, **KERNEL),
+        lambda logits: sum(jax.nn.softmax(logits, 0, member[:, None]) for member in members),
+        normal(8, (50, 3)),
+    )
+
+
+def test_cross_entropy():
+    hidden, weight = normal(9, (2, 9, 16), (131, 16), dtype=jnp.bfloat16)
+    labels = integers(9, 0, 131, (2, 9), np.int64)
+    logits = wide(hidden) @ wide(weight).T
+    expected = oracles.logsumexp(logits, -1) - np.take_along_axis(logits, labels[..., None], -1)[..., 0]
+    labels[0, :4], expected[0, :4], hidden[0, 0] = (-1, -100, 131, 2**32), (0, 0, np.nan, np.nan), np.nan
+    actual = jf.nn.linear_cross_entropy(hidden, weight, labels, **KERNEL)
+    assert actual.dtype == np.float32
+    assert_close(actual, expected)
+
+
+def test_cross_entropy_gradients():
+    labels = integers(10, -9, 37, 17)
+    assert_gradients_close(
+        lambda hidden, weight, bias: jf.nn.linear_cross_entropy(hidden, weight, labels, bias=bias, **KERNEL),
+        lambda hidden, weight, bias: (
+            -(jax.nn.log_softmax(hidden @ weight.T + bias) * jax.nn.one_hot(labels, 37)).sum(1)
+        ),
+        *normal(10, (17, 9), (37, 9), (37,)),
+    )
