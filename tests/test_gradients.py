@@ -1,6 +1,7 @@
 """Derivatives of every kind of call against those of plain JAX in float64."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -178,7 +179,7 @@ def complex_recurrence():
     return ours, functools.partial(run, lambda a, b: plain_recurrence(a, b, jnp.zeros_like(b[0])))
 
 
-@case((11,), (7,))
+@case((11,), (70,))
 def masked_running_product_with_restarts():
     restart = np.arange(11) % 4 == 1
 
@@ -218,7 +219,7 @@ def sparse_rows():
         return jax.vmap(row)(starts[:-1], starts[1:])
 
     def plain(x, w):
-        return jnp.stack([(jnp.sin(x[ROWS]) * w[:, None])[a:b].sum(0) for a, b in zip(starts, starts[1:])])
+        return jnp.stack([(jnp.sin(x[ROWS]) * w[:, None])[a:b].sum(0) for a, b in itertools.pairwise(starts)])
 
     return ours, plain
 

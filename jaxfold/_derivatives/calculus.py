@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import partial_eval as pe
 
+from jaxfold._loop import meshless
 from jaxfold._loop.spec import Function
 
 T = TypeVar("T")
@@ -60,7 +61,7 @@ def selected(function: Function, results: Sequence[int]) -> Function:
 
 def leaves_read(function: Function, *arguments: Sequence[Any]) -> list[int]:
     """Which leaves of its last argument `function` reads, given the types of all of them."""
-    jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
+    jaxpr = meshless.trace(function, *arguments)[0].jaxpr
     used = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
     return [leaf for leaf, is_used in enumerate(used[len(used) - len(arguments[-1]) :]) if is_used]
 
@@ -76,6 +77,11 @@ def push(
 def pullback(function: Function, arguments: Sequence[Sequence[Any]], chosen: Chosen) -> Callable[[list[Any]], Any]:
     """Maps the cotangents of the results of `function` to those of the chosen leaves, one list for each argument."""
     return jax.vjp(_of_chosen(function, arguments, chosen), *map(pick, arguments, chosen))[1]
+
+
+def primal(function: Function, arguments: Sequence[Sequence[Any]], chosen: Chosen) -> Sequence[Any]:
+    """The results of `function` as JAX computes them while differentiating: a `custom_vjp` runs its forward rule."""
+    return jax.vjp(_of_chosen(function, arguments, chosen), *map(pick, arguments, chosen))[0]
 
 
 def _of_chosen(function: Function, arguments: Sequence[Sequence[Any]], chosen: Chosen) -> Function:

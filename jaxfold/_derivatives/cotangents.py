@@ -58,7 +58,7 @@ def operand_cotangents(loop: Loop, function: Function, seeds: Function, wanted: 
             groups[axes].append(number)
         for read in reads:
             if math.prod(read.places) and ~0 in any_result_sources(read.rest, own_sources(1)):
-                terms.append((number, _table_cotangent(loop, number, read, seeds)))
+                terms.append((number, _table_cotangent(loop, number, read, seeds, wanted)))
 
     def cotangents(group: Sequence[int], views: Sequence[Any]) -> list[Any]:
         # Differentiating by all of `wanted` replaces every `custom_vjp` by its rules, which forward mode can follow.
@@ -104,7 +104,7 @@ def _without_key(loop: Loop, *functions: Function) -> tuple[Any, ...]:
     return guarded, *(functools.partial(at_key, function) for function in functions)
 
 
-def _table_cotangent(loop: Loop, number: int, read: Read, seeds: Function) -> Any:
+def _table_cotangent(loop: Loop, number: int, read: Read, seeds: Function, wanted: Sequence[int]) -> Any:
     """What one indexed read adds to the cotangent of an operand: a keyed sum of the cotangents of its rows."""
     places, along = math.prod(read.places), len(loop.grid)
     loop = with_grid_axis(loop, places)  # One point for each row that the read takes.
@@ -113,7 +113,7 @@ def _table_cotangent(loop: Loop, number: int, read: Read, seeds: Function) -> An
     row = [size for dim, size in enumerate(view) if dim not in keyed]
 
     def rows(views: Sequence[Any]) -> list[Any]:
-        (cotangent,) = pullback(read.rest, [views, read.value(views)], [[], [0]])(list(seeds(views)))[1]
+        (cotangent,) = pullback(read.rest, [views, read.value(views)], [wanted, [0]])(list(seeds(views)))[1]
         return [read.as_rows(cotangent).reshape(places, *row)]
 
     def own(arrays: Sequence[Any], views: Sequence[Any]) -> list[Any]:

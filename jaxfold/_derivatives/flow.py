@@ -46,10 +46,6 @@ class Flow(NamedTuple):
     state: list[Sources]
     outputs: list[Sources]
 
-    @property
-    def into_outputs(self) -> Sources:
-        return frozenset().union(*self.outputs)
-
 
 def flow_of(loop: Loop) -> Flow:
     """What reaches each state leaf and each output, after any number of steps."""
@@ -71,7 +67,7 @@ def reached(sources: Sequence[Sources], moving: Sequence[int]) -> list[int]:
 def keeps_elements(eqn: JaxprEqn) -> bool:
     """Whether the equation only adds or removes dimensions of size 1, or casts to a float at least as precise."""
     name = eqn.primitive.name
-    if name not in ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "copy"):
+    if name not in ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "reduce_sum", "copy"):
         return False
     before: Any = eqn.invars[0].aval
     after: Any = eqn.outvars[0].aval

@@ -17,11 +17,15 @@ from jax.interpreters import partial_eval as pe
 from jaxfold._compat import dce_rule
 from jaxfold._derivatives.calculus import added, leaves_read, pick, push, replaced, selected, zeros
 from jaxfold._derivatives.flow import copy_among, flow_of, reached
+from jaxfold._derivatives.hoisting import computed_tables, reads_before_branches, with_tables_as_operands
 from jaxfold._derivatives.linear import Linear
-from jaxfold._derivatives.prepare import can_use_share, peeled, with_forward_rules
+from jaxfold._derivatives.prepare import can_use_share, peeled, with_forward_rules, without_printing
 from jaxfold._derivatives.tangent import output_tangents
 from jaxfold._derivatives.transpose import operand_terms
+from jaxfold._loop import binding, meshless
 from jaxfold._loop.dims import leading
+from jaxfold._loop.inline import EXPANSIONS, flatten
+from jaxfold._loop.peel import peel
 from jaxfold._loop.spec import Loop, Operand, fold_p, scatter_p
 
 # Takes the operands of the loop in `Linear`, then the tangents. Its parameters are the fields of `Linear`.
@@ -30,11 +34,15 @@ linear_p.multiple_results = True
 
 
 def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) -> tuple[list[Any], list[Any]]:
-    loop, origins = peeled(loop.with_values([jnp.asarray(primal) for primal in primals]))
-    given = {n: tangents[old] for n, old in enumerate(origins) if old is not None and not _is_zero(tangents[old])}
-    flow = flow_of(loop)
-    results = reached(flow.outputs, list(given))
-    moving = [number for number in given if number in flow.into_outputs]
+    loop = reads_before_branches(flatten(loop.with_values([jnp.asarray(primal) for primal in primals]), nested=peel))
+    given = {number: tangent for number, tangent in enumerate(tangents) if not _is_zero(tangent)}
+    if names := [name for name in ("step", "lift") if getattr(loop, name) and computed_tables(loop, name)]:
+        hoisted = lambda values: with_tables_as_operands(loop.with_values(values), names).bind()
+        return push(hoisted, [loop.values], [list(given)], [list(given.values())])
+    loop, origins = peeled(loop)
+    given = {number: given[origin] for number, origin in enumerate(origins) if origin in given}
+    moving = list(given)
+    results = reached(flow_of(loop).outputs, moving)
     outputs, linear = _linearize(loop, moving, results)
     moved = [_zero_tangent(output) for output in outputs]
     if results:
@@ -46,7 +54,7 @@ def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) ->
 def _linearize(loop: Loop, moving: Sequence[int], results: Sequence[int]) -> tuple[list[Any], Linear]:
     """Runs the loop, keeping what its derivative needs of the final state."""
     avals, finals = loop.state_avals, loop.final_count
-    kept = loop if can_use_share(loop, moving) else loop.replace(lift=None, share=None)
+    kept = without_printing(loop if can_use_share(loop, moving) else loop.replace(lift=None, share=None))
     linear = Linear(kept, tuple(moving), tuple(results), (), ())
     leave, step, live = loop.part("leave"), loop.part("step"), linear.moving_leaves
 
@@ -77,7 +85,7 @@ def _linearize(loop: Loop, moving: Sequence[int], results: Sequence[int]) -> tup
     )
     outputs = wider.bind()
     saved = [output for output in (*totals.values(), *history.values()) if output is not None]
-    numbers = {output: len(loop.operands) + number for number, output in enumerate(saved)}
+    numbers: dict[Any, int] = {output: len(loop.operands) + number for number, output in enumerate(saved)}
     return outputs[:finals] + outputs[finals + len(extra) :], linear._replace(
         loop=kept.with_operands(*(Operand(outputs[output], wider.out_dims[output]) for output in saved)),
         totals=tuple(numbers.get(totals.get(leaf)) for leaf in range(len(avals))),
@@ -88,7 +96,9 @@ def _linearize(loop: Loop, moving: Sequence[int], results: Sequence[int]) -> tup
 def _loop_transpose(cotangents: Sequence[Any], *values: Any, loop: Loop) -> list[Any]:
     """A loop that is linear in some operands, as in a `custom_jvp` rule, is its own derivative at zero."""
     unknown = [number for number, value in enumerate(values) if ad.is_undefined_primal(value)]
-    at_zero = zeros(values[number].aval for number in unknown)
+    at_zero = binding.alike(
+        zeros(values[n].aval for n in unknown), meshless.varying_axes(values[n].aval for n in unknown)
+    )
     _, transposed = jax.vjp(lambda *chosen: loop.with_values(replaced(values, unknown, chosen)).bind(), *at_zero)
     return replaced([None] * len(values), unknown, transposed(list(map(ad.instantiate_zeros, cotangents))))
 
@@ -112,7 +122,7 @@ def _expand(*values: Any, **parameters: Any) -> list[Any]:
 
 
 def _abstract_eval(*operands: Any, loop: Loop, results: Sequence[int], **_: Any) -> tuple[list[Any], frozenset[Any]]:
-    return pick(loop.out_avals, results), loop.effects
+    return binding.result_types(pick(loop.out_avals, results), operands), loop.effects
 
 
 def _batch(values: Sequence[Any], dims: Sequence[int | None], **parameters: Any) -> tuple[list[Any], list[int]]:
@@ -143,9 +153,10 @@ def _dce(used_outputs: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], Jaxpr
     return [True] * len(eqn.invars), eqn.replace(outvars=pick(eqn.outvars, kept), params=parameters)
 
 
+EXPANSIONS[linear_p] = _expand
 linear_p.def_impl(_expand)
 linear_p.def_effectful_abstract_eval(_abstract_eval)
-mlir.register_lowering(linear_p, mlir.lower_fun(_expand, multiple_results=True))
+mlir.register_lowering(linear_p, meshless.lower_fun(_expand))
 batching.primitive_batchers[linear_p] = _batch
 ad.primitive_jvps[linear_p] = _jvp
 ad.primitive_transposes[linear_p] = _transpose

@@ -14,6 +14,7 @@ from jaxfold._derivatives.calculus import Terms, added, pick, selected, size_in_
 from jaxfold._derivatives.cotangents import once, operand_cotangents
 from jaxfold._derivatives.prepare import with_forward_rules
 from jaxfold._derivatives.reverse import Backward, backward
+from jaxfold._loop import binding, meshless
 from jaxfold._loop.dims import COUNT, Dims, clamp, index_dtype, leading
 from jaxfold._loop.rewrite import like, without_leave
 from jaxfold._loop.spec import Loop, Operand
@@ -26,16 +27,16 @@ Totals = dict[int, Any]
 
 def backward_in_pieces(problem: Backward) -> Terms:
     loop, needed = problem.loop, problem.needed()
-    avals, carried = loop.state_avals, problem.live if problem.operands_in("step")[1] else []
+    avals, relayed = loop.state_avals, problem.relayed_avals()
     unsaved = [leaf for leaf in needed if problem.history[leaf] is None]
-    stored = size_in_bytes(pick(avals, [*unsaved, *carried])) * math.prod(loop.extents)
+    stored = size_in_bytes(pick(avals, unsaved) + relayed) * math.prod(loop.extents)
     walked = size_in_bytes(value for value, dims in loop.operands if dims[-1] is not None)
     budget = max(STORED_BYTES, walked // 4)
     if loop.key or stored <= max(budget, 2 * walked):
         return backward(problem, needed)
 
     problem = problem._replace(history=[None] * len(avals))
-    per_step = size_in_bytes(pick(avals, [*needed, *carried]))
+    per_step = size_in_bytes(pick(avals, needed) + relayed)
     window = max(math.isqrt(loop.length), budget // (2 * per_step * math.prod(loop.grid)))
     points = budget // (window * per_step + loop.length // window * size_in_bytes(avals))
     block: list[int] = []
@@ -45,8 +46,8 @@ def backward_in_pieces(problem: Backward) -> Terms:
 
 
 def _even(extent: int, most: int) -> int:
-    """The size of the fewest equal pieces, of at most `most`, that cover `extent`."""
-    return -(-extent // -(-extent // most))
+    """The size of equal pieces, of at most `most`, that cover `extent`. Powers of two fill whole tiles."""
+    return extent if extent <= most else -(-extent // -(-extent // 2 ** (most.bit_length() - 1)))
 
 
 class _Piece:
@@ -74,7 +75,7 @@ class _Piece:
         self.problem = problem._replace(loop=piece.traced(), final=final)
 
     def _box(self, shape: Sequence[int], dims: Dims) -> tuple[list[Any], list[int]]:
-        corner, sizes = [0] * len(shape), list(shape)
+        corner, sizes = list[Any]([0] * len(shape)), list(shape)
         for axis, start in self.starts.items():
             if (dim := dims[axis]) is not None and dim != COUNT:
                 corner[dim], sizes[dim] = start, self.sizes[axis]
@@ -157,6 +158,7 @@ def _by_windows(problem: Backward, needed: Sequence[int], window: int) -> Terms:
 
     firsts = jnp.arange(0, loop.length, window, dtype=index_dtype(loop.length))
     ends = like(loop, leave=lambda views, _: [*loop.enter(views), *problem.final(views)]).bind()
+    ends = binding.alike(ends, meshless.varying_axes(loop.values))
     _, checkpoints = lax.scan(jax.checkpoint(forward, prevent_cse=False), ends[:count], firsts, reverse=loop.reverse)
     carry = ends[count:], _totals(loop, stepped, [])
     (entered, totals), _ = lax.scan(

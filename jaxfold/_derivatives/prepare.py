@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 
-from jaxfold._derivatives.calculus import is_inexact, pick, replaced
+from jaxfold._derivatives.calculus import is_inexact, primal
+from jaxfold._derivatives.cuts import rebuilt
 from jaxfold._derivatives.flow import flow_of, keeps_elements, own_sources, reached, trace_sources
 from jaxfold._loop.inline import equations
-from jaxfold._loop.peel import peel
+from jaxfold._loop.peel import peel_flat
 from jaxfold._loop.spec import Function, Loop, Part
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to"}
@@ -20,13 +21,22 @@ _EXACT = frozenset(
 
 
 def peeled(loop: Loop) -> tuple[Loop, list[int | None]]:
-    """The peeled loop, and for each of its operands the number that it had in `loop`, if any."""
+    """Peels a flat loop, and gives for each new operand the number that it had before, if any."""
     # One array may be several operands, so each is followed by a stand-in of its own.
     stand_ins = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in loop.values]
     numbers = {id(stand_in): number for number, stand_in in enumerate(stand_ins)}
-    wider = peel(loop.with_values(stand_ins))
+    wider = peel_flat(loop.with_values(stand_ins))
     origins = [numbers.get(id(value)) for value in wider.values]
     return wider.with_values([v if n is None else loop.values[n] for v, n in zip(wider.values, origins)]), origins
+
+
+def without_printing(loop: Loop) -> Loop:
+    """Drops the equations without results, such as `jax.debug.print`, which derivatives should not repeat."""
+
+    def quiet(part: Part) -> Part:
+        return rebuilt(part, part.jaxpr.invars, part.jaxpr.outvars, [eqn for eqn in part.jaxpr.eqns if eqn.outvars])
+
+    return loop.replace(**{name: quiet(part) for name, part in loop.functions() if part.jaxpr.effects})
 
 
 def can_use_share(loop: Loop, moving: Sequence[int]) -> bool:
@@ -38,7 +48,7 @@ def can_use_share(loop: Loop, moving: Sequence[int]) -> bool:
     share, parts = loop.part("share"), frozenset().union(*own_sources(count))
     sources_of = trace_sources(share, own_sources(count), own_sources(count, count))
     for eqn in share.jaxpr.eqns:
-        inner = {eqn.primitive.name, *(inner.primitive.name for inner in equations(share.jaxpr.replace(eqns=[eqn])))}
+        inner = {inner.primitive.name for inner in equations(share.jaxpr.replace(eqns=[eqn]))}
         sources = frozenset().union(*map(sources_of, eqn.invars))
         if inner & _COMPARISONS and sources & parts and sources - parts:
             return _is_exact(loop.part("lift")) and _is_exact(loop.part("enter"))
@@ -57,11 +67,8 @@ def with_forward_rules(loop: Loop, moving: Sequence[int]) -> Loop:
     """Runs the forward rule of each `custom_vjp` that is being differentiated in its place, as JAX does."""
 
     def forward(part: Part) -> Function:
-        def function(views: Sequence[Any], *states: Sequence[Any]) -> Sequence[Any]:
-            arguments, chosen = [views, *states], [moving, *[reached(flow_of(loop).state, moving)] * len(states)]
-            return jax.vjp(lambda *x: part(*map(replaced, arguments, chosen, x)), *map(pick, arguments, chosen))[0]
-
-        return function
+        live = reached(flow_of(loop).state, moving)
+        return lambda views, *states: primal(part, [views, *states], [moving, *[live] * len(states)])
 
     def has_rule(part: Part) -> bool:
         return any(eqn.primitive.name == "custom_vjp_call" for eqn in equations(part.jaxpr))

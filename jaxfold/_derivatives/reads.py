@@ -8,8 +8,9 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
+from jaxfold._derivatives.cuts import downstream, upstream, variables
 from jaxfold._derivatives.flow import keeps_elements
 from jaxfold._loop.dims import Shape, clamp, in_range, index_dtype
 from jaxfold._loop.spec import Part
@@ -29,26 +30,16 @@ class Read:
     @functools.cached_property
     def value(self) -> Part:
         """Computes the slice."""
-        return self._computing(self.eqn.outvars)
+        return upstream(self.part, self.eqn.outvars)
 
     @functools.cached_property
     def indices(self) -> Part:
-        return self._computing(self.eqn.invars[1:])
+        return upstream(self.part, self.eqn.invars[1:])
 
     @functools.cached_property
     def rest(self) -> Part:
         """`part` with the slice as its state."""
-        jaxpr = self.part.jaxpr
-        others = [eqn for eqn in jaxpr.eqns if eqn is not self.eqn]
-        return self._with([*jaxpr.invars, *self.eqn.outvars], jaxpr.outvars, others)
-
-    def _computing(self, results: Sequence[Any]) -> Part:
-        return self._with(self.part.jaxpr.invars, results, self.part.jaxpr.eqns)
-
-    def _with(self, inputs: Sequence[Any], results: Sequence[Any], eqns: Sequence[JaxprEqn]) -> Part:
-        info = self.part.jaxpr.debug_info.with_unknown_names()
-        jaxpr = Jaxpr([], inputs, results, eqns, self.part.jaxpr.effects, info)
-        return Part(jaxpr, self.part.uses).only([True] * len(results))
+        return downstream(self.part, self.eqn.outvars)
 
     @property
     def table(self) -> Shape:
@@ -125,13 +116,9 @@ class Read:
 def reads_of(part: Part, operand: int) -> list[Read]:
     """The indexed reads of an operand in a flat function of the views, or none if it has any other use."""
     tables = {var for var, number in zip(part.jaxpr.invars, part.uses) if number == operand}
-
-    def is_table(atom: Any) -> bool:
-        return not isinstance(atom, Literal) and atom in tables
-
     reads = []
     for eqn in part.jaxpr.eqns:
-        if any(map(is_table, eqn.invars)):
+        if tables.intersection(variables(eqn.invars)):
             if eqn.primitive in INDEXED_READS:
                 reads.append(Read(part, eqn))
             elif keeps_elements(eqn):
@@ -139,4 +126,5 @@ def reads_of(part: Part, operand: int) -> list[Read]:
             else:
                 return []
     only_unpacks = all(math.prod(read.table) <= SMALL_TABLE and not read.indices.uses for read in reads)
-    return [] if only_unpacks or any(map(is_table, part.jaxpr.outvars)) or not all(r.keyed for r in reads) else reads
+    is_result = tables.intersection(variables(part.jaxpr.outvars))
+    return [] if only_unpacks or is_result or not all(read.keyed for read in reads) else reads

@@ -1,22 +1,28 @@
 """The backward pass of any loop: stack the state leaves that it needs, then walk the other way."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jaxfold._derivatives.calculus import Terms, leaves_read, pick, pullback, replaced, selected, zeros
+from jaxfold._derivatives.affine import composable
+from jaxfold._derivatives.calculus import (
+    Terms,
+    leaves_read,
+    pick,
+    primal,
+    pullback,
+    replaced,
+    selected,
+    size_in_bytes,
+    zeros,
+)
 from jaxfold._derivatives.cotangents import lacking, once, operand_cotangents
-from jaxfold._derivatives.flow import any_result_sources, copy_among, own_sources
+from jaxfold._derivatives.cuts import downstream, prologue_results, upstream
+from jaxfold._derivatives.flow import any_result_sources, own_sources
 from jaxfold._derivatives.prepare import with_forward_rules
 from jaxfold._loop.dims import Dims, index_dtype, leading, take, view_dimensions
 from jaxfold._loop.spec import Function, Loop, Operand
-
-# The backward walk is parallel along its axis, like the forward one, if its state holds at most this many reals.
-_MOST_COMPOSED = 4
 
 
 class Backward(NamedTuple):
@@ -28,14 +34,29 @@ class Backward(NamedTuple):
     history: Sequence[int | None]  # As in `Linear`.
 
     @property
-    def step(self) -> Function:
+    def results(self) -> list[int]:
         """The results of the step that have cotangents."""
         count = len(self.loop.state_avals)
-        return selected(self.loop.step, [*self.live, *range(count, count + len(self.loop.out_dims))])
+        return [*self.live, *range(count, count + len(self.loop.out_dims))]
 
     def pull(self, views: Sequence[Any], after: Sequence[Any], state: Sequence[Any]) -> Any:
         """The cotangents of the wanted views and of `state`, from those of the state after the step."""
-        return pullback(self.step, [views, state], [self.wanted, self.live])([*after, *self.stacked(views)])
+        step = selected(self.loop.step, self.results)
+        return pullback(step, [views, state], [self.wanted, self.live])([*after, *self.stacked(views)])
+
+    def relay(self) -> list[Any]:
+        """The variables of the step whose cotangents are stored for the operands that several steps read.
+
+        These are the results of the prologue, unless the state is smaller. Only the walk then compares the state with
+        a recomputed float, so no two kernels can disagree about a winner.
+        """
+        step, shared = self.loop.part("step"), self.operands_in("step")[1]
+        cut = prologue_results(step, shared)
+        return cut if size_in_bytes(var.aval for var in cut) <= size_in_bytes(self.loop.state_avals) else []
+
+    def relayed_avals(self) -> list[Any]:
+        shared = self.operands_in("step")[1]
+        return [var.aval for var in self.relay()] or pick(self.loop.state_avals, self.live if shared else [])
 
     def needed(self) -> list[int]:
         """The state leaves that `pull` reads."""
@@ -67,15 +88,21 @@ def backward(problem: Backward, needed: Sequence[int]) -> Terms:
 
     def through_steps(loop: Loop, after: Function, wanted: Sequence[int]) -> Terms:
         seeds = lambda views: [*after(views), *problem.stacked(views)]
-        return operand_cotangents(loop, lambda views: problem.step(views, before(views)), seeds, wanted)
+        return operand_cotangents(loop, lambda v: pick(loop.step(v, before(v)), problem.results), seeds, wanted)
 
     if not live or (loop.unique and not own_enter and not shared_enter):  # No step affects another's cotangent.
         return through_steps(loop, problem.final, own_step + shared_step)
+    cut = problem.relay()
+    prologue, rest = upstream(loop.part("step"), cut), selected(downstream(loop.part("step"), cut), problem.results)
 
-    # The walk gives each view that is read once its cotangent. For the others it stores those of the states.
     def step(views: Sequence[Any], after: Sequence[Any]) -> list[Any]:
         of_views, earlier = problem.pull(views, after, before(views))
-        return [*earlier, *pick(dict(zip(problem.wanted, of_views)), own_step), *(after if shared_step else [])]
+        relayed = after if shared_step else []
+        if cut:
+            arguments = [views, before(views), primal(prologue, [views], [problem.wanted])]
+            transposed = pullback(rest, arguments, [problem.wanted, live, range(len(cut))])
+            relayed = transposed([*after, *problem.stacked(views)])[2]
+        return [*earlier, *pick(dict(zip(problem.wanted, of_views)), own_step), *relayed]
 
     def leave(views: Sequence[Any], entered: Sequence[Any]) -> list[Any]:
         of_views = pullback(enter, [views], [problem.wanted])(list(entered))[0]
@@ -83,29 +110,29 @@ def backward(problem: Backward, needed: Sequence[int]) -> Terms:
 
     avals = pick(loop.state_avals, live)
     entered_dims = [leading(range(len(loop.grid)), len(loop.extents)) for _ in avals if shared_enter]
-    after_dims = [_stacked_dims(loop, aval) for aval in avals if shared_step]
+    relayed_dims = [_stacked_dims(loop, aval) for aval in problem.relayed_avals()]
     walk = loop.without_combine().replace(
         enter=problem.final,
         step=step,
         leave=leave,
         final_dims=(*(operand.dims for operand in pick(loop.operands, own_enter)), *entered_dims),
-        stacked_dims=(*(operand.dims for operand in pick(loop.operands, own_step)), *after_dims),
+        stacked_dims=(*(operand.dims for operand in pick(loop.operands, own_step)), *relayed_dims),
         reverse=not loop.reverse,
         covers=False,
         deterministic=True,
     )
-    if loop.combine and not loop.key and 0 < len(_basis(avals)) <= _MOST_COMPOSED:
-        walk = _composable(
-            walk,
-            avals,
-            lambda views: pullback(selected(loop.step, live), [views, before(views)], [problem.wanted, live]),
-        )
+    if loop.combine and not loop.key:
+        linear = lambda v: pullback(selected(problem.loop.step, live), [v, before(v)], [problem.wanted, live])
+        walk = composable(walk, avals, linear)
     outputs = iter(walk.bind())
     terms = list(zip(own_enter, outputs))
     entering, entered = _with_arrays(loop, [next(outputs) for _ in entered_dims], entered_dims)
     terms += zip(own_step, outputs)
     terms += operand_cotangents(once(entering), enter, entered, shared_enter)
-    return terms + through_steps(*_with_arrays(loop, list(outputs), after_dims), shared_step)
+    loop, relayed = _with_arrays(loop, list(outputs), relayed_dims)
+    if cut:
+        return terms + operand_cotangents(loop, prologue, relayed, shared_step)
+    return terms + through_steps(loop, relayed, shared_step)
 
 
 def _with_arrays(loop: Loop, arrays: Sequence[Any], dims: Sequence[Dims]) -> tuple[Loop, Function]:
@@ -148,55 +175,9 @@ def _with_states(problem: Backward, needed: Sequence[int]) -> tuple[Loop, Functi
     def before(views: Sequence[Any]) -> list[Any]:
         state, is_first = replaced(zeros(avals), missing, saved(views)), views[position] == first
         for leaf, row, (value, dims) in zip(known, rows(views), arrays):
-            dim = view_dimensions(value.ndim, dims[:-1]).index(dims[-1])
+            dim = view_dimensions(value.ndim, dims[:-1]).index(dims[-1] or 0)
             previous = take(row, (dim,), [views[position] + back])  # The index is clamped.
             state[leaf] = lax.select(is_first, forward.enter(views)[leaf], previous)
         return state
 
     return loop.with_operands(loop.counter(len(loop.grid), index_dtype(loop.length))), before
-
-
-def _basis(avals: Sequence[Any]) -> list[tuple[int, Any, complex]]:
-    """A leaf, an index into it and a unit for each real number in a state, or for more than `_MOST_COMPOSED`."""
-    return [
-        (leaf, np.unravel_index(flat, aval.shape), unit)
-        for leaf, aval in enumerate(avals)
-        for flat in range(min(aval.size, _MOST_COMPOSED + 1))
-        for unit in ((1, 1j) if jnp.issubdtype(aval.dtype, jnp.complexfloating) else (1,))
-    ]
-
-
-def _composable(walk: Loop, avals: Sequence[Any], transposed: Any) -> Loop:
-    """Gives the backward walk a `combine`. Its steps are affine, so it also carries where they take each basis state."""
-    basis, count = _basis(avals), len(avals)
-
-    def units() -> list[Any]:
-        leaves = []
-        for leaf, index, unit in basis:
-            arrays = [np.zeros(aval.shape, aval.dtype) for aval in avals]
-            arrays[leaf][index] = unit
-            leaves += map(jnp.asarray, arrays)
-        return leaves
-
-    def columns(state: Sequence[Any]) -> list[list[Any]]:
-        return [list(state[first : first + count]) for first in range(count, len(state), count)]
-
-    def step(views: Sequence[Any], state: Sequence[Any]) -> list[Any]:
-        results, linear = walk.step(views, state[:count]), transposed(views)
-        return [*results[:count], *(leaf for column in columns(state) for leaf in linear(column)[1]), *results[count:]]
-
-    def combine(views: Sequence[Any], first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
-        def carried(vector: Sequence[Any]) -> list[Any]:
-            weights = [(jnp.real if unit == 1 else jnp.imag)(vector[leaf][index]) for leaf, index, unit in basis]
-            products = [[w.astype(leaf.dtype) * leaf for leaf in column] for w, column in zip(weights, columns(second))]
-            return [functools.reduce(jnp.add, addends) for addends in zip(*products)]
-
-        return [*map(jnp.add, carried(first), second), *(leaf for column in columns(first) for leaf in carried(column))]
-
-    return walk.replace(
-        enter=lambda views: [*walk.enter(views), *units()],
-        identity=lambda views: [*zeros(avals), *units()],
-        step=step,
-        combine=combine,
-        leave=lambda views, state: walk.leave(views, state[:count]),
-    )

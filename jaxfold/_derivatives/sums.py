@@ -59,6 +59,7 @@ def summed_over(
         for axis, extent in enumerate(loop.extents)
         if layouts[0][axis] is not None or (extent == 1 and any(mapped([o.dims[axis]]) for o in loop.operands))
     ]
+    kept.sort(key=lambda axis: layouts[0][axis] or 0)
     # Innermost comes the bounded axis, or else the longest. The axes that a key varies along must be one outer level.
     order = sorted(axes, key=lambda axis: (loop.bounds is not None and axis == count - 1, loop.extents[axis]))
     outer = [axis for axis in order if key is None or axis in loop.axes_of(key)]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxfold._derivatives.calculus import Terms, pick, pullback, selected
 from jaxfold._derivatives.cotangents import lacking, once, operand_cotangents
-from jaxfold._derivatives.flow import flow_of, own_sources, result_sources
+from jaxfold._derivatives.flow import flow_of, keeps_elements, own_sources, result_sources
 from jaxfold._derivatives.linear import Linear
 from jaxfold._derivatives.pieces import backward_in_pieces
 from jaxfold._derivatives.reverse import Backward
@@ -16,7 +16,7 @@ from jaxfold._loop.dims import index_dtype, leading
 from jaxfold._loop.inline import equations
 from jaxfold._loop.spec import Function, Loop, Operand, Part
 
-_COPYING = {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "transpose"}
+_COPYING = {"broadcast_in_dim", "convert_element_type", "reshape", "transpose"}
 _CHEAP = _COPYING | {"add", "add_any", "div", "eq", "jit", "max", "mul", "neg", "select_n"}
 
 
@@ -79,5 +79,5 @@ def _prepared(loop: Loop, function: Function) -> tuple[Loop, Function]:
 
 
 def _is_worth_storing(leaf: Part) -> bool:
-    names = {eqn.primitive.name for eqn in equations(leaf.jaxpr)}
+    names = {eqn.primitive.name for eqn in equations(leaf.jaxpr) if not keeps_elements(eqn)}
     return not names <= (_CHEAP if leaf.out_avals[0].size > 1 else _COPYING)
