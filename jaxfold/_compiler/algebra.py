@@ -222,6 +222,8 @@ def reduce(name: str, axis: Expr, body: Expr, mask: Expr | None = None, precisio
 def _factors(expr: Expr) -> list[Expr]:
     if is_op(expr, "mul") and expr.children[0] is not expr.children[1]:
         return [*_factors(expr.children[0]), *_factors(expr.children[1])]
+    if is_op(expr, "div") and set(expr.children[1].axes) < set(expr.axes):
+        return [*_factors(expr.children[0]), div(1, expr.children[1])]
     if is_op(expr, "cast") and is_op(rounded := expr.children[0], "cast") and rounded.dtype in HALVES:
         # A product that is rounded to 16 bits only to be summed keeps its precision, as XLA allows.
         exact = rounded.children[0]

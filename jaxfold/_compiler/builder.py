@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from jaxfold._compiler import algebra
 from jaxfold._compiler.algebra import MATHS, TRUE, ZERO, as_contraction, keep, new_axis, part_dtypes, rebuilt
 from jaxfold._compiler.ir import (
+    HALVES,
     INDEX,
     Assign,
     Axis,
@@ -64,10 +65,17 @@ class Builder:
         yield
         self.outer, self.active = before
 
+    @contextlib.contextmanager
+    def without(self, axis: Expr) -> Iterator[None]:
+        """For code that takes the points of an enclosing tile's axis one at a time."""
+        before, self.outer = self.outer, tuple(other for other in self.outer if other is not axis)
+        yield
+        self.outer = before
+
     # Control flow
 
     @contextlib.contextmanager
-    def repeat(self, count: Expr) -> Iterator[Expr]:
+    def repeat(self, count: Expr, turns: float) -> Iterator[Expr]:
         if isinstance(count, Const) and count.value == 1:
             yield ZERO
             return
@@ -76,7 +84,8 @@ class Builder:
         counter = self.now()
         yield counter
         inner = self._scopes.pop()
-        self.body.append(For(counter, count, inner.body))
+        if inner.body:
+            self.body.append(For(counter, count, inner.body, turns))
 
     @contextlib.contextmanager
     def repeat_while(self, flag: Place) -> Iterator[None]:
@@ -117,7 +126,9 @@ class Builder:
         ordered = axes_of(axes)
         before, last = [axis for axis in ordered if axis is not self.lane], [self.lane] * (self.lane in ordered)
         extents = (*(axis.extent for axis in before), *shape, *(axis.extent for axis in last if axis))
-        buffers = [Buffer(extents, kind, "local") for kind in part_dtypes(dtype)]
+        if extents and extents[-1] > 1:
+            extents = (*extents[:-1], -(-extents[-1] // self.limits.padding) * self.limits.padding)
+        buffers = [Buffer(extents, kind, "local", ordered) for kind in part_dtypes(dtype)]
         return Place(shape, dtype, lambda index: [(buffer, (*before, *index, *last)) for buffer in buffers])  # type: ignore[misc]
 
     def fits(self, tile: Expr) -> bool:
@@ -131,12 +142,12 @@ class Builder:
             return stored
         return value
 
-    def stages(self, value: Value) -> bool:
+    def stages(self, value: Value, in_step: bool) -> bool:
         """Whether the schedule wants a local copy of this tile of a global array."""
         access = algebra.parts(value.tile)[0]
         if not isinstance(access, Load) or access.buffer.kind == "local" or not self.fits(access):
             return False
-        return self.schedule.stages(access, self.outer, self.lane)
+        return self.schedule.stages(access, self.outer, self.lane, in_step)
 
     def cost(self, expr: Expr) -> int:
         """Roughly how many operations one element takes, counting shared ones twice, up to a ceiling."""
@@ -148,12 +159,12 @@ class Builder:
             self._costs[expr] = min(own + inner, 16 * COSTLY)
         return self._costs[expr]
 
-    def assign(self, assignments: Sequence[tuple[Place, Value]], mode: str = "set") -> None:
+    def assign(self, assignments: Sequence[tuple[Place, Value]], mode: str = "set", unroll: bool = True) -> None:
         """Writes all the values as if at once: each may read what the places held before."""
         own_axes: dict[tuple[int, ...], Index] = {}
         groups: dict[tuple[Axis, ...], list[Store]] = {}
         for place, value in assignments:
-            if math.prod(place.shape) <= self.limits.unroll:
+            if math.prod(place.shape) <= (self.limits.unroll if unroll else 1):
                 indices = list(itertools.product(*([Const(n, INDEX) for n in range(size)] for size in place.shape)))
             else:
                 indices = [own_axes.setdefault(place.shape, tuple(new_axis(size) for size in place.shape))]
@@ -209,7 +220,9 @@ class Builder:
                 return
             seen.add((expr, around))
             reuse = points(axis for axis in around if axis not in expr.axes) * (16 if expr.depth < innermost else 1)
-            worthwhile = reuse >= 4 and self.cost(expr) >= (1 if is_factor and expr.axes else COSTLY // 2)
+            widens = algebra.is_op(expr, "cast") and expr.children[0].dtype in HALVES
+            least = 1 if is_factor and expr.axes else COSTLY // 2
+            worthwhile = reuse >= 4 and self.cost(expr) >= least and (self.limits.keep_widened or not widens)
             if isinstance(expr, Kept):
                 self._store(expr.definition)
             elif expr is not defines and worthwhile and self.fits(expr):
@@ -220,6 +233,8 @@ class Builder:
                 for factor in as_contraction(expr) or ():
                     if factor is not None:
                         hoist(factor, around, is_factor=True)
+            elif is_factor and widens:
+                hoist(expr.children[0], around, is_factor=True)
             for child in expr.children:
                 hoist(child, around)
 

@@ -126,7 +126,9 @@ def _gather(shape: Shape, index: Index, x: Value, indices: Value, **params: Any)
     return element
 
 
-def _scatter(combine: str | None, shape: Shape, index: Index, x: Value, indices: Value, updates: Value, **p: Any) -> Expr:
+def _scatter(
+    combine: str | None, shape: Shape, index: Index, x: Value, indices: Value, updates: Value, **p: Any
+) -> Expr:
     """Each element looks through all the updates, which suits the small ones that bodies make."""
     numbers = p["dimension_numbers"]
     windows = without(range(len(shape)), numbers.inserted_window_dims + numbers.operand_batching_dims)

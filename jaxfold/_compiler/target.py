@@ -9,9 +9,6 @@ from typing import Any, Protocol
 from jaxfold._compiler.ir import Axis, Kernel, Load, Program
 from jaxfold._loop.spec import Loop
 
-# Turns a loop into its outputs, by binding loops that can be emitted as they are.
-Plan = Callable[[Loop], list[Any]]
-
 
 class Target(Protocol):
     """The loops that it is given are traced, flat and peeled. One has a `share` only if it folds whole blocks."""
@@ -22,8 +19,8 @@ class Target(Protocol):
     def chunk(self, loop: Loop) -> int | None:
         """How many steps each piece gets, if this loop, which has a `combine` and no key, should be cut into pieces."""
 
-    def keyed(self, loop: Loop, plan: Plan) -> list[Any]:
-        """The outputs of a loop with a key, by one of the rewrites in `_plan.keyed`."""
+    def keyed(self, loop: Loop) -> list[Any]:
+        """The outputs of a loop with a key, by one of the rewrites in `_plan`."""
 
     def kernel(self, loop: Loop, emit: Callable[[Schedule], Kernel]) -> Kernel:
         """The best kernel for the loop. It may try several schedules."""
@@ -72,4 +69,5 @@ class Limits:
     unroll: int  # Arrays and reductions of at most this many elements become straight-line code.
     keep_bytes: int  # A larger tile is recomputed wherever it is used, not stored.
     specialise: bool  # Whether costly blocks in which no step is skipped get their own copy of the code.
+    padding: int = 1  # The last dimension of a local buffer is rounded up to a multiple of this.
     keep_widened: bool = True  # Whether a 16-bit factor of a contraction is stored again as float32.

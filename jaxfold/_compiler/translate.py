@@ -17,14 +17,13 @@ from jaxfold._compiler.builder import COSTLY, Builder
 from jaxfold._compiler.ir import Expr, Index, Reduce, axes_of, is_complex, nodes
 from jaxfold._compiler.values import Value
 from jaxfold._errors import UnsupportedError
-from jaxfold._loop.spec import Loop, fold_p
+from jaxfold._loop.spec import Loop, fold_p, scatter_p
 
 _DTYPES = frozenset(
     ["bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 )
 _MOST_COMPLEX_FACTORS = 256
-CONTROL_FLOW = frozenset({"while", "cond", fold_p.name})
 
 
 def dtype_name(aval: Any) -> str:
@@ -75,7 +74,7 @@ class Translator:
     def _equation(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
         name, params = eqn.primitive.name, eqn.params
         if not eqn.effects:
-            if name == fold_p.name:
+            if eqn.primitive in (fold_p, scatter_p):
                 return self.nested(params["loop"], inputs)
             if name == "while":
                 return self._while(params, inputs)

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
 
 from jaxfold._compat import scan_arity
 from jaxfold._loop.spec import Loop, Operand, fold_p, scatter_p
@@ -17,6 +18,9 @@ _CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
 _NO_OPERATION = {"stop_gradient", "copy", "name", "optimization_barrier"}
 _RUNNING = {"cumsum": lax.add, "cumprod": lax.mul, "cummax": lax.max, "cummin": lax.min, "cumlogsumexp": jnp.logaddexp}
 _WORTH_A_BRANCH = {"while", "scan", "dot_general", fold_p.name, scatter_p.name}
+
+# Primitives that stand for a function of loops, with that function. It takes the inputs and the parameters.
+EXPANSIONS: dict[Primitive, Callable[..., Any]] = {}
 
 
 def flatten(loop: Loop, *, primal: bool = False, nested: Callable[[Loop], Loop] | None = None) -> Loop:
@@ -74,6 +78,8 @@ class _Inliner:
             return inputs
         if eqn.primitive in (fold_p, scatter_p):
             return self.loop(params["loop"].with_values([jnp.asarray(value) for value in inputs]))
+        if eqn.primitive in EXPANSIONS:
+            return self.call(jax.make_jaxpr(functools.partial(EXPANSIONS[eqn.primitive], **params))(*inputs), *inputs)
         if name == "scan":
             return self.scan([jnp.asarray(value) for value in inputs], params)
         if name in _RUNNING and inputs[0].size:

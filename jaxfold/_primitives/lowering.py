@@ -1,16 +1,94 @@
-"""Lowering rules."""
+"""Lowering rules: kernels where the platform has a target, and plain XLA elsewhere."""
 
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+from jax.extend import source_info_util
 from jax.interpreters import mlir
 
+from jaxfold._compiler.ir import Program
+from jaxfold._compiler.target import Target
+from jaxfold._cpu import target as cpu
+from jaxfold._errors import FallbackWarning, UnsupportedError
+from jaxfold._loop import meshless
+from jaxfold._loop.inline import equations, flatten
 from jaxfold._loop.spec import Loop, fold_p, scatter_p
+from jaxfold._plan import calls
+from jaxfold._plan.planner import SlowerThanXla, plan
 from jaxfold._primitives import xla
 
 
-def _lower(*values: Any, loop: Loop) -> list[Any]:
-    return xla.run(loop.with_values(values))
+def _cuda_target() -> Target:
+    from jaxfold._cuda.target import for_device  # Only CUDA users should pay for importing its back end.
+
+    return for_device()
+
+
+TARGETS: dict[str, Callable[[], Target]] = {"cpu": cpu.for_host, "cuda": _cuda_target}
+
+# Errors and warnings should point at the user's line, not at ours.
+source_info_util.register_exclusion(str(Path(__file__).parents[1]) + "/")
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    reason: str | None  # Why the loop runs as plain XLA, if it does.
+    target: Target | None = None
+    programs: Sequence[Program] = ()
+
+
+def decide(loop: Loop, platform: str) -> Decision:
+    """What lowering would do with a loop, without compiling anything."""
+    programs = []
+
+    def record(key: str, build: Callable[[], Program], operands: Any, results: Any, aliases: Any) -> list[Any]:
+        programs.append(build())
+        return [jnp.zeros(aval.shape, aval.dtype) for aval in results]
+
+    try:
+        target = _target(loop, platform)
+        jax.eval_shape(lambda *values: calls.run(plan(loop, target), values, target, record), *loop.abstract.values)
+    except (UnsupportedError, SlowerThanXla) as reason:
+        return Decision(str(reason))
+    return Decision(None, target, programs)
+
+
+def _target(loop: Loop, platform: str | None) -> Target:
+    if loop.implementation == "xla":
+        raise SlowerThanXla('implementation="xla" was asked for')
+    if platform not in TARGETS:
+        kind = UnsupportedError if loop.implementation == "kernel" else SlowerThanXla
+        raise kind("kernels exist only for CPU and CUDA")
+    return TARGETS[platform]()
+
+
+def _run(platform: str | None, loop: Loop) -> list[Any]:
+    try:
+        target = _target(loop, platform)
+        return calls.run(plan(loop, target), loop.values, target, target.call)
+    except SlowerThanXla:
+        pass
+    except UnsupportedError as error:
+        line = source_info_util.summarize(source_info_util.current())
+        problem = f"No kernel can be made for the jaxfold call{f' at {line}' if line else ''}: {error}."
+        if loop.implementation == "kernel":
+            raise UnsupportedError(f"{problem} With implementation=None it runs as plain XLA.") from None
+        warnings.warn(f'{problem} It runs as plain XLA; implementation="xla" accepts that.', FallbackWarning, 2)
+    nests = any("loop" in eqn.params for _, part in loop.functions() for eqn in equations(part.jaxpr))
+    return xla.run(flatten(loop.replace(implementation="xla")) if nests else loop)
+
+
+def _lower(platform: str | None, *values: Any, loop: Loop) -> list[Any]:
+    return _run(platform, loop.with_values(values))
 
 
 for _primitive in (fold_p, scatter_p):
-    mlir.register_lowering(_primitive, mlir.lower_fun(_lower, multiple_results=True))
+    for _platform in (None, *TARGETS):
+        _rule = meshless.lower_fun(functools.partial(_lower, _platform))
+        mlir.register_lowering(_primitive, _rule, platform=_platform)

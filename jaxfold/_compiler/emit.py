@@ -1,0 +1,106 @@
+"""Turns a planned loop into a kernel."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+from jaxfold._compiler.algebra import ZERO, add, div, minimum, mul, new_axis, rem, sub, substitution
+from jaxfold._compiler.builder import Builder
+from jaxfold._compiler.ir import Axis, Expr, Index, Kernel, axes_of
+from jaxfold._compiler.keyed import visit_places
+from jaxfold._compiler.shapes import without
+from jaxfold._compiler.site import Site
+from jaxfold._compiler.steps import take_steps
+from jaxfold._compiler.target import Schedule
+from jaxfold._compiler.translate import Translator, dtype_name, zeros
+from jaxfold._compiler.values import Place, Value
+from jaxfold._compiler.walk import blocks
+from jaxfold._loop.dims import Dims, leading, mapped
+from jaxfold._loop.spec import Loop
+
+
+def emit(loop: Loop, operands: Sequence[Value], outputs: Sequence[Place], schedule: Schedule) -> Kernel:
+    """The finals of a loop with a key are its state's tables: they hold the entered state, and `leave` is not run."""
+    builder = Builder(schedule)
+    task = builder.now()
+    tile = [min(size, extent) for size, extent in zip(schedule.tile, loop.grid, strict=True)]
+    counts = [-(-extent // size) for extent, size in zip(loop.grid, tile)]
+    origins, rest = [ZERO] * len(tile), task
+    for axis in _fastest_first(loop):
+        origins[axis], rest = mul(rem(rest, counts[axis]), tile[axis]), div(rest, counts[axis])  # type: ignore[call-overload, assignment]
+    offsets = [
+        ZERO if axis in loop.keyed else new_axis(size, minimum(sub(extent, origin), size) if extent % size else None)
+        for axis, (extent, size, origin) in enumerate(zip(loop.grid, tile, origins))
+    ]
+    if schedule.lane is not None and isinstance(lane := offsets[schedule.lane], Axis):
+        builder.lane = lane
+    translator = Translator(builder, lambda inner, values: _nested(translator, inner, values))
+    site = Site(translator, loop, operands, tuple(map(add, origins, offsets)), axes_of(offsets))
+    with builder.within(offsets):
+        if not loop.key:
+            finals = _run(site, outputs[loop.final_count :])
+            places = [site.place(output, dims) for output, dims in zip(outputs, loop.final_dims or ())]
+            staged = [site.staged(place) for place in places]
+            builder.assign(list(zip(staged, finals)))
+            site.copy_out(places, staged)
+        elif loop.length:
+            owned = {axis: (origins[axis], tile[axis]) for axis in loop.keyed}
+            with blocks(site) as block:
+                visit_places(block, list(zip(outputs, loop.out_dims)), owned)
+        block_size = min(schedule.block(loop, builder.outer), loop.chunk or loop.length)
+    summary = f"parallel axes {loop.grid} in tiles of {tuple(tile)}, {loop.length} steps in blocks of {block_size}"
+    return Kernel(task, math.prod(counts), builder.lane, builder.body, summary)
+
+
+def _fastest_first(loop: Loop) -> list[int]:
+    """Neighbouring tasks should walk the same elements, or else elements that lie close together."""
+
+    def distance(axis: int) -> int:
+        walked = [(value, dims[axis]) for value, dims in loop.operands if mapped(dims[-1:]) and mapped([dims[axis]])]
+        return max((math.prod(value.shape[dim + 1 :]) for value, dim in walked), default=0)  # type: ignore[operator]
+
+    return sorted(reversed(range(len(loop.grid))), key=distance)
+
+
+def _run(site: Site, stacked: Sequence[Place]) -> list[Value]:
+    """Walks the loop axis, writing the stacked outputs, and returns the finals."""
+    builder, loop = site.builder, site.loop
+    entered = site.call("enter")
+    if not loop.length or not (entered or stacked):
+        return site.call("leave", entered)
+    outputs = list(zip(stacked, loop.stacked_dims or ()))
+    keyed = [site.point[axis] for axis in loop.keyed]
+    free, extents = [axis for axis in site.axes if axis not in keyed], [loop.grid[axis] for axis in loop.keyed]
+    tables = [builder.allocate((*extents, *value.shape), value.dtype, free) for value in entered]
+    dims = leading(loop.keyed, len(loop.extents))
+    state = [site.place(table, dims) for table in tables]
+    builder.assign(list(zip(state, entered)))
+    with blocks(site) as block:
+        if loop.key:
+            visit_places(block, [*((table, dims) for table in tables), *outputs], {})
+        else:
+            take_steps(block, state, [block.site.place(*output) for output in outputs])
+    return site.call("leave", [builder.read(place) for place in state])
+
+
+def _nested(translator: Translator, loop: Loop, operands: Sequence[Value]) -> list[Value]:
+    """A loop inside a body. Its whole grid is one tile."""
+    builder = translator.builder
+    if 0 in loop.grid:
+        return [zeros(aval) for aval in loop.out_avals]
+    point = tuple(new_axis(extent) for extent in loop.grid)
+    outer = axes_of(axis for value in operands for axis in value.outer_axes)
+    stacked = [builder.allocate(aval.shape, dtype_name(aval), outer) for aval in loop.out_avals[loop.final_count :]]
+    with builder.within(point):
+        finals = _run(Site(translator, loop, operands, point, axes_of([*outer, *point])), stacked)
+    wholes = [
+        Value(aval.shape, view.dtype, functools.partial(_element, view, point, dims))
+        for view, aval, dims in zip(finals, loop.out_avals, loop.out_dims)
+    ]
+    return wholes + [builder.read(place) for place in stacked]
+
+
+def _element(view: Value, point: Index, dims: Dims, index: Index) -> Expr:
+    """An element of the array whose part at `point` is `view`."""
+    there = substitution({axis: ZERO if dim is None else index[dim] for axis, dim in zip(point, dims)})
+    return there(view.at(without(index, mapped(dims))))

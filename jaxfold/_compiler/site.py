@@ -1,0 +1,89 @@
+"""A loop at one tile of its grid: how its operands are read and its outputs written there."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jaxfold._compiler import algebra
+from jaxfold._compiler.algebra import ZERO, add, cast
+from jaxfold._compiler.builder import Builder
+from jaxfold._compiler.ir import Axis, Expr, Index, Load
+from jaxfold._compiler.shapes import inserted
+from jaxfold._compiler.translate import Translator
+from jaxfold._compiler.values import Place, Value
+from jaxfold._loop.dims import COUNT, Dims, view_shape
+from jaxfold._loop.spec import Loop
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    translator: Translator
+    loop: Loop
+    operands: Sequence[Value]
+    point: Index  # The index along each grid axis.
+    axes: tuple[Axis, ...]  # The tile axes along which the state may vary, those of enclosing loops included.
+    position: Expr | None = None
+    inside: Expr | None = None  # Where `position` is below the loop's length, if not everywhere.
+    staging: bool = True
+
+    @property
+    def builder(self) -> Builder:
+        return self.translator.builder
+
+    def at(self, **changes: Any) -> "Site":
+        return dataclasses.replace(self, **changes)
+
+    def views(self, name: str) -> dict[int, Value]:
+        """The views that one function of the loop reads."""
+        return {number: self._view(number) for number in self.loop.part(name).uses}
+
+    def call(self, name: str, *states: Sequence[Value]) -> list[Value]:
+        return self.translator.call(self.loop.part(name), self.views(name), *states)
+
+    def _fixed(self, dims: Dims) -> dict[int, Expr]:
+        indices = (*self.point, self.position or ZERO)
+        return {dim: index for dim, index in zip(dims, indices) if dim is not None and dim != COUNT}
+
+    def _view(self, number: int) -> Value:
+        whole, dims = self.operands[number], self.loop.operands[number].dims
+        fixed, inside = self._fixed(dims), self.inside if dims[-1] is not None else None
+        counted = [index for dim, index in zip(dims, (*self.point, self.position or ZERO)) if dim == COUNT]
+        source = whole.direct if dims[-1] is not None else whole
+
+        def element(index: Index) -> Expr:
+            found = source.at(inserted(index, fixed))
+            if inside is not None and not counted:
+                found = algebra.joined([_masked(piece, inside) for piece in algebra.parts(found)])
+            for offset in counted:
+                found = add(found, cast(offset, found.dtype))
+            return found
+
+        view = Value(view_shape(whole.shape, dims), whole.dtype, element)
+        if source.direct is not source:
+            view.direct = Value(view.shape, view.dtype, lambda index: source.direct.at(inserted(index, fixed)))
+        if self.staging and self.builder.stages(view, in_step=self.position is not None):
+            return self.builder.kept(view)
+        return view
+
+    def place(self, whole: Place, dims: Dims) -> Place:
+        """The part of an output that belongs to this point and position."""
+        fixed = self._fixed(dims)
+        locate = lambda index: whole.locate(inserted(index, fixed))
+        return Place(view_shape(whole.shape, dims), whole.dtype, locate, self.inside if dims[-1] is not None else None)
+
+    def staged(self, place: Place) -> Place:
+        """`place`, or a local one if the schedule wants it written by way of a copy."""
+        view = place.read()
+        if self.staging and self.builder.stages(view, in_step=self.position is not None):
+            return self.builder.allocate(place.shape, place.dtype, view.outer_axes)
+        return place
+
+    def copy_out(self, places: Sequence[Place], staged: Sequence[Place]) -> None:
+        for place, local in zip(places, staged):
+            if local is not place:
+                self.builder.assign([(place, self.builder.read(local))], unroll=False)
+
+
+def _masked(expr: Expr, mask: Expr) -> Expr:
+    """Only the outermost loop walks past its length, and its operands are plain loads or constants."""
+    return Load(expr.buffer, expr.index, mask, expr.version) if isinstance(expr, Load) else expr

@@ -1,0 +1,120 @@
+"""Takes the steps of one block."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jaxfold._compiler import algebra
+from jaxfold._compiler.algebra import TRUE, both, is_op, op, reduce_all, substitution
+from jaxfold._compiler.builder import COSTLY
+from jaxfold._compiler.ir import Axis, Expr
+from jaxfold._compiler.tails import Tails
+from jaxfold._compiler.translate import chosen, zeros
+from jaxfold._compiler.values import Place, Value
+from jaxfold._compiler.walk import Block
+from jaxfold._loop.blocks import is_costly, pivots
+
+_WORTH_A_TEST = 8  # A state of this many elements is left alone, not rewritten, by a step that changes nothing.
+
+
+def take_steps(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -> None:
+    """`stacked` are the outputs' parts for this block. Blocks and steps that are wholly skipped cost little."""
+    builder, live = block.site.builder, block.live
+    if live is TRUE or (live.axes and not is_costly(block.site.loop.part("step"))):
+        _take(block, state, stacked)
+        return
+    some = builder.uniform(reduce_all("or", live.axes, live))
+    if stacked:
+        with builder.when(op("not", some)):
+            builder.assign([(place, zeros(place)) for place in stacked])
+    if not live.axes or builder.limits.specialise:
+        every = builder.uniform(reduce_all("and", live.axes, live))
+        with builder.when(every):
+            _take(dataclasses.replace(block, live=TRUE), state, stacked)
+        some = both(some, op("not", every))
+    if live.axes:
+        with builder.when(some):
+            _take(block, state, stacked)
+
+
+def _take(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -> None:
+    site = block.site
+    staged = [site.staged(place) for place in stacked]
+    if not state:
+        with site.builder.within(active=block.live):
+            results = site.call("step", [])
+        site.builder.assign([(place, chosen(block.live, y, zeros(y))) for place, y in zip(staged, results)])
+    elif site.loop.share and isinstance(block.axis, Axis):
+        _all_at_once(block, state)
+    else:
+        _one_by_one(block, state, staged)
+    site.copy_out(stacked, staged)
+
+
+def _all_at_once(block: Block, state: Sequence[Place]) -> None:
+    """Reduces the block to a state, the pivots first and then the sums of the shares, and combines that."""
+    site, builder, live = block.site, block.site.builder, None if block.live is TRUE else block.live
+    operations = pivots(site.loop) or {}
+
+    def reduced(name: str, value: Value) -> Value:
+        return Value(value.shape, value.dtype, lambda index: algebra.reduce(name, block.axis, value.at(index), live))
+
+    with builder.within(active=live):
+        parts = site.call("lift")
+        total = [zeros(part) for part in parts]
+        for leaf, name in operations.items():
+            parts[leaf] = builder.kept(parts[leaf], least_cost=3) if len(operations) < len(parts) else parts[leaf]
+            total[leaf] = builder.kept(reduced(name, parts[leaf]))
+        shares = site.call("share", parts, total)
+    total = [total[leaf] if leaf in operations else reduced("add", share) for leaf, share in enumerate(shares)]
+    seen = None if live is None else algebra.keep(algebra.reduce("or", block.axis, live))
+    old = [builder.read(place) for place in state]
+    with builder.within(active=seen):
+        new = site.at(position=None).call("combine", old, total)
+    builder.assign([(place, chosen(seen, *choices)) for place, *choices in zip(state, new, old)])
+
+
+def _one_by_one(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -> None:
+    """Computes what does not depend on the state for the whole block, and the rest step by step."""
+    site, builder, step = block.site, block.site.builder, block.site.loop.part("step")
+    views = step.arguments(site.views("step"))  # type: ignore[arg-type]
+    with builder.within(active=block.live):
+        ahead = site.translator.advance(step.jaxpr, dict(zip(step.jaxpr.invars, views)))
+    waiting = [eqn for eqn in step.jaxpr.eqns if eqn.outvars and eqn.outvars[0] not in ahead]
+    for var in {id(atom): atom for eqn in waiting for atom in eqn.invars}.values():
+        # With no lanes to fill, the steps of the block fill them.
+        if _is_known(var, ahead) and block.axis in (axes := ahead[var].outer_axes) and builder.lane not in axes:
+            ahead[var] = builder.kept(ahead[var], COSTLY // 2)
+
+    tails = Tails(block, state)
+    with builder.repeat(block.count, turns=block.turns) as turn, builder.without(block.axis):
+        now = substitution({block.axis: block.nth(turn)})
+        live, old = now(block.live), [builder.read(place) for place in state]
+        known = {var: value.map(tails.remembering(now)) for var, value in ahead.items()}
+        with builder.within(active=live):
+            results = site.translator.finish(step.jaxpr, known | dict(zip(step.jaxpr.invars[len(views) :], old)))
+        serial = [leaf for leaf in range(len(state)) if not tails.defer(leaf, old[leaf], results[leaf])]
+        writes = [(state[leaf], chosen(live, results[leaf], old[leaf])) for leaf in serial]
+        writes += [
+            (place.substituted(now), chosen(live, y, zeros(y))) for place, y in zip(stacked, results[len(old) :])
+        ]
+        writes += tails.records(now)
+        changes = TRUE if len(writes) > len(serial) else _changes(old, results, live)
+        with builder.when(changes):
+            builder.assign(writes)
+    tails.catch_up()
+
+
+def _is_known(atom: object, values: dict[object, Value]) -> bool:
+    return not hasattr(atom, "val") and atom in values
+
+
+def _changes(old: Sequence[Value], new: Sequence[Value], live: Expr) -> Expr:
+    """A condition without which the step leaves a sizeable state as it is; true if there is none."""
+    if sum(value.size for value in old) < _WORTH_A_TEST:
+        return TRUE
+    tests = set()
+    for before, after in zip(old, new):
+        tile = after.tile
+        keeps = is_op(tile, "select") and tile.children[2] is before.at(after.own_axes)
+        tests.add(tile.children[0] if keeps and not set(tile.children[0].axes) & set(after.own_axes) else TRUE)
+    return both(live, tests.pop() if len(tests) == 1 else None)

@@ -1,0 +1,107 @@
+"""Walks the loop axis in blocks, and works out which steps of a block run."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from jaxfold._compiler import algebra
+from jaxfold._compiler.algebra import TRUE, ZERO, add, both, cast, clamped, div, le, lt, maximum, minimum, mul, sub
+from jaxfold._compiler.ir import INDEX, Const, Expr
+from jaxfold._compiler.site import Site
+from jaxfold._compiler.values import Value
+from jaxfold._loop.dims import index_dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    site: Site  # Its position varies along `axis`.
+    axis: Expr  # Runs through the block in the order of memory. A block of one step has the constant 0.
+    count: Expr
+    live: Expr
+
+    def nth(self, turn: Expr, *, backward: bool = False) -> Expr:
+        """The index along `axis` of the step that comes at this turn."""
+        return sub(sub(self.count, 1), turn) if self.site.loop.reverse != backward else turn
+
+    @property
+    def turns(self) -> int:
+        return getattr(self.axis, "extent", 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Range:
+    """Each point takes the steps at `origin + offset`, for offsets from `start` up to `stop`."""
+
+    origin: Expr
+    start: Expr
+    stop: Expr
+    room: Expr  # The offset at which the loop axis, or this point's chunk, ends.
+
+
+def _range(site: Site) -> _Range:
+    loop = site.loop
+    origin, start, stop = ZERO, ZERO, Const(loop.length, INDEX)
+    room: Expr = stop
+    if loop.chunk is not None:
+        origin, room = mul(site.point[-1], loop.chunk), Const(loop.chunk, INDEX)
+        room = minimum(sub(stop, origin), room) if loop.length % loop.chunk else room
+    if loop.bounds is None:
+        return _Range(origin, start, room, room)
+    start, stop = (clamped(bound.at(), loop.length) for bound in site.call("bounds"))
+    if loop.chunk is not None:
+        start, stop = maximum(sub(start, origin), 0), minimum(sub(stop, origin), room)
+    if loop.ragged:
+        origin = add(origin, start)
+        origin, start, stop = (
+            algebra.keep(origin) if origin.axes else site.builder.uniform(origin),
+            ZERO,
+            sub(stop, start),
+        )
+        room = stop
+    return _Range(origin, start, stop, room)
+
+
+def _expected_steps(site: Site) -> float:
+    loop = site.loop
+    if loop.ragged and loop.bounds:
+        sharing = math.prod(loop.grid[axis] for axis in loop.axes_of(loop.part("bounds")))
+        return max(1.0, loop.length / sharing)
+    return loop.chunk or loop.length
+
+
+@contextlib.contextmanager
+def blocks(site: Site) -> Iterator[Block]:
+    """Emits the loop over the blocks in which some point of the tile may take a step or has an output to write."""
+    builder, loop, span = site.builder, site.loop, _range(site)
+    longest = loop.chunk or loop.length
+    first, last = (ZERO, span.room) if loop.stacked_dims else (span.start, span.stop)
+    if first.axes or last.axes:
+        some = lt(first, last)
+        first = algebra.reduce_all("min", some.axes, algebra.select(some, first, longest)) if first.axes else first
+        last = algebra.reduce_all("max", some.axes, algebra.select(some, last, 0)) if last.axes else last
+    # Offsets fit a narrower type than addresses do, and more of them fit a vector.
+    narrow = index_dtype(longest).name
+    start, stop, room = (algebra.keep(cast(limit, narrow)) for limit in (span.start, span.stop, span.room))
+    starts_late, stops_early = span.start is not first, span.stop is not last
+    first, last = builder.uniform(first), builder.uniform(last)
+    steps = maximum(sub(last, first), 0)
+    size = max(1, min(builder.schedule.block(loop, builder.outer), longest))
+
+    with builder.repeat(div(add(steps, size - 1), size), turns=max(1.0, _expected_steps(site) / size)) as turn:
+        count: Expr = Const(size, INDEX)
+        if size > 1 and not (isinstance(steps, Const) and steps.value % size == 0):
+            count = minimum(sub(steps, mul(turn, size)), size)
+        base = sub(sub(last, mul(turn, size)), count) if loop.reverse else add(first, mul(turn, size))
+        axis = algebra.new_axis(size, count)
+        offset = add(base, axis)
+        compared = cast(offset, narrow)
+        inside = lt(compared, room) if span.room.axes else None
+        live = both(le(start, compared) if starts_late else None, lt(compared, stop) if stops_early else None)
+        here = site.at(position=add(span.origin, offset), inside=inside)
+        with builder.within([axis]):
+            if loop.guard:
+                with builder.within(active=live):
+                    live = both(live, *(flag.at() for flag in here.call("guard")))
+                live = builder.kept(Value.of(live), least_cost=4).at() if size > 1 and live is not TRUE else live
+            yield Block(here, axis, count, live)

@@ -1,0 +1,167 @@
+"""Estimates cycles, to choose each statement's vector axis and register blocking, and each loop's schedule."""
+
+import collections
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxfold._compiler.algebra import MATHS, as_contraction, stride
+from jaxfold._compiler.ir import (
+    INDEX,
+    Assign,
+    Axis,
+    Expr,
+    For,
+    Load,
+    Map,
+    Reduce,
+    Statement,
+    Store,
+    nodes,
+    points,
+)
+from jaxfold._cpu.maths import has_formula
+
+_SIMPLE = 0.5  # Two simple operations, or two loads, start in each cycle.
+_LATENCY = 4
+_HORIZONTAL = 4
+_TRANSPOSED = 0.45  # For each element.
+_MOST_UNROLLED = 600  # Operations in one straight run of code.
+
+
+class Machine(NamedTuple):
+    width: int
+    registers: int
+
+
+def target_of(store: Store) -> Load:
+    return Load(store.buffer, store.index, store.mask)
+
+
+def accesses(statement: Assign) -> list[Expr]:
+    """Each store as its target and then its value."""
+    return [expr for store in statement.stores for expr in (target_of(store), store.value)]
+
+
+def outer_reductions(roots: Sequence[Expr]) -> list[Reduce]:
+    return [node for node in nodes(roots, stop=Reduce) if isinstance(node, Reduce)]
+
+
+def transposition(statement: Assign, width: int) -> tuple[Axis, Axis] | None:
+    """For a plain copy, the different axes along which its source and its target are contiguous."""
+    store = statement.stores[0]
+    if len(statement.stores) > 1 or not isinstance(store.value, Load):
+        return None
+    wide = [axis for axis in statement.axes if 2 * axis.extent > width]
+    source = [axis for axis in wide if stride(store.value.buffer, store.value.index, axis) == 1]
+    target = [axis for axis in wide if stride(store.buffer, store.index, axis) == 1]
+    return (source[0], target[0]) if source and target and source[0] is not target[0] else None
+
+
+def _evaluation(roots: Sequence[Expr], vector: Axis | None, width: int) -> float:
+    """The cycles for one point, or for one vector of points."""
+    total = 0.0
+    for node in nodes(roots, stop=Reduce):
+        along = vector if vector in node.axes else None
+        if isinstance(node, Reduce):
+            total += min(_reduction(node, along, width).values())
+        elif isinstance(node, Load):
+            total += _SIMPLE if along is None or stride(node.buffer, node.index, along) in (1, -1) else 1.25 * width
+        elif isinstance(node, Map) and node.op in MATHS:
+            total += 7 if has_formula(node) else 30 * (width if along else 1)
+        elif isinstance(node, Map) and node.dtype != INDEX:
+            total += 3 if node.op in ("div", "sqrt") else _SIMPLE
+    return total
+
+
+def _reduction(node: Reduce, vector: Axis | None, width: int) -> dict[bool, float]:
+    """The cycles without and, if no other axis fills the vectors, with vectors along the reduced axis."""
+    options = {False: node.axis.extent * (_evaluation([node.body], vector, width) + _SIMPLE)}
+    if vector is None:
+        vectors = math.ceil(node.axis.extent / width)
+        options[True] = vectors * (_evaluation([node.body], node.axis, width) + _SIMPLE) + _HORIZONTAL
+    return options
+
+
+def reduces_in_vectors(node: Reduce, width: int) -> bool:
+    options = _reduction(node, None, width)
+    return options[True] < options[False]
+
+
+def vector_axis(statement: Assign, width: int) -> tuple[Axis | None, float]:
+    """The best axis to put in vectors, and the cycles that the statement then takes."""
+    roots, size = accesses(statement), points(statement.axes)
+    options: dict[Axis | None, float] = {None: size * _evaluation(roots, None, width)}
+    for axis in statement.axes:
+        options[axis] = size / axis.extent * math.ceil(axis.extent / width) * _evaluation(roots, axis, width)
+    return min(options.items(), key=lambda option: option[1])
+
+
+def cycles(body: Sequence[Statement], width: int) -> float:
+    total = 0.0
+    for statement in body:
+        if isinstance(statement, For):
+            total += statement.turns * max(cycles(statement.body, width), _LATENCY)
+        elif not isinstance(statement, Assign):
+            total += cycles(statement.body, width)
+        elif axes := transposition(statement, width):
+            padded = math.prod(math.ceil(axis.extent / width) * width / axis.extent for axis in axes)
+            total += _TRANSPOSED * points(statement.axes) * padded
+        else:
+            total += vector_axis(statement, width)[1]
+    return total
+
+
+def size(roots: Sequence[Expr]) -> int:
+    """Roughly how many instructions the expressions become."""
+    computed = (node for node in nodes(roots) if isinstance(node, Map | Load) and node.dtype != INDEX)
+    return sum(14 if isinstance(node, Map) and node.op in MATHS else 1 for node in computed)
+
+
+def copies(statement: Assign, vector: Axis | None, machine: Machine) -> dict[Axis, int]:
+    """How many points, or vectors, along some axes are computed together, so that they share loads in registers."""
+    roots = accesses(statement)
+    units = {axis: math.ceil(axis.extent / (machine.width if axis is vector else 1)) for axis in statement.axes}
+    most = max(1, _MOST_UNROLLED // (size(roots) + 1))
+    reductions = outer_reductions(roots)
+    if not reductions:
+        # A short axis is unrolled whole: constant indices let small local arrays live in registers.
+        return {} if vector is None else {vector: units[vector] if units[vector] <= min(4, most) else min(2, most)}
+
+    fused = {node.body.children[1] if pair[2] else node.body for node in reductions if (pair := as_contraction(node))}
+    inner = {node.axis for node in reductions}
+    work: collections.Counter[tuple[bool, tuple[Axis, ...]]] = collections.Counter()
+    for node in [*nodes([node.body for node in reductions]), *reductions]:
+        repeats = isinstance(node, Reduce) or not inner.isdisjoint(node.axes)
+        if repeats and node not in fused and isinstance(node, Load | Reduce | Map) and node.dtype != INDEX:
+            work[isinstance(node, Load), node.axes] += size([node]) - size(node.children) or 1
+
+    def group_cycles(group: dict[Axis, int]) -> float:
+        counts = [0, 0]
+        for (is_load, axes), number in work.items():
+            counts[is_load] += number * math.prod(group.get(axis, 1) for axis in axes)
+        return max(max(counts) * _SIMPLE, _LATENCY) + 0.05 * sum(counts)
+
+    def total_cycles(group: dict[Axis, int]) -> float:
+        runs = [[(units[axis] // n, n), (1, units[axis] % n)] for axis, n in group.items()]
+        per_group = sum(
+            math.prod(times for times, _ in run) * group_cycles({axis: n for axis, (_, n) in zip(group, run)})
+            for run in itertools.product(*runs)
+            if all(n for _, n in run)
+        )
+        return per_group / math.prod(units[axis] for axis in group)
+
+    options: list[dict[Axis, int]] = [{}]
+    for axes in itertools.combinations(statement.axes, min(2, len(statement.axes))):
+        for numbers in itertools.product(*(range(1, min(units[axis], 8) + 1) for axis in axes)):
+            held = len(reductions) * math.prod(numbers) + min(numbers, default=0) + 1
+            if held <= machine.registers and math.prod(numbers) <= most:
+                options.append(dict(zip(axes, numbers)))
+    return min(options, key=total_cycles)
+
+
+def accumulators(reductions: Sequence[Reduce]) -> int:
+    """How many partial results each of these reductions, which share a loop, needs to hide the latency."""
+    is_light = size([node.body for node in reductions]) <= 8 * len(reductions)
+    return max(1, 4 // len(reductions)) if is_light else 1

@@ -1,0 +1,153 @@
+"""The IR's elementwise operations as LLVM instructions, on scalars or on vectors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from llvmlite import ir
+
+from jaxfold._compiler.algebra import MATHS
+from jaxfold._compiler.ir import HALVES, Const, Map, is_float, is_signed, itemsize
+
+I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_FLOAT_METHODS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem", "neg": "fneg"}
+_INT_METHODS = {"add": "add", "sub": "sub", "mul": "mul", "and": "and_", "or": "or_", "xor": "xor"}
+_INTRINSICS = {"abs": "fabs", "fma": "fmuladd", "rint": "roundeven", "popcount": "ctpop"}
+
+
+def scalar_type(dtype: str) -> ir.Type:
+    """16-bit floats are held as their bits."""
+    floats = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
+    return I1 if dtype == "bool" else floats.get(dtype) or ir.IntType(8 * itemsize(dtype))
+
+
+def like(value: Any, element: ir.Type) -> ir.Type:
+    return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
+
+
+def filled(kind: ir.Type, number: Any) -> ir.Constant:
+    return ir.Constant(kind, [number] * kind.count if isinstance(kind, ir.VectorType) else number)
+
+
+def constant(node: Const) -> ir.Constant:
+    number = int(np.array(node.value, jnp.dtype(node.dtype)).view(np.uint16)) if node.dtype in HALVES else node.value
+    return ir.Constant(scalar_type(node.dtype), int(number) if node.dtype == "bool" else number)
+
+
+def mangled(kind: ir.Type) -> str:
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{mangled(kind.element)}"
+    return "p0" if isinstance(kind, ir.PointerType) else kind.intrinsic_name
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Sequence[Any]) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, signature, name), arguments)
+
+
+def intrinsic(builder: ir.IRBuilder, name: str, *arguments: Any) -> Any:
+    return call(builder, f"llvm.{name}.{mangled(arguments[0].type)}", arguments[0].type, arguments)
+
+
+def apply(builder: ir.IRBuilder, node: Map, values: Sequence[Any]) -> Any:
+    """`values` are all scalars or all vectors, except that the condition of a select may be a scalar."""
+    name, dtype = node.op, node.children[0].dtype
+    if name == "select":
+        return builder.select(*values)
+    if name == "cast":
+        return _cast(builder, values[0], dtype, node.dtype)
+    if name == "bitcast":
+        return builder.bitcast(values[0], like(values[0], scalar_type(node.dtype)))
+    if not is_float(dtype):
+        return _integer(builder, name, is_signed(dtype), values)
+    if name in _COMPARISONS:
+        return (builder.fcmp_unordered if name == "ne" else builder.fcmp_ordered)(_COMPARISONS[name], *values)
+    if name in ("min", "max"):
+        return _extreme(builder, node, *values)
+    if name in MATHS:
+        return _from_libm(builder, name + "f" * (dtype == "float32"), values)
+    if name in _FLOAT_METHODS:
+        return getattr(builder, _FLOAT_METHODS[name])(*values)
+    return intrinsic(builder, _INTRINSICS.get(name, name), *values)
+
+
+def _extreme(builder: ir.IRBuilder, node: Map, a: Any, b: Any) -> Any:
+    """Propagates NaN in fewer instructions than `llvm.maximum`, which also orders the zeros."""
+    known = [isinstance(child, Const) and child.value == child.value for child in node.children]
+    a, b = (b, a) if known[1] else (a, b)
+    best = builder.select(builder.fcmp_ordered(">" if node.op == "max" else "<", a, b), a, b)
+    if any(known):
+        return best
+    bits = like(a, ir.IntType(8 * itemsize(node.dtype)))
+    spoiled = builder.sext(builder.fcmp_unordered("uno", a, b), bits)  # All ones is a NaN.
+    return builder.bitcast(builder.or_(builder.bitcast(best, bits), spoiled), a.type)
+
+
+def _from_libm(builder: ir.IRBuilder, name: str, values: Sequence[Any]) -> Any:
+    kind = values[0].type
+    if not isinstance(kind, ir.VectorType):
+        return call(builder, name, kind, values)
+    result = ir.Constant(kind, None)
+    for lane in map(I32, range(kind.count)):
+        element = call(builder, name, kind.element, [builder.extract_element(value, lane) for value in values])
+        result = builder.insert_element(result, element, lane)
+    return result
+
+
+def _integer(builder: ir.IRBuilder, name: str, signed: bool, values: Sequence[Any]) -> Any:
+    a, b, kind = values[0], values[-1], values[0].type
+    bits = getattr(kind, "element", kind).width
+
+    def equals(value: Any, number: int) -> Any:
+        return builder.icmp_signed("==", value, filled(kind, number))
+
+    if name in _INT_METHODS:
+        return getattr(builder, _INT_METHODS[name])(a, b)
+    if name in _COMPARISONS:
+        return (builder.icmp_signed if signed else builder.icmp_unsigned)(_COMPARISONS[name], a, b)
+    match name:
+        case "neg":
+            return builder.sub(filled(kind, 0), a)
+        case "not":
+            return builder.xor(a, filled(kind, -1))
+        case "min" | "max":
+            return intrinsic(builder, "us"[signed] + name, a, b)
+        case "abs":
+            return intrinsic(builder, "abs", a, I1(0)) if signed else a
+        case "clz":
+            return intrinsic(builder, "ctlz", a, I1(0))
+        case "div" | "rem":
+            # The hardware traps where XLA has answers: x / 0 is -1, x % 0 is x, and the lowest / -1 wraps.
+            traps = equals(b, 0)
+            if signed:
+                traps = builder.or_(traps, builder.and_(equals(b, -1), equals(a, -(1 << bits - 1))))
+            result = getattr(builder, "us"[signed] + name)(a, builder.select(traps, filled(kind, 1), b))
+            return builder.select(equals(b, 0), filled(kind, -1) if name == "div" else a, result)
+        case "sar":
+            return builder.ashr(a, intrinsic(builder, "umin", b, filled(kind, bits - 1)))
+        case "shl" | "shr":
+            shifted = (builder.shl if name == "shl" else builder.lshr)(a, b)
+            return builder.select(builder.icmp_unsigned("<", b, filled(kind, bits)), shifted, filled(kind, 0))
+    return intrinsic(builder, _INTRINSICS[name], a)
+
+
+def _cast(builder: ir.IRBuilder, value: Any, source: str, target: str) -> Any:
+    kind, half = like(value, scalar_type(target)), like(value, ir.HalfType())
+    if source == "float16":
+        return builder.fpext(builder.bitcast(value, half), kind)
+    if target == "float16":
+        return builder.bitcast(builder.fptrunc(value, half), kind)
+    grows = source == "bool" or itemsize(target) > itemsize(source)
+    if is_float(source) and is_float(target):
+        return (builder.fpext if grows else builder.fptrunc)(value, kind)
+    if is_float(source):
+        name = f"llvm.fpto{'us'[is_signed(target)]}i.sat.{mangled(kind)}.{mangled(value.type)}"
+        return call(builder, name, kind, [value])
+    if is_float(target):
+        return (builder.sitofp if is_signed(source) else builder.uitofp)(value, kind)
+    if kind == value.type:
+        return value
+    return (builder.trunc if not grows else builder.sext if is_signed(source) else builder.zext)(value, kind)

@@ -1,0 +1,167 @@
+"""Tile sizes for CPUs. None that affects rounding depends on the number of threads."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Sequence
+
+from jaxfold._compiler.algebra import stride
+from jaxfold._compiler.ir import Axis, Kernel, Load, points
+from jaxfold._compiler.target import Limits
+from jaxfold._cpu.costs import Machine
+from jaxfold._cpu.toolchain import Host
+from jaxfold._loop.blocks import is_costly
+from jaxfold._loop.dims import mapped
+from jaxfold._loop.inline import equations
+from jaxfold._loop.spec import Loop, Operand
+
+ENOUGH_TASKS = 8
+PARALLEL_WORK = 2**16  # Fewer elements are not worth a second thread.
+_LONG_RUN = 4096  # Bytes that a stream should read in one piece.
+_SMALL_VIEW = 256
+
+
+def threads() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def machine_for(kernel: Kernel, host: Host) -> Machine:
+    doubles = any(buffer.dtype == "float64" and buffer.size > 1 for buffer in kernel.buffers)
+    return Machine(host.vector_bytes // (8 if doubles else 4), host.registers)
+
+
+def arrays(loop: Loop) -> list[Operand]:
+    return [*loop.operands, *map(Operand, loop.out_avals, loop.out_dims)]
+
+
+def walked(loop: Loop) -> list[Operand]:
+    """The operands and outputs that have a part for each step."""
+    return [array for array in arrays(loop) if mapped(array.dims[-1:])]
+
+
+def step_elements(loop: Loop) -> int:
+    """Roughly how many elements one step touches at one point."""
+    return max([1, *(array.view.size for array in walked(loop)), *(aval.size for aval in loop.state_avals)])
+
+
+def _stride(array: Operand, axis: int) -> int:
+    return sum(math.prod(array.value.shape[dim + 1 :]) for dim in mapped([array.dims[axis]]))
+
+
+def contiguous_axis(loop: Loop) -> int | None:
+    """The grid axis along which the largest of the arrays that the steps go through lies in memory."""
+    through = walked(loop) if loop.length and not (loop.key or loop.ragged) else arrays(loop)
+    axes = [axis for axis in free_axes(loop) if loop.grid[axis] > 1]
+    found = [(array.value.size, axis) for array in through for axis in axes if _stride(array, axis) == 1]
+    return max(found)[1] if found else None
+
+
+def free_axes(loop: Loop) -> list[int]:
+    """The grid axes whose neighbouring points walk together."""
+    apart = {*loop.keyed, *(loop.axes_of(loop.part("key")) if loop.key else ())}
+    apart |= set(loop.axes_of(loop.part("bounds")) if loop.ragged and loop.bounds else ())
+    apart |= {len(loop.grid) - 1} if loop.chunk and (loop.key or not loop.state_avals) else set()
+    return [axis for axis in range(len(loop.grid)) if axis not in apart]
+
+
+def has_dot(loop: Loop) -> bool:
+    return is_costly(loop.part("step")) and step_elements(loop) >= 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    tile: Sequence[int]
+    lane: int | None
+    limits: Limits
+    host: Host
+
+    def block(self, loop: Loop, outer: Sequence[Axis]) -> int:
+        if loop.key:
+            return 1024
+        around, elements = points(outer), step_elements(loop)
+        if has_dot(loop):
+            return _power_of_two(min(64, self.host.l2_bytes // 16 // max(around, elements)))
+        steps = self.host.l1_bytes // 8 // (around * elements)
+        # Sums that run down the lanes stay accurate, and streams few, only in short blocks.
+        return _power_of_two(
+            min(max(steps, 8 if elements <= _LONG_RUN else 1), 1024 if around * elements == 1 else 128)
+        )
+
+    def stages(self, access: Load, outer: Sequence[Axis], lane: Axis | None, in_step: bool) -> bool:
+        view = points(axis for axis in access.axes if axis not in outer)
+        if lane in access.axes and lane is not None:
+            return stride(access.buffer, access.index, lane) != 1 and (in_step or 1 < view <= _SMALL_VIEW)
+        # Rows that lie far apart fall into few cache sets, so those that many lanes share are packed.
+        spans = [stride(access.buffer, access.index, axis) or 0 for axis in access.axes]
+        shared = points(axis for axis in outer if axis not in access.axes) >= self.host.vector_bytes
+        return in_step and shared and view >= 16 and max(spans) > max(view, 128)
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << max(most, 1).bit_length() - 1
+
+
+def lane_options(loop: Loop, width: int) -> list[int | None]:
+    """The axes worth trying in lanes: the contiguous one, a long one that shares its steps' operands, and none."""
+
+    def promise(axis: int) -> tuple[int, bool, int]:
+        shares = any(array.dims[axis] is None for array in walked(loop))
+        return min(loop.grid[axis], 2 * width), shares, loop.grid[axis]
+
+    longest = max((axis for axis in free_axes(loop) if loop.grid[axis] > 1), key=promise, default=None)
+    return list(dict.fromkeys([contiguous_axis(loop), longest, None]))
+
+
+def width_for(loop: Loop, host: Host) -> int:
+    doubles = any(array.value.dtype.name in ("float64", "complex128") for array in arrays(loop) if array.value.size > 1)
+    return host.vector_bytes // (8 if doubles else 4)
+
+
+def lane_tile(loop: Loop, lane: int, host: Host) -> int:
+    """How many points of the lane axis one task would best take, were there enough tasks."""
+    width, state = width_for(loop, host), sum(aval.size for aval in loop.state_avals)
+    size = host.vector_bytes // width
+    if has_dot(loop):
+        vectors = min(6 if host.registers < 32 else 4, host.l2_bytes // 4 // host.vector_bytes // step_elements(loop))
+    elif lane == contiguous_axis(loop):
+        vectors = min(2 * _LONG_RUN, host.l1_bytes // 2 // max(state, 1)) // (size * width)
+    else:
+        operations = sum(1 for _ in equations(loop.part("step").jaxpr))
+        streams = any(mapped([array.dims[lane]]) for array in walked(loop))
+        vectors = 1 if operations > 100 or state > 32 else 2 if streams or state > 3 else 4
+    return max(1, vectors) * width
+
+
+def schedule_for(loop: Loop, lane: int | None, host: Host) -> Schedule:
+    width, tile = width_for(loop, host), [1] * len(loop.grid)
+    free = free_axes(loop)
+
+    def tasks() -> int:
+        return math.prod(-(-loop.grid[axis] // tile[axis]) for axis in range(len(tile)) if axis not in loop.keyed)
+
+    work = math.prod(n for axis, n in enumerate(loop.grid) if axis not in loop.keyed) * step_elements(loop)
+    work *= max(1, loop.chunk or loop.length)
+    wanted = 1 if loop.key or work < PARALLEL_WORK else ENOUGH_TASKS
+    if lane is not None:
+        tile[lane] = min(lane_tile(loop, lane, host), loop.grid[lane])
+        least = 8 * width if lane == contiguous_axis(loop) and not has_dot(loop) else width
+        while tasks() < wanted and tile[lane] >= 2 * least:
+            tile[lane] = -(-tile[lane] // (2 * width)) * width
+    # Short axes join the tile if their points share what the steps read, or if that lies between two steps in memory.
+    for axis in sorted((axis for axis in free if axis != lane), key=lambda axis: loop.grid[axis]):
+        through = walked(loop) if loop.length else arrays(loop)
+        shares = any(array.dims[axis] is None for array in through)
+        between = any(0 < _stride(array, axis) < _stride(array, -1 if loop.length else lane or 0) for array in through)
+        size = min(loop.grid[axis], 16 if lane is None else 4)
+        if (between or shares) and (lane is None or size == loop.grid[axis]):
+            tile[axis] = size
+            tile[axis] = size if tasks() >= wanted or (loop.grid[axis] <= 4 and shares) else 1
+    for axis in loop.keyed:
+        tile[axis] = loop.grid[axis]
+    if loop.keyed and not loop.stacked_dims and work >= PARALLEL_WORK:
+        # Each owner reads all the keys. The order at each place, and so the result, is the same for any number.
+        owners = min(threads(), ENOUGH_TASKS) // tasks() if loop.chunk is None else 1
+        longest = max(loop.keyed, key=lambda axis: loop.grid[axis])
+        tile[longest] = -(-loop.grid[longest] // max(1, owners))
+    limits = Limits(unroll=16, keep_bytes=8 * host.l2_bytes, specialise=True, padding=host.vector_bytes // 4)
+    return Schedule(tile, lane, limits, host)

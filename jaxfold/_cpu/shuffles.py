@@ -1,0 +1,57 @@
+"""Moving elements between the lanes of vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jaxfold._compiler.algebra import op
+from jaxfold._compiler.ir import Expr
+
+_QUAD = 4  # Shuffles that stay within 16 bytes are the cheapest.
+
+
+class Shuffle(Expr):
+    """Picks lanes from two vectors, numbered through both. A single lane is a scalar."""
+
+    pattern: tuple[int, ...]
+
+    def __new__(cls, first: Expr, second: Expr, pattern: Sequence[int]) -> Shuffle:
+        fields = dict(pattern=tuple(pattern)) | (dict(axes=()) if len(pattern) == 1 else {})
+        return cls._make((first, second, tuple(pattern)), first.dtype, (first, second), **fields)
+
+
+def across(name: str, vector: Expr, width: int) -> Expr:
+    """Reduces the lanes of a vector to a scalar."""
+    distance = width
+    while distance := distance // 2:
+        vector = op(name, vector, Shuffle(vector, vector, [lane ^ distance for lane in range(width)]))
+    return Shuffle(vector, vector, [0])
+
+
+def transposed(rows: Sequence[Expr]) -> list[Expr]:
+    """The columns of a square matrix."""
+    width, vectors = len(rows), list(rows)
+    columns = [list(range(width)) for _ in rows]  # The column that each lane of each vector came from.
+    distance = 1
+    while distance < width:
+        for low in (row for row in range(width) if not row & distance):
+            pair, labels = (vectors[low], vectors[low + distance]), columns[low] + columns[low + distance]
+            for row, pattern in zip((low, low + distance), _exchange(distance, width)):
+                vectors[row], columns[row] = Shuffle(*pair, pattern), [labels[lane] for lane in pattern]
+        distance *= 2
+    return [vector for _, vector in sorted(zip(columns, vectors), key=lambda pair: pair[0])]
+
+
+def _exchange(size: int, width: int) -> list[list[int]]:
+    """Two patterns that deal out the blocks of `size` lanes of two vectors, alternately."""
+    group = min(width, max(_QUAD, 2 * size))
+    return [
+        [
+            start + half + block + side + lane
+            for start in range(0, width, group)
+            for block in range(0, group // 2, size)
+            for side in (0, width)
+            for lane in range(size)
+        ]
+        for half in (0, group // 2)
+    ]

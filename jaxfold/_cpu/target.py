@@ -1,0 +1,86 @@
+"""The CPU back end, as the planner and the emitter see it."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jaxfold._compiler.ir import Kernel, Program
+from jaxfold._compiler.target import Schedule
+from jaxfold._cpu import costs, launch, schedule, toolchain
+from jaxfold._cpu.render import render
+from jaxfold._cpu.schedule import ENOUGH_TASKS, PARALLEL_WORK, step_elements
+from jaxfold._loop.spec import Loop
+from jaxfold._plan import ranges, tables
+from jaxfold._plan.split import split
+
+_HOT_RANGE = 2**14
+
+
+def for_host() -> "Cpu":
+    return Cpu(toolchain.host())
+
+
+@dataclasses.dataclass(frozen=True)
+class Cpu:
+    host: toolchain.Host
+
+    def loses_to_xla(self, loop: Loop) -> str | None:
+        return None
+
+    def chunk(self, loop: Loop) -> int | None:
+        points, width = math.prod(loop.grid), schedule.width_for(loop, self.host)
+        if points * loop.length * step_elements(loop) < PARALLEL_WORK // 4:
+            return None
+        contiguous = schedule.contiguous_axis(loop)
+        # Without whole blocks or arrays to fill the vectors, the points must.
+        needs_lanes = not loop.share and bool(loop.state_avals) and step_elements(loop) < width
+        tile = 2 * width if needs_lanes or schedule.has_dot(loop) else 1
+        if contiguous is not None:
+            tile = min(schedule.lane_tile(loop, contiguous, self.host), loop.grid[contiguous])
+        if loop.state_avals and loop.stacked_dims and (points >= width or not needs_lanes):
+            return None  # A second pass over the elements costs more than threads gain.
+        if points >= ENOUGH_TASKS * tile:
+            return None
+        pieces = -(-2 * ENOUGH_TASKS * max(tile, 2 * width * needs_lanes) // points)
+        chunk = max(
+            -(-loop.length // pieces), 256 if needs_lanes else PARALLEL_WORK // 16 // (tile * step_elements(loop)), 128
+        )
+        return -(-chunk // 64) * 64
+
+    def keyed(self, loop: Loop) -> list[Any]:
+        if ranges.has_ranges(loop):
+            return ranges.as_ranges(loop, _HOT_RANGE if loop.length >= 4 * _HOT_RANGE else None)
+        places = math.prod(loop.grid[axis] for axis in loop.keyed)
+        chunk = -(-loop.length // ENOUGH_TASKS)
+        if math.prod(loop.grid) // places * loop.length * step_elements(loop) >= PARALLEL_WORK and chunk > 1:
+            if loop.unique or not loop.state_avals:
+                return tables.walked_in_chunks(loop, chunk)
+            if loop.combine and not loop.stacked_dims and 8 * places <= chunk:
+                return split(loop, chunk)
+        return tables.walked(loop)
+
+    def kernel(self, loop: Loop, emit: Callable[[Schedule], Kernel]) -> Kernel:
+        def duration(kernel: Kernel) -> float:
+            cycles = costs.cycles(kernel.body, schedule.machine_for(kernel, self.host).width) + 10
+            return kernel.tasks * cycles / math.sqrt(min(kernel.tasks, 4))
+
+        options = schedule.lane_options(loop, schedule.width_for(loop, self.host))
+        return min((emit(schedule.schedule_for(loop, lane, self.host)) for lane in options), key=duration)
+
+    def call(
+        self,
+        key: str,
+        build: Callable[[], Program],
+        operands: Sequence[Any],
+        results: Sequence[Any],
+        aliases: Mapping[int, int],
+    ) -> Sequence[Any]:
+        return launch.call(key, lambda: render(build(), self.host), operands, results, aliases)
+
+    def describe(self, program: Program, code: bool) -> list[str]:
+        image = render(program, self.host)
+        lines = [
+            f"{self.host.cpu}, vectors of {self.host.vector_bytes} bytes, {image.scratch_bytes} scratch bytes a thread"
+        ]
+        return lines + (toolchain.assembly(image).splitlines() if code else [])

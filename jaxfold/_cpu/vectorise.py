@@ -1,0 +1,243 @@
+"""Lowers tiles to loops over vectors. What is left has no reductions, and at most the one axis `lane`."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+from jaxfold._compiler import algebra
+from jaxfold._compiler.algebra import ZERO, add, both, cast, div, eq, lt, mul, op, rebuilt, stride, sub, substitution
+from jaxfold._compiler.ir import (
+    INDEX,
+    Assign,
+    Axis,
+    Buffer,
+    Const,
+    Expr,
+    For,
+    If,
+    Load,
+    Reduce,
+    Statement,
+    Store,
+    Var,
+    While,
+    nodes,
+)
+from jaxfold._cpu import costs
+from jaxfold._cpu.costs import Machine
+from jaxfold._cpu.shuffles import across, transposed
+
+Exprs = list[Expr]
+
+
+class Vectoriser:
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self.width, self.lane = machine, machine.width, Axis(machine.width)
+        self._body: list[Statement] = []
+
+    def lowered(self, body: Sequence[Statement]) -> list[Statement]:
+        with self._nested() as result:
+            for statement in body:
+                match statement:
+                    case Assign():
+                        self._assign(statement)
+                    case For(counter, count, inner, turns):
+                        result.append(For(counter, count, self.lowered(inner), turns))
+                    case While(condition, inner) | If(condition, inner):
+                        result.append(type(statement)(condition, self.lowered(inner)))
+        return result
+
+    @contextlib.contextmanager
+    def _nested(self) -> Iterator[list[Statement]]:
+        outer, self._body = self._body, []
+        yield self._body
+        self._body = outer
+
+    @contextlib.contextmanager
+    def _repeat(self, count: Expr) -> Iterator[Expr]:
+        if isinstance(count, Const) and count.value == 1:
+            yield ZERO
+            return
+        counter = Var(0)
+        with self._nested() as body:
+            yield counter
+        self._body.append(For(counter, count, body, 1))
+
+    @contextlib.contextmanager
+    def _when(self, condition: Expr) -> Iterator[None]:
+        with self._nested() as body:
+            yield
+        self._body.append(If(condition, body))
+
+    # Cutting an axis into groups
+
+    def _groups(
+        self, axis: Axis, copies: int, unit: int, roots: Exprs, *, exact: bool = False
+    ) -> Iterator[list[tuple[Expr, bool]]]:
+        """Opens each loop that `axis` needs, and yields where its copies start and whether each may pass the end.
+
+        Unless `exact`, the points past the end may be computed if they only touch the padding of local arrays.
+        """
+        step, count = copies * unit, axis.count or Const(axis.extent, INDEX)
+        harmless = unit > 1 and all(self._is_padded(load, axis) for load in _loads_along(roots, axis))
+        if harmless and not exact:
+            whole = math.ceil(axis.extent / unit) * unit
+            rounds_up = whole % step == 0 and whole > step
+            count = mul(div(add(count, step - 1), step), step) if rounds_up else Const(whole, INDEX)
+            if not isinstance(count, Const):
+                with self._repeat(div(count, step)) as turn:
+                    yield [(add(mul(turn, step), start), False) for start in range(0, step, unit)]
+                return
+        if not isinstance(count, Const) and unit > 1 and axis.extent <= step:
+            starts = range(0, axis.extent, unit)
+            if not harmless:
+                with self._when(eq(count, axis.extent)):
+                    yield [(Const(start, INDEX), start + unit > axis.extent) for start in starts]
+            with self._when(lt(count, axis.extent)) if not harmless else contextlib.nullcontext():
+                yield [(Const(start, INDEX), True) for start in starts]
+            return
+        full = div(count, step)
+        if full is not ZERO:
+            with self._repeat(full) as turn:
+                yield [(add(mul(turn, step), start), False) for start in range(0, step, unit)]
+        done = mul(full, step)
+        if isinstance(count, Const) and isinstance(done, Const):
+            if starts := range(done.value, count.value, unit):
+                yield [(Const(start, INDEX), start + unit > count.value) for start in starts]
+        elif step > 1:
+            with self._repeat(div(add(sub(count, done), unit - 1), unit)) as turn:
+                yield [(add(done, mul(turn, unit)), unit > 1)]
+
+    def _is_padded(self, load: Load, axis: Axis) -> bool:
+        if load.buffer.kind != "local" or not load.index or load.buffer.shape[-1] % self.width:
+            return False
+        return load.index[-1] is axis and all(axis not in index.axes for index in load.index[:-1])
+
+    def _guarded(self, roots: Exprs, axis: Axis) -> Exprs:
+        """`roots`, touching no foreign memory at points past the end of `axis`."""
+        inside = _inside(axis)
+
+        def guard(node: Expr) -> Expr:
+            if isinstance(node, Load) and axis in node.axes and not self._is_padded(node, axis):
+                return Load(node.buffer, node.index, both(node.mask, inside), node.version)
+            return node
+
+        done: dict[Expr, Expr] = {}
+        for node in nodes(roots):
+            done[node] = guard(rebuilt(node, [done[child] for child in node.children]))
+        return [done[root] for root in roots]
+
+    def _copy(self, roots: Exprs, axis: Axis, start: Expr, is_vector: bool, overhangs: bool) -> Exprs:
+        there = substitution({axis: add(start, self.lane) if is_vector else start})
+        return [there(root) for root in (self._guarded(roots, axis) if overhangs else roots)]
+
+    # Statements
+
+    def _assign(self, statement: Assign) -> None:
+        roots = costs.accesses(statement)
+        pair = costs.transposition(statement, self.width)
+        vector = None if pair else costs.vector_axis(statement, self.width)[0]
+        copies = {} if pair else costs.copies(statement, vector, self.machine)
+        loads = [node for node in nodes(roots, stop=Reduce) if isinstance(node, Load)]
+        # A blocked reduction keeps one panel of vectors in the cache while the other operand streams past.
+        panel = vector if costs.outer_reductions(roots) and len(statement.axes) > 1 else None
+
+        def depth(axis: Axis) -> tuple[bool, bool, float]:
+            spans = ((load, stride(load.buffer, load.index, axis)) for load in loads)
+            distance = sum((1 if load.buffer.kind == "local" else 64) * abs(span or 0) for load, span in spans)
+            return axis in (pair or ()) or (panel is not None and axis in copies), axis is not panel, -distance
+
+        def nest(axes: Sequence[Axis], roots: Exprs) -> None:
+            if pair and len(axes) == 2:
+                self._transpose(roots, axes, *pair)
+            elif not axes:
+                self._store(self._without_reductions(roots))
+            else:
+                axis, is_vector = axes[0], axes[0] is vector
+                for group in self._groups(axis, copies.get(axis, 1), self.width if is_vector else 1, roots):
+                    nest(
+                        axes[1:], [e for start, over in group for e in self._copy(roots, axis, start, is_vector, over)]
+                    )
+
+        nest(sorted(statement.axes, key=depth), roots)
+
+    def _store(self, roots: Sequence[Expr]) -> None:
+        pairs = zip(roots[::2], roots[1::2])
+        self._body.append(Assign(tuple(Store(to.buffer, to.index, value, to.mask) for to, value in pairs)))  # type: ignore[attr-defined]
+
+    def _transpose(self, roots: Exprs, order: Sequence[Axis], source_axis: Axis, target_axis: Axis) -> None:
+        """Copies square blocks: rows are loaded, exchanged in registers, and stored as columns."""
+        for first in self._groups(order[0], 1, self.width, roots):
+            for second in self._groups(order[1], 1, self.width, roots):
+                starts = {order[0]: first[0], order[1]: second[0]}
+
+                def lines(
+                    access: Expr, along: Axis, other: Axis, starts: dict[Axis, tuple[Expr, bool]] = starts
+                ) -> Exprs:
+                    line = self._copy([access], along, starts[along][0], True, starts[along][1])
+                    start, overhangs = starts[other]
+                    return [self._copy(line, other, add(start, n), False, overhangs)[0] for n in range(self.width)]
+
+                columns = transposed(lines(roots[1], source_axis, target_axis))
+                self._store([e for pair in zip(lines(roots[0], target_axis, source_axis), columns) for e in pair])
+
+    # Reductions
+
+    def _without_reductions(self, roots: Exprs) -> Exprs:
+        """Emits a loop for the reductions along each axis, and returns `roots` reading their results."""
+        together: dict[tuple[Axis, bool], list[Reduce]] = {}
+        for node in costs.outer_reductions(roots):
+            together.setdefault((node.axis, bool(node.axes)), []).append(node)
+        if not together:
+            return roots
+        done: dict[Expr, Expr] = {}
+        for (axis, has_lanes), group in together.items():
+            is_vector = not has_lanes and costs.reduces_in_vectors(group[0], self.width)
+            done.update(zip(group, self._reduce(group, axis, is_vector, has_lanes or is_vector)))
+        for node in nodes(roots, stop=Reduce):
+            if node not in done:
+                done[node] = rebuilt(node, [done[child] for child in node.children])
+        return [done[root] for root in roots]
+
+    def _register(self, dtype: str, is_vector: bool) -> Load:
+        return Load(Buffer((self.width,) * is_vector, dtype, "local"), (self.lane,) * is_vector)
+
+    def _reduce(self, group: Sequence[Reduce], axis: Axis, along_axis: bool, in_vectors: bool) -> Exprs:
+        unit = self.width if along_axis else 1
+        copies = min(costs.accumulators(group), math.ceil(axis.extent / unit))
+        partials = [[self._register(node.dtype, in_vectors) for node in group] for _ in range(copies)]
+        empties = [algebra.neutral(node.op, node.dtype) for node in group]
+        self._store([expr for row in partials for pair in zip(row, empties) for expr in pair])
+        bodies: Exprs = [node.body for node in group]
+        for starts in self._groups(axis, copies, unit, bodies, exact=True):
+            terms = []
+            for start, overhangs in starts:
+                limited = [algebra.select(_inside(axis) if overhangs else None, *pair) for pair in zip(bodies, empties)]
+                terms += self._copy(limited, axis, start, along_axis, overhangs)
+            held = [partial for row in partials for partial in row]
+            updates = zip(held, [node.op for node in group] * copies, self._without_reductions(terms))
+            self._store([expr for partial, name, term in updates for expr in (partial, _absorbed(name, partial, term))])
+        results = []
+        for node, column in zip(group, zip(*partials)):
+            results.append(functools.reduce(functools.partial(op, node.op), column))
+            if along_axis:
+                total, results[-1] = results[-1], self._register(node.dtype, False)
+                self._store([results[-1], across(node.op, total, self.width)])
+        return results
+
+
+def _inside(axis: Axis) -> Expr:
+    narrow = "int32" if axis.extent < 2**30 else INDEX
+    return lt(cast(axis, narrow), cast(axis.count or Const(axis.extent, INDEX), narrow))
+
+
+def _loads_along(roots: Exprs, axis: Axis) -> list[Load]:
+    return [node for node in nodes(roots) if isinstance(node, Load) and axis in node.axes]
+
+
+def _absorbed(name: str, partial: Expr, term: Expr) -> Expr:
+    """`op(name, partial, term)`. A masked product is still fused with its sum."""
+    if name == "add" and algebra.is_op(term, "select") and term.children[2] is algebra.neutral(name, term.dtype):
+        return algebra.select(term.children[0], add(partial, term.children[1]), partial)
+    return op(name, partial, term)

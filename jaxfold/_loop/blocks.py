@@ -1,0 +1,93 @@
+"""Finds out whether a flat loop can fold a whole block of steps with the reductions that hardware has."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from jaxfold._loop.inline import equations
+from jaxfold._loop.spec import Loop, Part, fold_p
+
+_NATIVE = {"add": "add", "add_any": "add", "mul": "mul", "max": "max", "min": "min", "and": "and", "or": "or"}
+RELABELLINGS = {"squeeze", "broadcast_in_dim", "convert_element_type"}
+_COSTLY = {"dot_general", "while", "cond", fold_p.name}
+
+
+def is_costly(part: Part) -> bool:
+    """Whether a test that may skip the function costs next to nothing beside it."""
+    return any(
+        eqn.primitive.name in _COSTLY or (eqn.primitive.name.startswith("reduce_") and eqn.invars[0].aval.size > 8)  # type: ignore[attr-defined]
+        for eqn in equations(part.jaxpr)
+    )
+
+
+def dependents(part: Part, sources: Sequence[Any]) -> set[Any]:
+    """The ids of `sources`, which are variables of the function, and of all that is computed from them."""
+    found = set(map(id, sources))
+    for eqn in part.jaxpr.eqns:
+        if not found.isdisjoint(map(id, eqn.invars)):
+            found.update(map(id, eqn.outvars))
+    return found
+
+
+def _producer(jaxpr: Jaxpr, atom: Any) -> JaxprEqn | None:
+    return next((eqn for eqn in jaxpr.eqns if eqn.outvars and eqn.outvars[0] is atom), None)
+
+
+def source(jaxpr: Jaxpr, atom: Any) -> Any:
+    """What `atom` is, but for dimensions of size 1 and weak types."""
+    while (eqn := _producer(jaxpr, atom)) is not None and eqn.primitive.name in RELABELLINGS:
+        before: Any = eqn.invars[0].aval
+        if (before.size, before.dtype) != (atom.aval.size, atom.aval.dtype):
+            break
+        atom = eqn.invars[0]
+    return atom
+
+
+def _last_operation(part: Part, leaf: int) -> tuple[str, Any] | None:
+    """`(op, other)` if result `leaf` is `op(that leaf of the first state, other)`."""
+    jaxpr, own = part.jaxpr, part.jaxpr.invars[len(part.uses) + leaf]
+    eqn = _producer(jaxpr, source(jaxpr, jaxpr.outvars[leaf]))
+    inputs = [source(jaxpr, atom) for atom in eqn.invars] if eqn else []
+    if eqn is None or eqn.primitive.name not in _NATIVE or not any(atom is own for atom in inputs):
+        return None
+    name = _NATIVE[eqn.primitive.name]
+    if name != "add" and jnp.issubdtype(own.aval.dtype, jnp.complexfloating):  # type: ignore[attr-defined]
+        return None
+    return name, inputs[inputs[0] is own]
+
+
+def step_operations(loop: Loop) -> list[str] | None:
+    """The operation of each leaf, if all that a step does to the state is `leaf = op(leaf, f(views))`."""
+    step = loop.part("step")
+    stateful = dependents(step, step.jaxpr.invars[len(step.uses) :])
+    found = [_last_operation(step, leaf) for leaf in range(len(loop.state_avals))]
+    names = [pair[0] for pair in found if pair is not None and id(pair[1]) not in stateful]
+    return names if len(names) == len(found) == len(step.jaxpr.outvars) else None
+
+
+def pivots(loop: Loop) -> dict[int, str] | None:
+    """The leaves of the total that `share` reads, each with the operation that combines it; None if one has none."""
+    count, combine = len(loop.state_avals), loop.part("combine")
+    found = {}
+    for leaf in np.flatnonzero(loop.part("share").reads([True] * count)[count:]).tolist():
+        pair = _last_operation(combine, leaf)
+        if pair is None or pair[1] is not combine.jaxpr.invars[len(combine.uses) + count + leaf]:
+            return None
+        found[leaf] = pair[0]
+    return found
+
+
+def with_block_form(loop: Loop) -> Loop:
+    """The same loop, with a `share` just if it can fold whole blocks. It may no longer be differentiated."""
+    if loop.combine and not loop.share and loop.state_avals and (names := step_operations(loop)):
+        step, identity = loop.part("step"), loop.part("identity")
+        loop = loop.replace(
+            lift=lambda views: step(views, identity(views)),
+            share=lambda views, part, total: [a if op == "add" else b for op, a, b in zip(names, part, total)],
+        ).traced()
+    if loop.share and (not loop.state_avals or pivots(loop) is None):
+        return loop.replace(lift=None, share=None)
+    return loop

@@ -1,0 +1,1 @@
+"""Rewrites a loop into loops that a target runs well, and groups those into custom calls."""

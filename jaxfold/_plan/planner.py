@@ -1,0 +1,97 @@
+"""Chooses the rewrites for a loop, and then for the loops that they bind, until all can be emitted."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Literal
+from jax.interpreters import partial_eval as pe
+
+from jaxfold._compiler.target import Target
+from jaxfold._errors import UnsupportedError
+from jaxfold._loop.inline import rebind
+from jaxfold._loop.peel import peel_flat
+from jaxfold._loop.rewrite import leave_of, without_leave
+from jaxfold._loop.spec import Loop, fold_p, no_state, scatter_p
+from jaxfold._plan.calls import as_kernel
+from jaxfold._plan.simplify import check_limits, is_ragged, sequential, simplified
+from jaxfold._plan.split import split
+from jaxfold._plan.tables import walked
+
+_AMPLE_POINTS = 1024  # With this many, no part of a loop needs parallelism of its own.
+_LARGE_VIEW = 2**15
+
+
+class SlowerThanXla(Exception):
+    """A kernel could be made, but none was asked for and the target expects it to lose."""
+
+
+def plan(loop: Loop, target: Target) -> ClosedJaxpr:
+    """A function from the loop's operands to its outputs, made of kernels and at most a few XLA operations."""
+    check_limits(loop)
+
+    def planned(*values: Any) -> list[Any]:
+        simple = simplified(loop.with_values(values))
+        if loop.implementation is None and (reason := target.loses_to_xla(simple)):
+            raise SlowerThanXla(reason)
+        return _expanded(simple, target)
+
+    return jax.make_jaxpr(planned)(*loop.abstract.values)
+
+
+def _expanded(loop: Loop, target: Target) -> list[Any]:
+    closed = jax.make_jaxpr(lambda: _rewritten(loop, target))()
+    jaxpr = closed.jaxpr
+    needed = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], closed.consts))
+
+    def read(atom: Any) -> Any:
+        return jnp.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+
+    for eqn in needed.eqns:
+        inputs = [read(atom) for atom in eqn.invars]
+        if eqn.primitive in (fold_p, scatter_p):
+            results = _expanded(simplified(eqn.params["loop"].with_values(inputs)), target)
+        else:
+            results = rebind(eqn, inputs)
+        values.update(zip(eqn.outvars, results))
+    return [read(atom) for atom in needed.outvars]
+
+
+def _rewritten(loop: Loop, target: Target) -> Sequence[Any]:
+    if loop.effects:
+        raise UnsupportedError(f"its functions have the side effects {sorted(map(str, loop.effects))}")
+    if 0 in loop.grid or not any(aval.size for aval in loop.out_avals):
+        return [jnp.zeros(aval.shape, aval.dtype) for aval in loop.out_avals]
+    if loop.key:
+        return walked(loop) if loop.chunk is not None or not loop.length else target.keyed(loop)
+    if loop.chunk is not None:
+        return as_kernel(sequential(loop))
+    if math.prod(loop.grid) < _AMPLE_POINTS and (outputs := _with_separate_leave(loop)) is not None:
+        return outputs
+    if not loop.state_avals and loop.stacked_dims:
+        loop = loop.replace(identity=no_state, combine=lambda views, first, second: []).traced()
+    loop = loop.replace(ragged=loop.ragged or is_ragged(loop))
+    if loop.combine and not loop.ragged and (chunk := target.chunk(loop)) and chunk < loop.length:
+        return split(loop, chunk)
+    return as_kernel(sequential(loop))
+
+
+def _with_separate_leave(loop: Loop) -> Sequence[Any] | None:
+    """Computes the finals in loops of their own, if they hide parallel axes of the steps or have more themselves."""
+    sizes = [view.size for view in loop.out_views[: loop.final_count]]
+    if not loop.state_avals:
+        shapes = [view.shape for view in loop.out_views]
+        if loop.stacked_dims or len(set(shapes)) < 2 or max(sizes) < _LARGE_VIEW:
+            return None
+        return [loop.only([other == number for other in range(len(sizes))]).bind()[0] for number in range(len(sizes))]
+    states = [aval.size for aval in loop.state_avals]
+    if not sizes or (max(states) == 1 and max(sizes) < _LARGE_VIEW):
+        return None
+    bare = peel_flat(without_leave(loop))
+    if len(bare.grid) == len(loop.grid) and max(sizes) < max(_LARGE_VIEW, 2 * max(states)):
+        return None
+    results = bare.bind()
+    return leave_of(loop, results[: len(states)]).bind() + results[len(states) :]

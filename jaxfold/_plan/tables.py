@@ -1,0 +1,83 @@
+"""Runs a loop with a key by updating tables in place: one loop fills them, one walks, and one reads them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxfold._loop.blocks import source
+from jaxfold._loop.dims import Dims, leading, mapped
+from jaxfold._loop.rewrite import like, without_dead_state
+from jaxfold._loop.spec import Loop, Operand, Part, keep_state
+from jaxfold._plan.calls import as_kernel
+from jaxfold._plan.split import in_chunks
+
+
+def walked(loop: Loop, spread: Callable[[Loop], Loop] | None = None) -> list[Any]:
+    """Takes the steps in order, unless `spread` adds a grid axis whose points share them out and share the tables."""
+    loop = without_dead_state(loop.without_combine())
+    first, count = len(loop.operands), len(loop.state_avals)
+    layouts = [_layout(loop, leaf) for leaf in range(count)]
+    entered = [] if loop.covers else _tabulated(like(loop, leave=lambda views, _: loop.enter(views)), layouts)
+    walk = loop.with_operands(*map(Operand, entered, layouts)).replace(leave=keep_state, final_dims=tuple(layouts))
+    if entered:
+        walk = walk.replace(enter=lambda views: views[first : first + count])
+    walk = walk.traced()
+    results = as_kernel(walk if spread is None else spread(walk))
+    leaving = like(
+        loop,
+        operands=(*loop.operands, *map(Operand, results, layouts)),
+        leave=lambda views, _: loop.leave(views, views[first : first + count]),
+    )
+    return _tabulated(leaving, loop.final_dims or ()) + results[count:]
+
+
+def walked_in_chunks(loop: Loop, chunk: int) -> list[Any]:
+    """Pieces of `chunk` steps run at once, which needs `unique` or `atomic`."""
+    return walked(loop, lambda walk: in_chunks(walk, chunk))
+
+
+def is_in_place(loop: Loop) -> bool:
+    """Whether `walked` leaves alone the places that no step visits."""
+    finals = [passed_on(loop.part("leave"), number) for number in range(loop.final_count)]
+    tables = [_table_operand(loop, leaf) for leaf in range(len(loop.state_avals))]
+    return None not in finals and None not in tables
+
+
+def passed_on(part: Part, result: int) -> int | None:
+    """Which argument of the function this result is, if it is one."""
+    found = source(part.jaxpr, part.jaxpr.outvars[result])
+    same = (n for n, var in enumerate(part.jaxpr.invars) if var is found)
+    return next((n for n in same if found.aval.shape == part.out_avals[result].shape), None)
+
+
+def _table_operand(loop: Loop, leaf: int) -> Operand | None:
+    enter = loop.part("enter")
+    if (argument := passed_on(enter, leaf)) is None:
+        return None
+    operand = loop.operands[enter.uses[argument]]
+    return operand if len(mapped(operand.dims)) == len(loop.grid) else None
+
+
+def _layout(loop: Loop, leaf: int) -> Dims:
+    """The dims of a leaf's table: those of the operand that it starts as, or of the final that it ends as."""
+    if (operand := _table_operand(loop, leaf)) is not None:
+        return operand.dims
+    leave = loop.part("leave")
+    for number, dims in enumerate(loop.final_dims or ()):
+        if passed_on(leave, number) == len(leave.uses) + leaf and len(mapped(dims)) == len(loop.grid):
+            return dims
+    # Pieces that have tables of their own should not share cache lines.
+    axes = list(range(len(loop.grid)))
+    return leading(axes[-1:] + axes[:-1] if loop.chunk else axes, len(loop.extents))
+
+
+def _tabulated(loop: Loop, layouts: Sequence[Dims]) -> list[Any]:
+    """The finals of a loop of no steps. One that only repeats an operand is that operand, not a copy."""
+    loop = loop.replace(final_dims=tuple(layouts)).traced()
+    leave, results = loop.part("leave"), []
+    for number, dims in enumerate(layouts):
+        argument = passed_on(leave, number)
+        operand = None if argument is None else loop.operands[leave.uses[argument]]
+        results.append(operand.value if operand is not None and operand.dims == dims else None)
+    missing = [result is None for result in results]
+    computed = iter(loop.only(missing).bind() if any(missing) else ())
+    return [next(computed) if result is None else result for result in results]
