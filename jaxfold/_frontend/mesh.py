@@ -1,5 +1,6 @@
 """`axis_name`: a loop whose axis is split over the devices of a mesh axis, in device order."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -27,11 +28,12 @@ def bind_split(loop: Loop, axis_name: Any) -> list[Any]:
         raise ValueError(
             f"axis_name must name a mesh axis of an enclosing jax.shard_map, or be a tuple of them; got {axis_name!r}"
         ) from None
-    if loop.length == 0:
-        return loop.bind()
     loop = _at_global_positions(loop.traced(), index, devices)
     is_final = [number < loop.final_count for number in range(len(loop.out_views))]
-    merge = _merge(loop.only(is_final), axis_name, devices)
+    # With `check_vma=False`, nothing varies, and each device gets only its share of a replicated cotangent.
+    axes = meshless.varying_axes([index])
+    gather = lambda piece: lax.all_gather(meshless.vary(piece, axes), axis_name, to="invarying" if axes else "varying")
+    merge = _merge(loop.only(is_final), gather, devices)
 
     # An epilogue that reads this device's data must not make the other finals vary.
     leave = merge.part("leave")
@@ -64,15 +66,15 @@ def _at_global_positions(loop: Loop, index: Any, devices: int) -> Loop:
     return local.replace(bounds=lambda views: [clamp(b, total) - offset for b in loop.part("bounds")(views)]).traced()
 
 
-def _merge(loop: Loop, axis_name: Any, devices: int) -> Loop:
+def _merge(loop: Loop, gather: Callable[[Any], Any], devices: int) -> Loop:
     """The loop over the devices' states that has the finals of `loop`."""
     pieces = without_leave(loop.replace(enter=loop.identity)).bind()
     # `combine` must never get the state of a piece in which no step ran.
-    can_skip = bool(loop.bounds or loop.guard or loop.key)
+    can_skip = bool(loop.bounds or loop.guard or loop.key) or loop.length == 0
     pieces += _any_step(loop).bind() if can_skip else []
     count, leaves = len(loop.operands), len(loop.state_avals)
     dims = (*range(1, len(loop.grid) + 1), 0)
-    gathered = [Operand(lax.all_gather(piece, axis_name, to="invarying"), dims) for piece in pieces]
+    gathered = [Operand(gather(piece), dims) for piece in pieces]
 
     def piece(views: Views) -> Views:
         return views[count : count + leaves]

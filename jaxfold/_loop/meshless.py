@@ -15,7 +15,7 @@ from jax.extend import core, linear_util
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, get_abstract_mesh, use_abstract_mesh
 
-_NO_MESH = AbstractMesh((), ())
+NO_MESH = AbstractMesh((), ())
 
 # Gives a value the sharding and varying axes of `like`, without moving data. That is sound only inside a body.
 retype_p = core.Primitive("jaxfold_retype")
@@ -101,7 +101,7 @@ def lower_fun(function: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
 
     def rule(context: Any, *operands: Any, **params: Any) -> Any:
         bare = context.replace(avals_in=[_bare(aval) for aval in context.avals_in])
-        with use_abstract_mesh(_NO_MESH):
+        with use_abstract_mesh(NO_MESH):
             results = lower(bare, *operands, **params)
         context.set_tokens_out(bare.tokens_out)
         return results
@@ -158,7 +158,7 @@ def _strip(callee: Any) -> Any:
         else:
             params = {name: _strip_param(name, value, eqn) for name, value in eqn.params.items()}
             outputs = list(map(rename, eqn.outvars))
-            with eqn.ctx.manager, use_abstract_mesh(_NO_MESH):
+            with eqn.ctx.manager, use_abstract_mesh(NO_MESH):
                 eqns.append(core.new_jaxpr_eqn(inputs, outputs, eqn.primitive, params, eqn.effects, eqn.source_info))
     constvars, invars, outvars = (list(map(rename, atoms)) for atoms in (jaxpr.constvars, jaxpr.invars, jaxpr.outvars))
     stripped = core.Jaxpr(constvars, invars, outvars, eqns, jaxpr.effects, jaxpr.debug_info)
@@ -167,7 +167,8 @@ def _strip(callee: Any) -> Any:
 
 def _needs_mesh(eqn: core.JaxprEqn) -> bool:
     is_call = "loop" in eqn.params or any(True for _ in core.jaxprs_in_params(eqn.params))
-    return eqn.primitive.name == "shard_map" or (bool(collective_axes(eqn.effects)) and not is_call)
+    is_collective = "axis_name" in eqn.params or (bool(collective_axes(eqn.effects)) and not is_call)
+    return is_collective or eqn.primitive.name == "shard_map"
 
 
 def _island(eqn: core.JaxprEqn) -> core.Jaxpr:
@@ -189,7 +190,8 @@ def _strip_param(name: str, value: Any, eqn: core.JaxprEqn) -> Any:
         return _strip(value)
     if name == "branches":
         return tuple(map(_strip, value))
-    if name in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd"):
+    has_mesh = not eqn.ctx.cur_abstract_mesh.empty or mesh_of(atom.aval for atom in eqn.invars)
+    if name in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd") and has_mesh:
         wrap = _bare_backward if name == "bwd" else _bare_thunk
         return linear_util.wrap_init(lambda *arguments: wrap(value, eqn, arguments), debug_info=value.debug_info)
     return value

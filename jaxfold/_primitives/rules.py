@@ -1,29 +1,53 @@
 """Abstract evaluation, eager evaluation, batching and dead-code elimination."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching
 from jax.interpreters import partial_eval as pe
 
 from jaxfold._compat import dce_rule
 from jaxfold._loop import binding, meshless
 from jaxfold._loop.dims import after_insert
+from jaxfold._loop.fingerprint import fingerprint
 from jaxfold._loop.spec import Loop, Operand, fold_p, scatter_p
+from jaxfold._primitives.sharding import sharded_p
 
 
 def _abstract_eval(*operands: ShapedArray, loop: Loop) -> tuple[list[ShapedArray], frozenset[Any]]:
     return binding.result_types(loop.out_avals, operands), loop.effects
 
 
-def _impl(*operands: Any, loop: Loop) -> Any:
+class _ByStructure:
+    """Makes loops that compute the same thing one cache key."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop, self.digest = loop, fingerprint(loop)
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByStructure) and self.digest == other.digest
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(primitive: Primitive, key: _ByStructure, **params: Any) -> Callable[..., Any]:
+    def jaxfold_call(*operands: Any) -> Any:
+        return primitive.bind(*operands, loop=key.loop, **params)
+
+    return jax.jit(jaxfold_call)
+
+
+def _impl(primitive: Primitive, *operands: Any, loop: Loop, **params: Any) -> Any:
     # Each of these settings would make `jit` run the primitive eagerly, which is this function again.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        results = binding.jitted(loop)(*operands)
+        results = _jitted(primitive, _ByStructure(loop), **params)(*operands)
     for kind, test in (("nan", jnp.isnan), ("inf", jnp.isinf)):
         inexact = (result for result in results if jnp.issubdtype(result.dtype, jnp.inexact))
         if getattr(jax.config, f"jax_debug_{kind}s") and any(test(result).any() for result in inexact):
@@ -47,7 +71,9 @@ def with_batch_axis(loop: Loop, values: Sequence[Any], batch_dims: Sequence[int 
     )
 
 
-def _batch(values: Sequence[Any], batch_dims: Sequence[int | None], *, loop: Loop) -> tuple[list[Any], list[int]]:
+def _batch(
+    values: Sequence[Any], batch_dims: Sequence[int | None], *, loop: Loop, **_: Any
+) -> tuple[list[Any], list[int]]:
     results = with_batch_axis(loop, values, batch_dims).bind()
     return results, [0] * len(results)
 
@@ -59,18 +85,20 @@ def _dce(used_outputs: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], Jaxpr
         return [True] * len(eqn.invars), eqn
     loop = eqn.params["loop"].only(used_outputs)
     used = loop.used_operands
-    if not used and meshless.varying_axes(atom.aval for atom in eqn.invars):
-        return [True] * len(eqn.invars), eqn  # Without an operand, the outputs would no longer vary.
+    types = [atom.aval for atom in eqn.invars]
+    if any(map(meshless.is_split, types)) and not any(meshless.is_split(types[number]) for number in used):
+        return [True] * len(eqn.invars), eqn  # The outputs take their types from the operands that would go.
     smaller = eqn.replace(
         invars=[eqn.invars[number] for number in used],
         outvars=[var for var, is_used in zip(eqn.outvars, used_outputs) if is_used],
-        params={"loop": loop.pruned()},
+        params={**eqn.params, "loop": loop.pruned()},
     )
     return [number in used for number in range(len(eqn.invars))], smaller
 
 
 for _primitive in (fold_p, scatter_p):
     _primitive.def_effectful_abstract_eval(_abstract_eval)
-    _primitive.def_impl(_impl)
+for _primitive in (fold_p, scatter_p, sharded_p):
+    _primitive.def_impl(functools.partial(_impl, _primitive))
     batching.primitive_batchers[_primitive] = _batch
     pe.dce_rules[_primitive] = dce_rule(_dce)
