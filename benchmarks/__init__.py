@@ -1,0 +1,1 @@
+"""Speed and memory against plain JAX, PyTorch and KeOps. Run `python -m benchmarks --help`."""

@@ -1,0 +1,37 @@
+"""Benchmarks jaxfold on JAX's default device."""
+
+import argparse
+import os
+import tempfile
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help="run only the rows, cases or costs with these names or parts of names")
+    parser.add_argument("--odd", action="store_true", help="use neighbouring odd shapes")
+    parser.add_argument("--rounds", type=int, default=9, help="timed calls of each contender")
+    parser.add_argument("--chart", metavar="PNG", help="also draw the ratios")
+    parser.add_argument("--sweep", action="store_true", help="instead: the default against JAX on many shapes")
+    parser.add_argument("--costs", action="store_true", help="instead: memory, growth, donation, first and small calls")
+    options = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as directory:
+        os.environ["JAXFOLD_CACHE_DIR"] = directory  # First calls must really compile.
+        from benchmarks import costs, sweep, table
+
+        if options.sweep:
+            sweep.run(options.names)
+        elif options.costs:
+            for name, part in costs.PARTS.items():
+                if not options.names or name in options.names:
+                    part()
+        elif not (figures := table.run(options.names, options.odd, options.rounds)):
+            parser.error(f"no row matches {options.names}; the rows are {', '.join(table.chosen_rows([]))}")
+        elif options.chart:
+            from benchmarks import chart
+
+            chart.draw(figures, options.chart)
+
+
+if __name__ == "__main__":
+    main()

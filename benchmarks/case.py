@@ -1,0 +1,83 @@
+"""What a benchmark row is, and the registry of rows."""
+
+import dataclasses
+import importlib.util
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+ROWS = {}
+
+
+@dataclasses.dataclass
+class Case:
+    """`ours` and `plain` are JAX functions of `arguments`; the fastest of `plain` counts.
+
+    `floor` is one elementwise operation that moves the same bytes. `torch` and `keops` take the arguments as tensors.
+    """
+
+    arguments: tuple
+    ours: Callable
+    plain: list
+    floor: Callable | None = None
+    torch: Callable | None = None
+    keops: Callable | None = None
+    cudnn: Callable | None = None
+    flops: float = 0  # Where there are none, the row is measured against bandwidth.
+    tolerance: float = 2e-4
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    make: Callable  # From the sizes to a Case.
+    sizes: tuple
+    odd_sizes: tuple
+    targets: dict  # The least ratio of each rival's time to ours, on a CPU.
+    gpu_scale: int  # The first size is multiplied by this to fill a GPU.
+    gpu_only: bool
+
+
+def row(sizes, odd_sizes, *, gpu_scale=8, gpu_only=False, name=None, **targets):
+    def register(make):
+        ROWS[name or make.__name__] = Row(make, sizes, odd_sizes, targets, gpu_scale, gpu_only)
+        return make
+
+    return register
+
+
+def installed(module):
+    return importlib.util.find_spec(module) is not None
+
+
+_random = np.random.default_rng(0)
+
+
+def normal(*shape, dtype=jnp.float32):
+    return jnp.asarray(_random.standard_normal(shape, np.float32), dtype)
+
+
+def integers(high, *shape):
+    return jnp.asarray(_random.integers(0, high, shape, np.int32))
+
+
+def with_gradients(function, count):
+    """The result and the gradients of the first `count` arguments, given a cotangent as the last argument."""
+
+    def both(*arguments):
+        result, pullback = jax.vjp(lambda *first: function(*first, *arguments[count:-1]), *arguments[:count])
+        return result, *pullback(arguments[-1])
+
+    return both
+
+
+def with_torch_gradients(function, count):
+    import torch
+
+    def both(*arguments):
+        first = [argument.detach().requires_grad_() for argument in arguments[:count]]
+        result = function(*first, *arguments[count:-1])
+        return result.detach(), *torch.autograd.grad(result, first, arguments[-1])
+
+    return both

@@ -1,0 +1,63 @@
+"""Timing, peak memory, and the machine's own limits."""
+
+import functools
+import statistics
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+_PAUSE = 0.01  # Lets a rival's threads stop spinning.
+
+
+def seconds(call):
+    start = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - start
+
+
+def interleaved(calls, rounds, pause=_PAUSE):
+    """The median time of each call in a dictionary, taking turns."""
+    times = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            time.sleep(pause)
+            times[name].append(seconds(call))
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def _status_bytes(field):
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    return int(line.split()[1]) * 1024
+
+
+def extra_memory(call):
+    """How far the call raises the process's resident memory beyond what it returns, in bytes. Needs Linux."""
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = _status_bytes("VmRSS")
+    results = jax.block_until_ready(call())
+    return max(0, _status_bytes("VmHWM") - before - total_bytes(results))
+
+
+def total_bytes(tree):
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+@functools.cache
+def bandwidth():
+    """Bytes a second, read and written, of XLA's update of a large array in place."""
+    bump, times, x = jax.jit(lambda x: x + 1, donate_argnums=0), [], jnp.zeros(2**26)
+    for _ in range(7):
+        start = time.perf_counter()
+        x = bump(x).block_until_ready()
+        times.append(time.perf_counter() - start)
+    return 2 * x.nbytes / min(times)
+
+
+@functools.cache
+def peak_flops():
+    """Operations a second in XLA's float32 product of large matrices."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    x, product = jnp.ones((size, size)), jax.jit(functools.partial(jnp.matmul, precision="highest"))
+    return 2 * size**3 / min(seconds(lambda: product(x, x)) for _ in range(5))

@@ -1,0 +1,93 @@
+"""Runs the rows against their rivals."""
+
+import functools
+import math
+import warnings
+
+import jax
+import numpy as np
+
+from benchmarks import measure, pairwise, streaming  # noqa: F401 (importing them registers their rows)
+from benchmarks.case import ROWS, installed
+
+
+def chosen_rows(names):
+    on_gpu = jax.default_backend() == "gpu"
+    matches = lambda name: not names or name in names or any(n not in ROWS and n in name for n in names)
+    return {name: row for name, row in ROWS.items() if matches(name) and (on_gpu or not row.gpu_only)}
+
+
+def make_case(row, odd):
+    first, *rest = row.odd_sizes if odd else row.sizes
+    return row.make(first * (row.gpu_scale if jax.default_backend() == "gpu" else 1), *rest)
+
+
+def rivals(case):
+    bound = lambda function: functools.partial(jax.jit(function), *case.arguments)
+    calls = {f"jax {number}": bound(function) for number, function in enumerate(case.plain)}
+    calls |= {"floor": bound(case.floor)} if case.floor else {}
+    if jax.default_backend() != "cpu":
+        return calls | ({"cudnn": bound(case.cudnn)} if case.cudnn else {})
+    if installed("torch") and (case.torch or case.keops):
+        import torch
+
+        warnings.filterwarnings("ignore", "Sparse")
+        tensors = [torch.from_numpy(np.array(argument)) for argument in case.arguments]
+        calls |= {"torch": functools.partial(case.torch, *tensors)} if case.torch else {}
+        calls |= {"keops": functools.partial(case.keops, *tensors)} if case.keops and installed("pykeops") else {}
+    return calls
+
+
+def check_values(name, got, expected, tolerance):
+    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
+        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1e-30)
+        np.testing.assert_allclose(ours, theirs, 0, tolerance * scale, equal_nan=False, err_msg=f"against {name}")
+
+
+def run_row(row, odd, rounds):
+    case = make_case(row, odd)
+    ours = functools.partial(jax.jit(case.ours), *case.arguments)
+    first_call = measure.seconds(ours)
+    calls, result = rivals(case), ours()
+    for name, call in list(calls.items()):
+        try:
+            theirs = jax.block_until_ready(call())
+        except (jax.errors.JaxRuntimeError, NotImplementedError, RuntimeError) as error:
+            print(f"  {name} did not run: {str(error).splitlines()[0]}")
+            del calls[name]
+            continue
+        if name != "floor":
+            check_values(name, result, theirs, case.tolerance)
+    moved = measure.total_bytes((case.arguments, result))
+    result = theirs = None
+    times = measure.interleaved({"ours": ours, **calls}, rounds)
+    own = times.pop("ours")
+    plain = [times.pop(name) for name in list(times) if name.startswith("jax")]
+    share = case.flops / measure.peak_flops() if case.flops else moved / measure.bandwidth()
+    return dict(
+        milliseconds=own * 1e3,
+        ratios={name: time / own for name, time in {"jax": min(plain, default=math.nan), **times}.items()},
+        share=share / own,
+        limit="matmul" if case.flops else "bandwidth",
+        megabytes=measure.extra_memory(ours) / 1e6,
+        first_call=first_call,
+    )
+
+
+def run(names, odd, rounds):
+    """Prints a line for each row, and returns the figures."""
+    figures = {}
+    for name, row in chosen_rows(names).items():
+        found = figures[name] = run_row(row, odd, rounds)
+        targets = row.targets if jax.default_backend() == "cpu" else {}
+        ratios = ", ".join(
+            f"{ratio:.2f}x {rival}" + (f" (MISSES {targets[rival]})" if ratio < targets.get(rival, 0) else "")
+            for rival, ratio in found["ratios"].items()
+        )
+        print(
+            f"{name:23} {found['milliseconds']:8.2f} ms {found['share']:4.0%} of {found['limit']:9} "
+            f"{found['megabytes']:+4.0f} MB  first call {found['first_call']:.1f} s  {ratios}",
+            flush=True,
+        )
+    return figures
