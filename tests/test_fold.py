@@ -1,5 +1,7 @@
 """`fold` and `scan`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -136,3 +138,13 @@ def test_a_batch_of_matrix_recurrences():
     init = np.zeros(4, np.float32), np.eye(4, dtype=np.float32)
     actual = jax.vmap(lambda row: jf.scan(f, init, row, **KERNEL))(xs)
     assert_close(actual, oracles.stack([oracles.scan(f, init, row) for row in xs]), 1e-4)
+
+
+@pytest.mark.cpu_only
+def test_scan_carries_random_keys():
+    def walk(key, step_key):
+        return jax.random.fold_in(key, 1), jax.random.normal(key) + jax.random.uniform(step_key)
+
+    key = jax.random.key(0)
+    run = lambda scan: scan(walk, key, jax.random.split(key, 5))[1]
+    assert_close(run(functools.partial(jf.scan, implementation="xla")), run(lax.scan))

@@ -20,7 +20,7 @@ QKV = normal(0, (2, 19, 4, 8), (2, 33, 2, 8), (2, 33, 2, 8))
     [
         {},
         {"is_causal": True, "scale": 0.7},
-        {"local_window_size": (3, 9), "bias": normal(1, (4, 19, 33))},
+        {"local_window_size": (jnp.int32(3), 9), "bias": normal(1, (4, 19, 33))},
         {"mask": coins(1, (2, 1, 19, 33)), "bias": normal(1, (2, 1, 1, 1))},
         {"query_seq_lengths": np.int32([19, 4]), "key_value_seq_lengths": np.int32([17, 33]), "local_window_size": 99},
     ],
@@ -118,6 +118,15 @@ def test_cross_entropy():
     actual = jf.nn.linear_cross_entropy(hidden, weight, labels, **KERNEL)
     assert actual.dtype == np.float32
     assert_close(actual, expected)
+
+
+@pytest.mark.cpu_only
+def test_labels_need_not_be_sharded_like_the_hidden_states():
+    (hidden, weight), labels = normal(11, (4, 3), (5, 3)), np.arange(4)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        actual = jf.nn.linear_cross_entropy(jax.device_put(hidden, jax.P("data")), weight, labels, **KERNEL)
+    assert actual.sharding.spec == jax.P("data")
+    assert_close(actual, -np.log(oracles.softmax(hidden @ weight.T))[labels, labels])
 
 
 def test_cross_entropy_gradients():

@@ -78,6 +78,12 @@ def test_identity_as_a_function_of_the_state():
     assert_close(jf.reduce(product, xs, **KERNEL), oracles.fold(np.matmul, np.eye(3), xs), 1e-4)
 
 
+def test_an_infinite_identity_is_the_limit_of_an_integer_type():
+    extremes = jf.Reducer(jnp.minimum, jnp.inf), jf.Reducer(jnp.maximum, -jnp.inf)
+    actual = jax.vmap(lambda stop: jf.reduce(extremes, np.int16([7, -3]), stop=stop, **KERNEL))(np.array([0, 2]))
+    assert_close(actual, (np.array([32767, -3]), np.array([-32768, 7])))
+
+
 def test_ragged_rows_with_a_mask():
     xs, where, edges = words(4, 700), coins(4, 700), np.array([0, 0, 1, 9, 73, 73, 400, 690, 700, 900])
     run = jax.vmap(lambda start, stop: jf.reduce(HASH, xs, where=where, start=start, stop=stop, **KERNEL))

@@ -21,7 +21,7 @@ class Reduction:
         self._position = walk.position(int) if self.reducer.positional else lambda views: None
         self._init = None
         if init is not None:
-            leaves = leaves_like("init", init, "the reducer's state", self.reducer.state)
+            leaves = leaves_like("init", init, "the reducer's state, as return_state gives it", self.reducer.state)
             self._init = [self._init_reader(leaf, target) for leaf, target in zip(leaves, self.reducer.types)]
 
     def _init_reader(self, value: Any, target: Type) -> Reader:

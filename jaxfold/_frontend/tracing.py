@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.interpreters import partial_eval as pe
 
@@ -53,7 +54,8 @@ class Flattener:
 
 
 def type_of(array: Any, shape: Sequence[int] | None = None) -> Type:
-    return Type(array.shape if shape is None else shape, array.dtype, weak_type=array.weak_type)
+    # An array of PRNG keys has no `weak_type`.
+    return Type(array.shape if shape is None else shape, array.dtype, weak_type=getattr(array, "weak_type", False))
 
 
 def strong(array: Any) -> Type:
@@ -101,7 +103,9 @@ def cast(array: Any, dtype: Any) -> Any:
 
 
 def fit(name: str, value: Any, target: Any) -> Any:
-    """`value`, broadcast and cast to the type `target`."""
+    """`value`, broadcast and cast to the type `target`. An infinity becomes an integer type's limit."""
+    if isinstance(value, float | np.floating) and np.isinf(value) and jnp.issubdtype(target.dtype, jnp.integer):
+        value = int(jnp.iinfo(target.dtype).max if value > 0 else jnp.iinfo(target.dtype).min)
     array = as_array_for(name, value, target.dtype)
     if not broadcasts_to(array.shape, target.shape):
         raise ValueError(f"{name} has a leaf of shape {array.shape}, which does not broadcast to {target.shape}")

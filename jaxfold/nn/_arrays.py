@@ -26,9 +26,24 @@ def vmap_over(axes: Names, function: Callable[..., Any], *arguments: tuple[Any, 
         for number, dim in enumerate(dims):
             if dim is not None and arrays[number].shape[dim] == 1:
                 arrays[number], dims[number] = arrays[number].squeeze(dim), None
+    arrays = _sharded_alike(arrays, dims)
     rest = [[name for name in names if name != axis] for _, names in arguments]
     inner = lambda *rows: vmap_over(axes[1:], function, *zip(rows, rest))
     return jax.vmap(inner, tuple(dims), axis_name=f"jaxfold_{axis}")(*arrays)
+
+
+def _sharded_alike(arrays: list[Any], dims: list[int | None]) -> list[Any]:
+    """On an Explicit mesh, `vmap` needs all that it maps to be sharded alike, labels and lengths too."""
+    mapped = {n: dim for n, dim in enumerate(dims) if dim is not None}
+    specs = {n: tuple(jax.typeof(arrays[n]).sharding.spec) for n in mapped}
+    leader = next((n for n, dim in mapped.items() if specs[n][dim] is not None), None)
+    if leader is None:
+        return arrays
+    mesh, split, arrays = jax.typeof(arrays[leader]).sharding.mesh, specs[leader][mapped[leader]], list(arrays)
+    for n, dim in mapped.items():
+        spec = (split if d == dim else None if entry == split else entry for d, entry in enumerate(specs[n]))
+        arrays[n] = jax.sharding.reshard(arrays[n], jax.NamedSharding(mesh, jax.P(*spec)))
+    return arrays
 
 
 def index_along(axis: Hashable) -> jax.Array:
@@ -55,15 +70,15 @@ def at_least_float32(*arrays: Any) -> Any:
     return np.float64 if any(array.dtype == np.float64 for array in arrays) else np.float32
 
 
-def clamped(name: str, value: Any, shape: tuple[int, ...], highest: int) -> jax.Array:
-    """Integers of any type as signed ones from -1 to `highest`. What was out of range stays so."""
+def clamped(name: str, value: Any, shape: tuple[int, ...], highest: int, lowest: int = -1) -> jax.Array:
+    """Integers of any type as signed ones from `lowest` to `highest`. What was out of range stays so."""
     array: Any = value if isinstance(value, np.ndarray | np.generic) else as_array(name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must have an integer dtype, got {array.dtype}")
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
     limits, number = np.iinfo(array.dtype), array.dtype.type
-    return jnp.asarray(array.clip(number(max(-1, limits.min)), number(min(highest, limits.max))), int)
+    return jnp.asarray(array.clip(number(max(lowest, limits.min)), number(min(highest, limits.max))), int)
 
 
 def with_rank_of(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:

@@ -138,14 +138,15 @@ def _batched(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Ar
     return query, key, value
 
 
-def _window(window: Any, widest: int) -> tuple[int | None, int | None]:
+def _window(window: Any, widest: int) -> list[Any]:
+    """How far a query sees to each side, cut to a size at which adding an index cannot overflow."""
     if window is None:
-        return None, None
+        return [None, None]
     sides = window if isinstance(window, tuple | list) else (window, window)
-    if len(sides) != 2 or not all(isinstance(side, int | np.integer) for side in sides):
+    sides = [min(side, widest) if isinstance(side, int) else side for side in sides]
+    if len(sides) != 2 or any(jnp.ndim(side) for side in sides):
         raise TypeError(f"local_window_size must be an int or a pair of ints, got {window!r}")
-    left, right = (max(-widest, min(int(side), widest)) for side in sides)
-    return left, right
+    return [clamped("local_window_size", side, (), widest, lowest=-widest) for side in sides]
 
 
 def _scalar(name: str, result: Any) -> jax.Array:

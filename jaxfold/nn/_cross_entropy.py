@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxfold as jf
-from jaxfold.nn._arrays import Implementation, at_least_float32, clamped, floats
+from jaxfold.nn._arrays import Implementation, at_least_float32, clamped, floats, vmap_over
 
 
 def linear_cross_entropy(
@@ -49,6 +49,4 @@ def linear_cross_entropy(
             implementation=implementation,
         )
 
-    for _ in labels.shape:
-        loss = jax.vmap(loss)
-    return loss(hidden, labels)
+    return vmap_over(range(labels.ndim), loss, (hidden, range(hidden.ndim)), (labels, range(labels.ndim)))
