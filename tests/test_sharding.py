@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import processes
 import pytest
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
@@ -333,3 +334,10 @@ def test_axis_name_misuse():
     several = lambda xs: jf.reduce(reducers.sum, xs, axis=None, axis_name="x")
     with pytest.raises(ValueError, match="axis_name needs a single axis"):
         jax.shard_map(several, mesh=mesh(), in_specs=P("x"), out_specs=P())(np.ones((4, 2)))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_ring_attention(count):
+    example = processes.TESTS.parent / "examples" / "ring_attention.py"
+    output = processes.python(example, "--tokens=44", f"--processes={count}")
+    assert output.count("4 devices: largest difference") == count

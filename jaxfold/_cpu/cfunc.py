@@ -81,10 +81,11 @@ def modules(emit: Callable[..., None]) -> tuple[list[str], str]:
     """The unoptimised modules of a cfunc whose body is what `emit` builds, and the name of its C entry point."""
     collector = _Collector(emit)
 
-    def pipeline(typing_context: Any, target_context: Any, library: Any, *rest: Any) -> compiler.Compiler:
-        return compiler.Compiler(typing_context, target_context, collector, *rest)
+    class Pipeline(compiler.Compiler):
+        def __init__(self, typing_context: Any, target_context: Any, library: Any, *rest: Any) -> None:
+            super().__init__(typing_context, target_context, collector, *rest)
 
     options = dict(error_model="numpy", _nrt=False, debug=False, no_rewrites=True)
-    function = _CFunc(_kernel, (_SIGNATURE.args, types.void), {}, options, pipeline_class=pipeline)
+    function = _CFunc(_kernel, (_SIGNATURE.args, types.void), {}, options, pipeline_class=Pipeline)
     function.compile()
     return collector.modules, function.native_name

@@ -72,7 +72,7 @@ class _Cut(NamedTuple):
 
 
 def _as_loop(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
-    outputs = [var.aval for var in eqn.outvars]
+    outputs: list[Any] = [var.aval for var in eqn.outvars]
     # Looking into the rule of a call that was made here would make another such call, without end.
     is_done = eqn.params["call_jaxpr"].jaxpr.debug_info.func_name == "jaxfold_slice"
     if is_done or eqn.effects or len({aval.shape for aval in outputs}) != 1 or not all(map(_is_inexact, outputs)):

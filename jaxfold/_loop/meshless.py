@@ -117,7 +117,7 @@ def _bare(aval: Any) -> Any:
     return ShapedArray(aval.shape, aval.dtype, aval.weak_type) if isinstance(aval, ShapedArray) else aval
 
 
-def _retype(value: Any, like: ShapedArray) -> Any:
+def _retype(value: Any, like: Any) -> Any:
     return retype_p.bind(value, sharding=like.sharding, manual_axis_type=like.manual_axis_type)
 
 
@@ -152,7 +152,7 @@ def _strip(callee: Any) -> Any:
             renamed.update(zip(eqn.outvars, inputs))
         elif _needs_mesh(eqn):
             island = _island(eqn)
-            given = dict(zip(island.invars, inputs))
+            given: dict[Any, Any] = dict(zip(island.invars, inputs))
             eqns += [inner.replace(invars=[given.get(var, var) for var in inner.invars]) for inner in island.eqns]
             renamed.update(zip(eqn.outvars, island.outvars))
         else:
@@ -212,7 +212,7 @@ def _bare_thunk(thunk: Any, eqn: core.JaxprEqn, arguments: Sequence[Any]) -> tup
 
 def _bare_backward(backward: Any, eqn: core.JaxprEqn, arguments: Sequence[Any]) -> Any:
     """The backward rule of a `custom_vjp` must return the types of the original call."""
-    types = [atom.aval for atom in eqn.invars[eqn.params["num_consts"] :]]
+    types: list[Any] = [atom.aval for atom in eqn.invars[eqn.params["num_consts"] :]]
     axes = varying_axes(types)
     if any(varying_axes([aval]) != axes for aval in types if jax.dtypes.issubdtype(aval.dtype, jax.numpy.inexact)):
         raise ValueError(

@@ -69,9 +69,8 @@ def _cut(loop: Loop, axis: int, start: Any, extent: int) -> Loop:
 
 def _expand_whole(*operands: Any, loop: Loop, layout: Layout) -> list[Any]:
     """The same outputs, from gathered operands."""
-    mesh = meshless.mesh_of(operands)
     results = _expand(*operands, loop=loop, layout=(None,) * len(layout))
-    return jax.sharding.reshard(results, [NamedSharding(mesh, wanted) for wanted in _out_specs(loop, layout)])
+    return jax.sharding.reshard(results, _out_specs(loop, layout))
 
 
 def _of_some(values: Sequence[Any], numbers: Sequence[int], params: dict[str, Any]) -> Any:

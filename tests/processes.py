@@ -1,0 +1,31 @@
+"""Runs code in a new Python process, for what a process does only once or might not survive."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+
+
+def python(*arguments, **variables):
+    """The output of a Python that can import the tests' modules. It must succeed."""
+    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    environment = {
+        **os.environ,
+        "JAX_PLATFORMS": "cpu",
+        "PYTHONPATH": path,
+        **{k: str(v) for k, v in variables.items()},
+    }
+    command = [sys.executable, "-X", "faulthandler", *map(str, arguments)]
+    done = subprocess.run(command, env=environment, cwd=TESTS, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done.stdout
+
+
+def call(function, *arguments, **variables):
+    """Calls a test module's function in a new process, and returns what it prints. Arguments arrive as strings."""
+    name = function.__name__
+    return python(
+        "-c", f"import sys; from {function.__module__} import {name}; {name}(*sys.argv[1:])", *arguments, **variables
+    )
