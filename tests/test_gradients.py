@@ -95,6 +95,19 @@ def grouped_attention():
     return functools.partial(jf.nn.dot_product_attention, is_causal=True, implementation="kernel"), plain
 
 
+@case((2, 6, 2, 3), (2, 11))
+def attention_with_learned_distances():
+    def ours(x, table):
+        biased = lambda score, batch, head, query, key: score + table[head, query - key + 5]
+        return jf.nn.dot_product_attention(x, x, x, score_mod=biased, implementation="kernel")
+
+    def plain(x, table):
+        scores = jnp.einsum("bthd,bshd->bhts", x, x) / 3**0.5 + table[:, np.arange(6)[:, None] - np.arange(6) + 5]
+        return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), x)
+
+    return ours, plain
+
+
 @case((11, 3), (3,))
 def masked_moments_with_epilogue():
     def ours(x, gain):
@@ -177,6 +190,18 @@ def complex_recurrence():
 
     ours = functools.partial(run, lambda a, b: accumulate(reducers.affine, (a, b)))
     return ours, functools.partial(run, lambda a, b: plain_recurrence(a, b, jnp.zeros_like(b[0])))
+
+
+@case((3, 11), (7,), (7,))
+def selective_scan_backwards():
+    def run(scan, x, rates, first):
+        def step(h, x):
+            h = jnp.exp(-((rates * x) ** 2)) * h + x
+            return h, h @ h
+
+        return jax.vmap(lambda x: scan(step, first, x, reverse=True))(x)
+
+    return functools.partial(run, scan), functools.partial(run, lax.scan)
 
 
 @case((11,), (70,))
@@ -377,6 +402,10 @@ TRANSFORMS = {
 }
 
 
+# These run with so few bytes allowed that their backward passes are cut into blocks and windows.
+CHECKPOINTED = {"textbook_attention": 900, "selective_scan_backwards": 500}
+
+
 def check(name, transform, *, jit=jax.jit):
     ours, plain, shapes = CASES[name]
     arguments = [random_like(shape, number) for number, shape in enumerate(shapes)]
@@ -388,7 +417,7 @@ def check(name, transform, *, jit=jax.jit):
         np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4 * max(np.abs(wanted).max(), 0.1), equal_nan=False)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name not in CHECKPOINTED])
 def test_gradient(name):
     check(name, "grad")
 
@@ -420,7 +449,12 @@ def test_gradient_without_jit():
     check("scatter_set", "grad", jit=lambda function: function)
 
 
-@pytest.mark.parametrize("name", ["textbook_attention", "masked_rnn_backwards"])
-def test_gradient_from_checkpoints(name, monkeypatch):
-    monkeypatch.setattr(pieces, "STORED_BYTES", 900 if name == "textbook_attention" else 300)
+@pytest.mark.parametrize(("name", "budget"), CHECKPOINTED.items())
+def test_gradient_from_checkpoints(name, budget, monkeypatch):
+    lengths, backward = [], pieces.backward
+    monkeypatch.setattr(pieces, "STORED_BYTES", budget)
+    monkeypatch.setattr(
+        pieces, "backward", lambda piece, *rest: lengths.append(piece.loop.length) or backward(piece, *rest)
+    )
     check(name, "grad")
+    assert 0 < max(lengths) <= 4
