@@ -83,7 +83,9 @@ def user_logsumexp(*shape):
         return peak, a[1] * jnp.exp(a[0] - peak) + b[1] * jnp.exp(b[0] - peak)
 
     finish = lambda state: state[0] + jnp.log(state[1])
-    ours = functools.partial(jf.reduce, jf.Reducer(merge, (-jnp.inf, 0), lambda x: (x, 1.0), finish), axis=1, **KERNEL)
+    ours = functools.partial(
+        jf.reduce, jf.Reducer(merge, (-jnp.inf, 0), lambda x: (x, jnp.ones_like(x)), finish), axis=1, **KERNEL
+    )
     # `lax.reduce` may merge two identities, so its identity must be finite.
     plain = lambda x: finish(lax.reduce((x, jnp.ones_like(x)), (-1e30, 0.0), merge, (1,)))
     return Case((normal(*shape),), ours, [plain])

@@ -86,7 +86,6 @@ def run(names):
                 verdict = " MISSES" * (ratios.get(label, 1) < LEAST_RATIO)
                 print(f"{label:52} {times['ours'] * 1e3:8.2f} ms {ratio:7.2f}x jax{verdict}", flush=True)
     missed = sum(ratio < LEAST_RATIO for ratio in ratios.values())
-    print(
-        f"{missed} of {len(ratios)} cases are under {LEAST_RATIO}x; the lowest is {min(ratios.values(), default=0):.2f}x"
-    )
+    lowest = min(ratios.values(), default=0)
+    print(f"{missed} of {len(ratios)} cases are under {LEAST_RATIO}x; the lowest is {lowest:.2f}x")
     return ratios

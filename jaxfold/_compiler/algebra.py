@@ -34,7 +34,9 @@ MATHS = frozenset(
     "acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erfc exp exp2 expm1 lgamma log log1p nextafter pow sin "  # noqa: SIM905
     "sinh tan tanh".split()
 )
-TRUE, FALSE, ZERO = Const(True, "bool"), Const(False, "bool"), Const(0, INDEX)
+TRUE: Expr = Const(True, "bool")
+FALSE: Expr = Const(False, "bool")
+ZERO: Expr = Const(0, INDEX)
 
 _COMPARE = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
 _EXACT = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max}
@@ -58,7 +60,7 @@ minimum, maximum, lt, le, eq = (functools.partial(op, name) for name in ("min", 
 
 
 def _simplified(name: str, args: list[Expr], dtype: str) -> Expr | None:
-    values = [arg.value if isinstance(arg, Const) else None for arg in args]
+    values: list[Any] = [arg.value if isinstance(arg, Const) else None for arg in args]
     if None not in values:
         if name in _COMPARE:
             return Const(_COMPARE[name](*values), "bool")
@@ -213,7 +215,7 @@ def reduce(name: str, axis: Expr, body: Expr, mask: Expr | None = None, precisio
             groups.append(factor)
     if not groups or (not outside and len(groups) == 1):
         return Reduce(name, axis, masked, precision)
-    total = Reduce(name, axis, select(mask, functools.reduce(mul, groups), empty), precision)
+    total: Expr = Reduce(name, axis, select(mask, functools.reduce(mul, groups), empty), precision)
     # An infinite factor must not spoil a sum of no terms.
     some = None if mask is None or not outside else reduce("or", axis, mask)
     return select(some, functools.reduce(mul, outside, total), empty)
@@ -274,7 +276,7 @@ def substitution(values: Mapping[Expr, Expr]) -> Callable[[Expr], Expr]:
 
     def substitute(expr: Expr) -> Expr:
         if expr not in done and not replaced.isdisjoint(expr.axes):
-            inner = substitute
+            inner: Callable[[Expr], Expr] = substitute
             if isinstance(expr, Reduce) and expr.axis in replaced:
                 inner = substitution({axis: value for axis, value in values.items() if axis is not expr.axis})
             done[expr] = rebuilt(expr, [inner(child) for child in expr.children])  # type: ignore[index]

@@ -124,12 +124,12 @@ class Builder:
     def allocate(self, shape: Sequence[int], dtype: str, axes: Sequence[Expr]) -> Place:
         """A local array for each point of `axes`."""
         ordered = axes_of(axes)
-        before, last = [axis for axis in ordered if axis is not self.lane], [self.lane] * (self.lane in ordered)
-        extents = (*(axis.extent for axis in before), *shape, *(axis.extent for axis in last if axis))
+        before, last = ([axis for axis in ordered if (axis is self.lane) == is_last] for is_last in (False, True))
+        extents = (*(axis.extent for axis in before), *shape, *(axis.extent for axis in last))
         if extents and extents[-1] > 1:
             extents = (*extents[:-1], -(-extents[-1] // self.limits.padding) * self.limits.padding)
         buffers = [Buffer(extents, kind, "local", ordered) for kind in part_dtypes(dtype)]
-        return Place(shape, dtype, lambda index: [(buffer, (*before, *index, *last)) for buffer in buffers])  # type: ignore[misc]
+        return Place(shape, dtype, lambda index: [(buffer, (*before, *index, *last)) for buffer in buffers])
 
     def fits(self, tile: Expr) -> bool:
         return points(tile.axes) * itemsize(tile.dtype) <= self.limits.keep_bytes
@@ -162,18 +162,22 @@ class Builder:
     def assign(self, assignments: Sequence[tuple[Place, Value]], mode: str = "set", unroll: bool = True) -> None:
         """Writes all the values as if at once: each may read what the places held before."""
         own_axes: dict[tuple[int, ...], Index] = {}
-        groups: dict[tuple[Axis, ...], list[Store]] = {}
+        groups: dict[tuple[tuple[Axis, ...], Place | None], list[Store]] = {}
         for place, value in assignments:
-            if math.prod(place.shape) <= (self.limits.unroll if unroll else 1):
+            indices: list[Index]
+            if is_small := math.prod(place.shape) <= (self.limits.unroll if unroll else 1):
                 indices = list(itertools.product(*([Const(n, INDEX) for n in range(size)] for size in place.shape)))
             else:
                 indices = [own_axes.setdefault(place.shape, tuple(new_axis(size) for size in place.shape))]
             for store in (store for index in indices for store in place.stores(index, value.at(index))):
                 # A value that varies where its place does not is the same at all those points.
-                first = algebra.substitution({a: ZERO for a in store.value.axes if a not in axes_of(store.index)})
+                placed = axes_of([*store.index, store.mask or TRUE])
+                first = algebra.substitution({axis: ZERO for axis in store.value.axes if axis not in placed})
                 store = dataclasses.replace(store, value=first(store.value), mode=mode)
+                # A large reduction wants all the registers.
+                alone = not is_small and any(isinstance(node, Reduce) for node in nodes([store.value], stop=Reduce))
                 if not _is_unchanged(store):
-                    groups.setdefault(axes_of(store.expressions), []).append(store)
+                    groups.setdefault((axes_of(store.expressions), place if alone else None), []).append(store)
         # Large arrays tend to read small ones, so they go first and seldom need a copy.
         statements = [Assign(tuple(stores)) for stores in sorted(groups.values(), key=_largest_first)]
         statements = self._resolved(statements)
@@ -213,6 +217,7 @@ class Builder:
     def _resolved(self, statements: Sequence[Assign], defines: Expr | None = None) -> list[Assign]:
         """Emits the tiles that the statements should load, and returns the statements that load them."""
         seen: set[tuple[Expr, tuple[Axis, ...]]] = set()
+        wanted: set[Expr] = set()
         innermost = max((depth for depth, scope in enumerate(self._scopes) if scope.repeats), default=0)
 
         def hoist(expr: Expr, around: tuple[Axis, ...], is_factor: bool = False) -> None:
@@ -226,8 +231,10 @@ class Builder:
             if isinstance(expr, Kept):
                 self._store(expr.definition)
             elif expr is not defines and worthwhile and self.fits(expr):
-                self._store(expr)
+                wanted.add(expr)
                 return
+            if isinstance(expr, Load) and not any(isinstance(node, Reduce) for node in nodes(expr.children)):
+                return  # An address stays a formula, so that a back end can work out later ones.
             if isinstance(expr, Reduce):
                 around = (*around, expr.axis)
                 for factor in as_contraction(expr) or ():
@@ -253,12 +260,15 @@ class Builder:
 
         def resolve(store: Store) -> Store:
             index = tuple([loading(component) for component in store.index])
-            mask = None if store.mask in (None, TRUE) else loading(store.mask)  # type: ignore[arg-type]
+            mask = None if store.mask in (None, TRUE) else loading(store.mask)
             return Store(store.buffer, index, loading(store.value), mask, store.mode)
 
         for statement in statements:
             for expr in statement.expressions:
                 hoist(expr, statement.axes)
+        for node in nodes(expr for statement in statements for expr in statement.expressions):
+            if node in wanted:  # Parts come first, so that the tiles that hold them load them.
+                self._store(node)
         return [Assign(tuple([resolve(store) for store in statement.stores])) for statement in statements]
 
 

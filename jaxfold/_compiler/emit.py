@@ -25,9 +25,11 @@ def emit(loop: Loop, operands: Sequence[Value], outputs: Sequence[Place], schedu
     task = builder.now()
     tile = [min(size, extent) for size, extent in zip(schedule.tile, loop.grid, strict=True)]
     counts = [-(-extent // size) for extent, size in zip(loop.grid, tile)]
-    origins, rest = [ZERO] * len(tile), task
+    origins, inner = [ZERO] * len(tile), 1
     for axis in _fastest_first(loop):
-        origins[axis], rest = mul(rem(rest, counts[axis]), tile[axis]), div(rest, counts[axis])  # type: ignore[call-overload, assignment]
+        number, inner = div(task, inner), inner * counts[axis]
+        is_slowest = inner == math.prod(counts) and counts[axis] > 1
+        origins[axis] = mul(number if is_slowest else rem(number, counts[axis]), tile[axis])
     offsets = [
         ZERO if axis in loop.keyed else new_axis(size, minimum(sub(extent, origin), size) if extent % size else None)
         for axis, (extent, size, origin) in enumerate(zip(loop.grid, tile, origins))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from jaxfold._compiler import algebra
-from jaxfold._compiler.algebra import TRUE, ZERO, add, both, cast, clamped, in_range, sub, substitution
+from jaxfold._compiler.algebra import TRUE, ZERO, add, both, cast, clamped, in_range, le, sub, substitution
 from jaxfold._compiler.ir import INDEX, Expr
 from jaxfold._compiler.site import Site
 from jaxfold._compiler.translate import chosen, zeros
@@ -78,8 +78,9 @@ def _update(site: Site, tables: Sequence[Place], stacked: Sequence[Place], live:
     if site.loop.atomic:
         names = step_operations(site.loop) or []
         neutral = [Value.of(algebra.neutral(name, t.dtype), t.shape) for name, t in zip(names, tables, strict=True)]
+        each_point = both(live, *(le(0, axis) for axis in site.axes))  # Points that agree in all else still count.
         for name, table, term in zip(names, tables, site.call("step", neutral)):
-            builder.assign([(table, term)], mode=name)
+            builder.assign([(table.masked(each_point), term)], mode=name)
         return
     results = site.call("step", [zeros(table) if site.loop.covers else builder.read(table) for table in tables])
     shown = [(place, chosen(live, y, zeros(y))) for place, y in zip(stacked, results[len(tables) :])]

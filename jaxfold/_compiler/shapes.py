@@ -46,8 +46,8 @@ def _reshape(shape: Shape, index: Index, x: Value, *, dimensions: Any = None, **
             run.append(ours.pop(0)) if size < other_size else other.append(theirs.pop(0))
         flat = functools.reduce(lambda total, d: add(mul(total, shape[d]), index[d]), run, ZERO)
         for d in reversed(other[1:]):
-            source[d], flat = rem(flat, x.shape[d]), div(flat, x.shape[d])  # type: ignore[call-overload]
-        source[other[0]] = flat  # type: ignore[call-overload]
+            source[d], flat = rem(flat, x.shape[d]), div(flat, x.shape[d])
+        source[other[0]] = flat
     return x.at(source)
 
 

@@ -25,6 +25,7 @@ class Site:
     position: Expr | None = None
     inside: Expr | None = None  # Where `position` is below the loop's length, if not everywhere.
     staging: bool = True
+    _seen: dict[Any, Value] = dataclasses.field(default_factory=dict)  # So that no view is staged twice.
 
     @property
     def builder(self) -> Builder:
@@ -35,7 +36,12 @@ class Site:
 
     def views(self, name: str) -> dict[int, Value]:
         """The views that one function of the loop reads."""
-        return {number: self._view(number) for number in self.loop.part(name).uses}
+        found = {}
+        for number in self.loop.part(name).uses:
+            is_walked = self.loop.operands[number].dims[-1] is not None
+            key = number, self.point, self.staging, self.position if is_walked else self.position is None
+            found[number] = self._seen[key] = self._seen.get(key) or self._view(number)
+        return found
 
     def call(self, name: str, *states: Sequence[Value]) -> list[Value]:
         return self.translator.call(self.loop.part(name), self.views(name), *states)

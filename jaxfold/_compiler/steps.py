@@ -22,12 +22,12 @@ def take_steps(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -
     if live is TRUE or (live.axes and not is_costly(block.site.loop.part("step"))):
         _take(block, state, stacked)
         return
-    some = builder.uniform(reduce_all("or", live.axes, live))
+    some = builder.uniform(reduce_all("or", block.some.axes, block.some))
     if stacked:
         with builder.when(op("not", some)):
             builder.assign([(place, zeros(place)) for place in stacked])
     if not live.axes or builder.limits.specialise:
-        every = builder.uniform(reduce_all("and", live.axes, live))
+        every = builder.uniform(reduce_all("and", block.every.axes, block.every))
         with builder.when(every):
             _take(dataclasses.replace(block, live=TRUE), state, stacked)
         some = both(some, op("not", every))
@@ -66,7 +66,7 @@ def _all_at_once(block: Block, state: Sequence[Place]) -> None:
             total[leaf] = builder.kept(reduced(name, parts[leaf]))
         shares = site.call("share", parts, total)
     total = [total[leaf] if leaf in operations else reduced("add", share) for leaf, share in enumerate(shares)]
-    seen = None if live is None else algebra.keep(algebra.reduce("or", block.axis, live))
+    seen = None if live is None else algebra.keep(block.some)
     old = [builder.read(place) for place in state]
     with builder.within(active=seen):
         new = site.at(position=None).call("combine", old, total)

@@ -66,7 +66,7 @@ class Tails:
             terms = self._terms(new.tile, before, set(new.own_axes))
         except _NotLinear:
             return False
-        decay = functools.reduce(add, [b for b, x in terms if x is before], Const(0, new.dtype))
+        decay = functools.reduce(add, [b for b, x in terms if x is before], algebra.constant(0, new.dtype))
         terms = [(b, x) for b, x in terms if x is not before]
         site = self.block.site
         history = [site.builder.allocate((), new.dtype, (*site.axes, self.block.axis)) for _ in range(len(terms) + 1)]

@@ -17,6 +17,7 @@ from jaxfold._compiler.builder import COSTLY, Builder
 from jaxfold._compiler.ir import Expr, Index, Reduce, axes_of, is_complex, nodes
 from jaxfold._compiler.values import Value
 from jaxfold._errors import UnsupportedError
+from jaxfold._loop.inline import aval_of
 from jaxfold._loop.spec import Loop, fold_p, scatter_p
 
 _DTYPES = frozenset(
@@ -45,7 +46,7 @@ class Translator:
     def __init__(self, builder: Builder, nested: Callable[[Loop, Sequence[Value]], list[Value]]) -> None:
         self.builder, self.nested = builder, nested
 
-    def call(self, function: Any, views: Sequence[Any], *states: Sequence[Value]) -> list[Value]:
+    def call(self, function: Any, views: Any, *states: Sequence[Value]) -> list[Value]:
         """Evaluates a `Part` of a loop."""
         return self.evaluate(function.jaxpr, function.arguments(views, *states))
 
@@ -85,7 +86,7 @@ class Translator:
                     functools.partial(shapes.piece, name, number, x=inputs[0], params=params)
                     for number in range(len(eqn.outvars))
                 ]
-                return [Value(var.aval.shape, inputs[0].dtype, f) for var, f in zip(eqn.outvars, formulas)]
+                return [Value(aval_of(var).shape, inputs[0].dtype, f) for var, f in zip(eqn.outvars, formulas)]
             if len(eqn.outvars) == 1 and (value := self._array(name, params, inputs, eqn.outvars[0].aval)):
                 return [value]
         place = source_info_util.summarize(eqn.source_info)
@@ -95,6 +96,8 @@ class Translator:
         if not hasattr(aval, "dtype") or str(aval.dtype) not in _DTYPES:
             return None
         shape, dtype, unroll = aval.shape, dtype_name(aval), min(self.builder.limits.unroll, 4)
+        if name in ("empty", "empty2"):
+            return zeros(aval)
         if rule := elementwise.rule(name, params, [value.dtype for value in inputs], dtype):
             return Value(shape, dtype, lambda index: rule(*[shapes.broadcast_at(value, index) for value in inputs]))
         if is_complex(dtype) and name in ("reduce_max", "reduce_min", "scatter-max", "scatter-min", "scatter-mul"):
@@ -139,7 +142,8 @@ class Translator:
     def _while(self, params: dict[str, Any], inputs: list[Value]) -> list[Value]:
         builder = self.builder
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        axes = axes_of([builder.active, *(axis for value in inputs for axis in value.outer_axes)])
+        axes = axes_of(axis for value in inputs for axis in value.outer_axes)
+        active = algebra.reduce_all("or", [axis for axis in builder.active.axes if axis not in axes], builder.active)
         carry = [builder.allocate(value.shape, value.dtype, axes) for value in inputs[second:]]
         running, any_running = builder.allocate((), "bool", axes), builder.allocate((), "bool", ())
 
@@ -147,7 +151,7 @@ class Translator:
             arguments = [*inputs[:first], *map(builder.read, carry)]
             goes_on = self.evaluate(params["cond_jaxpr"].jaxpr, arguments)[0].at()
             # Points whose results are discarded may hold anything, and must not keep the loop going.
-            builder.assign([(running, Value.of(algebra.both(builder.active, goes_on)))])
+            builder.assign([(running, Value.of(algebra.both(active, goes_on)))])
             builder.assign([(any_running, Value.of(algebra.reduce_all("or", axes, builder.read(running).at())))])
 
         builder.assign(list(zip(carry, inputs[second:])))

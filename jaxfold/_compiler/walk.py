@@ -19,6 +19,8 @@ class Block:
     axis: Expr  # Runs through the block in the order of memory. A block of one step has the constant 0.
     count: Expr
     live: Expr
+    some: Expr  # Whether a point takes any step of the block.
+    every: Expr  # Whether it takes them all.
 
     def nth(self, turn: Expr, *, backward: bool = False) -> Expr:
         """The index along `axis` of the step that comes at this turn."""
@@ -41,8 +43,8 @@ class _Range:
 
 def _range(site: Site) -> _Range:
     loop = site.loop
-    origin, start, stop = ZERO, ZERO, Const(loop.length, INDEX)
-    room: Expr = stop
+    stop: Expr = Const(loop.length, INDEX)
+    origin, start, room = ZERO, ZERO, stop
     if loop.chunk is not None:
         origin, room = mul(site.point[-1], loop.chunk), Const(loop.chunk, INDEX)
         room = minimum(sub(stop, origin), room) if loop.length % loop.chunk else room
@@ -98,10 +100,15 @@ def blocks(site: Site) -> Iterator[Block]:
         compared = cast(offset, narrow)
         inside = lt(compared, room) if span.room.axes else None
         live = both(le(start, compared) if starts_late else None, lt(compared, stop) if stops_early else None)
+        low, high = cast(base, narrow), cast(add(base, count), narrow)
+        some = both(lt(start, high) if starts_late else None, lt(low, stop) if stops_early else None)
+        some = both(some, lt(start, stop) if starts_late else None)
+        every = both(le(start, low) if starts_late else None, le(high, stop) if stops_early else None)
         here = site.at(position=add(span.origin, offset), inside=inside)
         with builder.within([axis]):
             if loop.guard:
                 with builder.within(active=live):
                     live = both(live, *(flag.at() for flag in here.call("guard")))
                 live = builder.kept(Value.of(live), least_cost=4).at() if size > 1 and live is not TRUE else live
-            yield Block(here, axis, count, live)
+                some, every = (algebra.reduce(name, axis, live) for name in ("or", "and"))
+            yield Block(here, axis, count, live, some, every)

@@ -155,7 +155,7 @@ def copies(statement: Assign, vector: Axis | None, machine: Machine) -> dict[Axi
     options: list[dict[Axis, int]] = [{}]
     for axes in itertools.combinations(statement.axes, min(2, len(statement.axes))):
         for numbers in itertools.product(*(range(1, min(units[axis], 8) + 1) for axis in axes)):
-            held = len(reductions) * math.prod(numbers) + min(numbers, default=0) + 1
+            held = len(reductions) * math.prod(numbers) + (min(numbers) if len(numbers) > 1 else 0) + 1
             if held <= machine.registers and math.prod(numbers) <= most:
                 options.append(dict(zip(axes, numbers)))
     return min(options, key=total_cycles)

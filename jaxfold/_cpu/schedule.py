@@ -41,7 +41,8 @@ def walked(loop: Loop) -> list[Operand]:
 
 def step_elements(loop: Loop) -> int:
     """Roughly how many elements one step touches at one point."""
-    return max([1, *(array.view.size for array in walked(loop)), *(aval.size for aval in loop.state_avals)])
+    through = walked(loop) if loop.length else arrays(loop)
+    return max([1, *(array.view.size for array in through), *(aval.size for aval in loop.state_avals)])
 
 
 def _stride(array: Operand, axis: int) -> int:
@@ -65,7 +66,7 @@ def free_axes(loop: Loop) -> list[int]:
 
 
 def has_dot(loop: Loop) -> bool:
-    return is_costly(loop.part("step")) and step_elements(loop) >= 16
+    return is_costly(loop.part("step" if loop.length else "leave")) and step_elements(loop) >= 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,8 +109,12 @@ def lane_options(loop: Loop, width: int) -> list[int | None]:
         shares = any(array.dims[axis] is None for array in walked(loop))
         return min(loop.grid[axis], 2 * width), shares, loop.grid[axis]
 
+    contiguous = contiguous_axis(loop)
+    # Any other axis would use a part of each cache line, which counting instructions does not show.
+    if contiguous is not None and loop.grid[contiguous] >= width and not has_dot(loop):
+        return [contiguous]
     longest = max((axis for axis in free_axes(loop) if loop.grid[axis] > 1), key=promise, default=None)
-    return list(dict.fromkeys([contiguous_axis(loop), longest, None]))
+    return list(dict.fromkeys([contiguous, longest, None]))
 
 
 def width_for(loop: Loop, host: Host) -> int:

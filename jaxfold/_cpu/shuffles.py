@@ -20,8 +20,15 @@ class Shuffle(Expr):
         return cls._make((first, second, tuple(pattern)), first.dtype, (first, second), **fields)
 
 
+class AnyLane(Expr):
+    def __new__(cls, flags: Expr) -> AnyLane:
+        return cls._make(flags, "bool", (flags,), axes=())
+
+
 def across(name: str, vector: Expr, width: int) -> Expr:
     """Reduces the lanes of a vector to a scalar."""
+    if vector.dtype == "bool" and name in ("or", "and"):
+        return AnyLane(vector) if name == "or" else op("not", AnyLane(op("not", vector)))
     distance = width
     while distance := distance // 2:
         vector = op(name, vector, Shuffle(vector, vector, [lane ^ distance for lane in range(width)]))

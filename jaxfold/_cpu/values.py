@@ -9,7 +9,7 @@ from jaxfold._compiler.algebra import is_op, offset_terms, stride
 from jaxfold._compiler.ir import Axis, Buffer, Const, Expr, Index, Load, Map, Store, Var, is_float, itemsize, nodes
 from jaxfold._cpu import instructions, maths
 from jaxfold._cpu.instructions import I1, I8, I32, I64, call, filled, intrinsic, like, mangled, scalar_type
-from jaxfold._cpu.shuffles import Shuffle
+from jaxfold._cpu.shuffles import AnyLane, Shuffle
 
 _LINE = 64
 _STEPS_AHEAD = 12  # Enough to cover the latency of memory at a few nanoseconds a step.
@@ -39,9 +39,9 @@ class Values:
         kind = ir.VectorType(value.type, self.lane.extent)
         if isinstance(value, ir.Constant):
             return filled(kind, value)
-        return self._shuffle(self.builder.insert_element(kind(ir.Undefined), value, I32(0)), None, [0] * kind.count)
+        return self._shuffle(self.builder.insert_element(kind(ir.Undefined), value, I32(0)), pattern=[0] * kind.count)
 
-    def _shuffle(self, first: Any, second: Any, pattern: Any) -> Any:
+    def _shuffle(self, first: Any, second: Any = None, *, pattern: Any) -> Any:
         return self.builder.shuffle_vector(first, second or first, ir.VectorType(I32, len(pattern))(list(pattern)))
 
     def _operands(self, node: Expr, children: Index) -> list[Any]:
@@ -55,10 +55,13 @@ class Values:
                 return ir.VectorType(I64, node.extent)(list(range(node.extent)))
             case Load():
                 return self._load(node)
+            case AnyLane():
+                bits = self.builder.bitcast(self._vector(self[node.children[0]]), ir.IntType(self.lane.extent))
+                return self.builder.icmp_unsigned("!=", bits, bits.type(0))
             case Shuffle(pattern=[lane]):
                 return self.builder.extract_element(self._vector(self[node.children[0]]), I32(lane))
             case Shuffle():
-                return self._shuffle(*(self._vector(self[child]) for child in node.children), node.pattern)
+                return self._shuffle(*(self._vector(self[child]) for child in node.children), pattern=node.pattern)
         assert isinstance(node, Map), node
         if (simpler := maths.formula(node)) is not None:
             return self[simpler]
@@ -98,7 +101,7 @@ class Values:
         flags = None if mask is None else self._vector(self[mask]) if is_vector else self[mask]
 
         def flipped(vector: Any) -> Any:
-            return vector if step != -1 or vector is None else self._shuffle(vector, None, range(width)[::-1])
+            return vector if step != -1 or vector is None else self._shuffle(vector, pattern=range(width)[::-1])
 
         if step in (1, -1):
             self._prefetch(buffer, index)

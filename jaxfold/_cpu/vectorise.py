@@ -187,8 +187,8 @@ class Vectoriser:
     def _without_reductions(self, roots: Exprs) -> Exprs:
         """Emits a loop for the reductions along each axis, and returns `roots` reading their results."""
         together: dict[tuple[Axis, bool], list[Reduce]] = {}
-        for node in costs.outer_reductions(roots):
-            together.setdefault((node.axis, bool(node.axes)), []).append(node)
+        for found in costs.outer_reductions(roots):
+            together.setdefault((found.axis, bool(found.axes)), []).append(found)
         if not together:
             return roots
         done: dict[Expr, Expr] = {}

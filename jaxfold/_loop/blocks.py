@@ -1,5 +1,6 @@
 """Finds out whether a flat loop can fold a whole block of steps with the reductions that hardware has."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,19 +9,24 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxfold._loop.inline import equations
-from jaxfold._loop.spec import Loop, Part, fold_p
+from jaxfold._loop.spec import Loop, Part, fold_p, scatter_p
 
 _NATIVE = {"add": "add", "add_any": "add", "mul": "mul", "max": "max", "min": "min", "and": "and", "or": "or"}
 RELABELLINGS = {"squeeze", "broadcast_in_dim", "convert_element_type"}
-_COSTLY = {"dot_general", "while", "cond", fold_p.name}
+_CONTROL = {"while", "cond", fold_p.name, scatter_p.name}
 
 
 def is_costly(part: Part) -> bool:
-    """Whether a test that may skip the function costs next to nothing beside it."""
-    return any(
-        eqn.primitive.name in _COSTLY or (eqn.primitive.name.startswith("reduce_") and eqn.invars[0].aval.size > 8)  # type: ignore[attr-defined]
-        for eqn in equations(part.jaxpr)
-    )
+    """Whether the function holds a loop or a sizeable reduction, beside which a test to skip it costs nothing."""
+    return any(eqn.primitive.name in _CONTROL or reduced_size(eqn) > 4 for eqn in equations(part.jaxpr))
+
+
+def reduced_size(eqn: JaxprEqn) -> int:
+    """How many terms go into each element of the result of a dot or a reduction; 1 for other equations."""
+    name, first = eqn.primitive.name, eqn.invars[0] if eqn.invars else None
+    dims = eqn.params["dimension_numbers"][0][0] if name == "dot_general" else ()
+    dims = eqn.params.get("axes", ()) if name.startswith(("reduce_", "arg")) else dims
+    return math.prod(first.aval.shape[dim] for dim in dims)  # type: ignore[union-attr]
 
 
 def dependents(part: Part, sources: Sequence[Any]) -> set[Any]:

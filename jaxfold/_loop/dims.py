@@ -58,8 +58,8 @@ def take(array: Any, dims: Dims, indices: Sequence[Any]) -> Any:
     starts = {dim: index for dim, index in zip(dims, indices) if dim is not None and dim != COUNT}
     for dim in sorted(starts, reverse=True):
         array = lax.dynamic_index_in_dim(array, starts[dim], dim, keepdims=False, allow_negative_indices=False)
-    for dim, index in zip(dims, indices):
-        if dim == COUNT:
+    for mark, index in zip(dims, indices):
+        if mark == COUNT:
             array = array + lax.convert_element_type(index, array.dtype)
     return array
 

@@ -25,7 +25,7 @@ def _words(item: Any) -> Iterator[str]:
         yield from _words([getattr(item, field.name) for field in dataclasses.fields(item)])
     elif isinstance(item, Jaxpr | ClosedJaxpr):
         yield from _words(list(getattr(item, "consts", ())))
-        yield from _jaxpr_words(getattr(item, "jaxpr", item))
+        yield from _jaxpr_words(item if isinstance(item, Jaxpr) else item.jaxpr)
     elif isinstance(item, tuple | list):
         yield str(len(item))
         for element in item:

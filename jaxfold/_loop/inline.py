@@ -1,7 +1,7 @@
 """Brings the functions of a loop to a flat form: no calls, and every counted loop a nested `Loop`."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,13 @@ from jaxfold._loop.spec import Loop, Operand, fold_p, scatter_p
 _CALLS = {"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
 _CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
 _NO_OPERATION = {"stop_gradient", "copy", "name", "optimization_barrier"}
-_RUNNING = {"cumsum": lax.add, "cumprod": lax.mul, "cummax": lax.max, "cummin": lax.min, "cumlogsumexp": jnp.logaddexp}
+_RUNNING: dict[str, Any] = {
+    "cumsum": lax.add,
+    "cumprod": lax.mul,
+    "cummax": lax.max,
+    "cummin": lax.min,
+    "cumlogsumexp": jnp.logaddexp,
+}
 _WORTH_A_BRANCH = {"while", "scan", "dot_general", fold_p.name, scatter_p.name}
 
 # Primitives that stand for a function of loops, with that function. It takes the inputs and the parameters.
@@ -46,6 +52,16 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from equations(body)
 
 
+def aval_of(atom: Any) -> Any:
+    """The type of an array in a jaxpr, which JAX declares without its shape and dtype."""
+    return atom.aval
+
+
+def read(values: Mapping[Any, Any], atom: Any) -> Any:
+    """The array that a variable or a literal of a jaxpr stands for."""
+    return jnp.asarray(atom.val, aval_of(atom).dtype) if isinstance(atom, Literal) else values[atom]
+
+
 def rebind(eqn: JaxprEqn, arguments: Sequence[Any], **changes: Any) -> list[Any]:
     """Applies the equation's primitive again, keeping the user's source line."""
     with source_info_util.user_context(eqn.source_info.traceback):
@@ -60,15 +76,11 @@ class _Inliner:
     def call(self, callee: Any, *arguments: Any) -> list[Any]:
         jaxpr = getattr(callee, "jaxpr", callee)
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(callee, "consts", ()), *arguments], strict=True))
-
-        def read(atom: Any) -> Any:
-            return jnp.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
-
         for eqn in jaxpr.eqns:
             with source_info_util.user_context(eqn.source_info.traceback):
                 inputs = [atom.val if isinstance(atom, Literal) else values[atom] for atom in eqn.invars]
                 values.update(zip(eqn.outvars, self.apply(eqn, inputs)))
-        return [read(atom) for atom in jaxpr.outvars]
+        return [read(values, atom) for atom in jaxpr.outvars]
 
     def apply(self, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
         name, params = eqn.primitive.name, eqn.params

@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxfold._loop.dims import COUNT
-from jaxfold._loop.inline import rebind
+from jaxfold._loop.inline import aval_of, rebind
 from jaxfold._loop.spec import fold_p, scatter_p
 
 Dim = int | None  # None stands for the whole value.
@@ -88,8 +88,8 @@ def _variant(eqn: JaxprEqn, output: int, dim: Dim) -> Variant:
         axis = _only([a for a in range(len(loop.grid)) if loop.out_dims[output][a] == dim and a not in loop.keyed])
         inputs = tuple(None if operand.dims[axis] == COUNT else operand.dims[axis] for operand in loop.operands)
         return inputs, tuple(dims[axis] for dims in loop.out_dims)
-    shapes = [atom.aval.shape for atom in eqn.invars]
-    dims = _input_dims(eqn.primitive.name, eqn.params, shapes, eqn.outvars[output].aval.shape, dim)
+    shapes = [aval_of(atom).shape for atom in eqn.invars]
+    dims = _input_dims(eqn.primitive.name, eqn.params, shapes, aval_of(eqn.outvars[output]).shape, dim)
     return (*dims, *[None] * (len(shapes) - len(dims))), (dim,) * len(eqn.outvars)
 
 
@@ -167,7 +167,9 @@ def _apply(eqn: JaxprEqn, inputs: list[Any], in_dims: Sequence[Dim], out_dims: S
             for value, operand in zip(inputs, loop.operands)
         ]
         return loop.replace(grid=_unit(loop.grid, axis)).with_values([jnp.asarray(v) for v in inputs]).bind()
-    changes = {key: _unit(params[key], dim) for key in ("shape", "new_sizes", "limit_indices") if key in params}
+    changes: dict[str, Any] = {
+        key: _unit(params[key], dim) for key in ("shape", "new_sizes", "limit_indices") if key in params
+    }
     if "slice_sizes" in params and in_dims[0] is not None:
         changes["slice_sizes"] = _unit(params["slice_sizes"], in_dims[0])
     if eqn.primitive.name == "iota" and dim == params["dimension"]:

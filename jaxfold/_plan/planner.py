@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Literal
+from jax.extend.core import ClosedJaxpr
 from jax.interpreters import partial_eval as pe
 
 from jaxfold._compiler.target import Target
 from jaxfold._errors import UnsupportedError
-from jaxfold._loop.inline import rebind
+from jaxfold._loop.inline import read, rebind
 from jaxfold._loop.peel import peel_flat
 from jaxfold._loop.rewrite import leave_of, without_leave
 from jaxfold._loop.spec import Loop, fold_p, no_state, scatter_p
@@ -46,18 +46,14 @@ def _expanded(loop: Loop, target: Target) -> list[Any]:
     jaxpr = closed.jaxpr
     needed = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], closed.consts))
-
-    def read(atom: Any) -> Any:
-        return jnp.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
-
     for eqn in needed.eqns:
-        inputs = [read(atom) for atom in eqn.invars]
+        inputs = [read(values, atom) for atom in eqn.invars]
         if eqn.primitive in (fold_p, scatter_p):
             results = _expanded(simplified(eqn.params["loop"].with_values(inputs)), target)
         else:
             results = rebind(eqn, inputs)
         values.update(zip(eqn.outvars, results))
-    return [read(atom) for atom in needed.outvars]
+    return [read(values, atom) for atom in needed.outvars]
 
 
 def _rewritten(loop: Loop, target: Target) -> Sequence[Any]:

@@ -128,7 +128,7 @@ def _by_ranges(loop: Loop, keys: Any, axes: Sequence[int], chunk: int | None) ->
             length=len(tails[0]),
             operands=tuple(Operand(piece, (0,)) for piece in pieces),
             enter=lambda _: state,
-            bounds=lambda _: [start // chunk + 1, (stop - 1) // chunk + 1],
+            bounds=lambda _: [lax.div(edge, edge.dtype.type(chunk)) + 1 for edge in (start, stop - 1)],
             guard=lambda inner: [inner[count]],
             step=lambda inner, state: loop.part("combine")(views, state, inner[:count]),
         )
