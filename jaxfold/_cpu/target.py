@@ -76,7 +76,7 @@ class Cpu:
         results: Sequence[Any],
         aliases: Mapping[int, int],
     ) -> Sequence[Any]:
-        return launch.call(key, lambda: render(build(), self.host), operands, results, aliases)
+        return launch.call(f"{key} {self.host}", lambda: render(build(), self.host), operands, results, aliases)
 
     def describe(self, program: Program, code: bool) -> list[str]:
         image = render(program, self.host)

@@ -1,5 +1,6 @@
 """Brings a loop to the form that targets and the emitter expect."""
 
+from jaxfold._compiler.translate import dtype_name
 from jaxfold._errors import UnsupportedError
 from jaxfold._loop.blocks import with_block_form
 from jaxfold._loop.dims import mapped
@@ -13,6 +14,8 @@ MOST_NESTING = 8
 
 
 def check_limits(loop: Loop) -> None:
+    for aval in (*loop.values, *loop.out_avals):
+        dtype_name(aval)
     size = sum(1 for _, part in loop.functions() for _ in equations(part.jaxpr))
     if size > MOST_OPERATIONS:
         raise UnsupportedError(f"its functions hold {size} operations, and a kernel at most {MOST_OPERATIONS}")

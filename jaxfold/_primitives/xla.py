@@ -36,6 +36,16 @@ def _point(loop: Loop, operands: Sequence[Operand]) -> list[Any]:
     count = len(loop.state_avals)
     values = [operand.value for operand in operands]
     state = over_axes(lambda at: loop.enter([o.value for o in at]), operands, loop.keyed, loop.grid)
+    # XLA widens 16-bit floats even to move them, which changes NaNs, so tables are held as bits.
+    narrow = [bool(loop.key) and leaf.dtype in (jnp.float16, jnp.bfloat16) for leaf in state]
+
+    def as_bits(leaves: Sequence[Any]) -> list[Any]:
+        return [*(x.view(jnp.uint16) if is_narrow else x for x, is_narrow in zip(leaves, narrow)), *leaves[count:]]
+
+    def from_bits(leaves: Sequence[Any]) -> list[Any]:
+        return [x.view(aval.dtype) if x.dtype != aval.dtype else x for x, aval in zip(leaves, loop.state_avals)]
+
+    state = as_bits(state)
     stacked = [jnp.zeros((loop.length, *view.shape), view.dtype) for view in loop.out_views[loop.final_count :]]
 
     def visit(state: list[Any], position: Any) -> tuple[list[Any], list[Any]]:
@@ -51,7 +61,7 @@ def _point(loop: Loop, operands: Sequence[Operand]) -> list[Any]:
             views = [take(view, dims, place) for view, dims in zip(views, keyed_dims)]
             old = [take(leaf, tuple(range(len(place))), place) for leaf in state]
         skipped = old + [jnp.zeros(array.shape[1:], array.dtype) for array in stacked]
-        results = _when(live, lambda: list(loop.step(views, old)), skipped, loop)
+        results = _when(live, lambda: as_bits(loop.step(views, from_bits(old))), skipped, loop)
         if loop.key:
             return [leaf.at[tuple(place)].set(new) for leaf, new in zip(state, results)], results[count:]
         return results[:count], results[count:]
@@ -64,7 +74,7 @@ def _point(loop: Loop, operands: Sequence[Operand]) -> list[Any]:
         position = (lambda n: stop - 1 - n) if loop.reverse else (lambda n: start + n)
         state = lax.fori_loop(dtype.type(0), stop - start, lambda n, state: visit(state, position(n))[0], state)
 
-    tables = [Operand(leaf, leading(loop.keyed, len(loop.extents))) for leaf in state]
+    tables = [Operand(leaf, leading(loop.keyed, len(loop.extents))) for leaf in from_bits(state)]
 
     def leave(at: Sequence[Operand]) -> Sequence[Any]:
         views = [operand.value for operand in at]
