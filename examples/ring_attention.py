@@ -1,7 +1,7 @@
 """Causal attention over a sequence that is split across devices, with its gradients.
 
 Each device keeps its queries, and the keys and values travel around the ring. After each hop a device resumes its
-fold from the state so far, so it never holds more than its own share of the sequence.
+fold from the state so far, so the forward pass holds one block of keys at a time, and no pass stores scores.
 
     python examples/ring_attention.py                  # four host devices in one process
     python examples/ring_attention.py --processes 2    # two jax.distributed processes on loopback, two devices each
@@ -36,13 +36,16 @@ def attend_around_the_ring(queries, keys, values):
     """One device's part. Arrays are [tokens, heads, size]."""
     devices, here, block = lax.axis_size("ring"), lax.axis_index("ring"), len(queries)
     attend_all = jax.vmap(jax.vmap(attend, (0, None, 0, 1, 1)), (0, 0, 0, None, None))
-    positions, state = here * block + jnp.arange(block), None
-    for hop in range(devices):
-        if hop:
-            keys, values = lax.ppermute((keys, values), "ring", [(n, (n + 1) % devices) for n in range(devices)])
-        first_key = (here - hop) % devices * block
-        result, state = attend_all(queries, positions + 1 - first_key, state, keys, values)
-    return result
+    positions = here * block + jnp.arange(block)
+
+    def hop(carry, owner):
+        _, state, *held = carry
+        result, state = attend_all(queries, positions + 1 - owner * block, state, *held)
+        return (result, state, *lax.ppermute(held, "ring", [(n, (n + 1) % devices) for n in range(devices)])), None
+
+    nothing_yet = attend_all(queries, positions, None, keys[:0], values[:0])
+    owners = (here - jnp.arange(devices)) % devices
+    return lax.scan(hop, (*nothing_yet, keys, values), owners)[0][0]
 
 
 def with_gradients(attention):

@@ -159,12 +159,19 @@ def test_explicit_axes_that_only_the_body_shows_to_be_parallel():
 
 def test_explicit_axes_behind_custom_derivative_rules():
     xs = np.round(normal(24, (4, 6, 2)) * 2) / 2  # Ties, and zeros, where the rule of relu matters.
-    ours = functools.partial(jf.reduce, reducers.max, axis=1, prologue=jax.nn.relu, epilogue=jax.nn.softplus, **KERNEL)
+    ours = functools.partial(jf.reduce, reducers.max, axis=1, prologue=jax.nn.relu, epilogue=jax.nn.softplus, **XLA)
     reference = lambda xs: jax.nn.softplus(jax.nn.relu(xs).max(1))
     on, spec = mesh(AxisType.Explicit, x=2, y=2), P("x", None, "y")
     assert check(ours, reference, on, [spec], [xs])[1].sharding.spec == P("x", "y")
     slope = lambda f: jax.grad(lambda xs: f(xs).sum())
-    check(slope(functools.partial(ours, implementation="xla")), slope(reference), on, [spec], [xs])
+    check(slope(ours), slope(reference), on, [spec], [xs])
+
+
+def test_explicit_axes_behind_a_mask():
+    keep, xs = coins(27, 7), normal(28, (4, 7, 6))
+    ours = lambda xs: jf.accumulate(reducers.sum, jnp.where(keep[:, None], xs, np.nan), axis=1, where=keep, **KERNEL)
+    reference = lambda xs: jnp.where(keep[:, None], xs, 0).cumsum(1)
+    check(ours, reference, mesh(AxisType.Explicit, x=2, y=2), [P("x", None, "y")], [xs])
 
 
 def test_explicit_second_derivatives_and_gradients_per_row():
@@ -187,7 +194,7 @@ def test_explicit_bfloat16_with_an_unused_mesh_axis():
 
 
 def test_explicit_attention_over_batch_and_heads():
-    ours = functools.partial(jf.nn.dot_product_attention, is_causal=True, **KERNEL)
+    ours = functools.partial(jf.nn.dot_product_attention, is_causal=True, **XLA)
     reference = functools.partial(jax.nn.dot_product_attention, is_causal=True)
     arrays = normal(7, (2, 9, 4, 8), (2, 9, 2, 8), (2, 9, 2, 8))
     check(ours, reference, mesh(AxisType.Explicit, x=2, y=2), [P("x", None, "y")] * 3, arrays)
@@ -336,8 +343,7 @@ def test_axis_name_misuse():
         jax.shard_map(several, mesh=mesh(), in_specs=P("x"), out_specs=P())(np.ones((4, 2)))
 
 
-@pytest.mark.parametrize("count", [1, 2])
-def test_ring_attention(count):
-    example = processes.TESTS.parent / "examples" / "ring_attention.py"
-    output = processes.python(example, "--tokens=44", f"--processes={count}")
-    assert output.count("4 devices: largest difference") == count
+def test_ring_attention_in_one_process_and_in_two():
+    for count in (1, 2):
+        output = processes.python(processes.TESTS.parent / "examples/ring_attention.py", f"--processes={count}")
+        assert output.count("4 devices: largest difference") == count

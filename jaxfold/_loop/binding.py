@@ -14,10 +14,10 @@ from jax.extend.core import Primitive
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxfold._loop import meshless
-from jaxfold._loop.custom_rules import peel_through_rules
 from jaxfold._loop.dims import COUNT, Dims
 from jaxfold._loop.inline import equations
 from jaxfold._loop.meshless import sharded_dims
+from jaxfold._loop.opening import peel_through_calls
 from jaxfold._loop.peel import peel
 from jaxfold._loop.spec import Loop
 
@@ -78,7 +78,7 @@ def _arranged(loop: Loop) -> tuple[Loop, Layout]:
     # A body with a `shard_map` of its own needs the whole mesh.
     if any(eqn.primitive.name == "shard_map" for _, part in loop.functions() for eqn in equations(part.jaxpr)):
         return loop, (None,) * len(loop.grid)
-    for widen in (peel, peel_through_rules):
+    for widen in (peel, peel_through_calls):
         if _hidden_axes(loop) and _hidden_axes(wider := widen(loop)) < _hidden_axes(loop):
             loop = wider
     layout: list[tuple[Any, ...] | None] = []

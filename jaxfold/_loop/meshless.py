@@ -71,6 +71,8 @@ def trace(function: Callable[..., Any], *examples: Any) -> tuple[core.ClosedJaxp
     """`jax.make_jaxpr` with `return_shape`, for a body. Only the captured values keep their types."""
     with _in_body(True):
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+    if get_abstract_mesh().manual_axes:
+        closed = _hoist_axis_indices(closed)
     has_mesh = not get_abstract_mesh().empty or mesh_of(closed.consts)
     return _strip(closed) if has_mesh else closed, shapes
 
@@ -81,13 +83,13 @@ def trace_user(function: Callable[..., Any], *examples: Any) -> tuple[core.Close
     if not axes:
         return trace(function, *examples)
     try:
-        closed, shapes = trace(lambda *given: function(*jax.tree.map(lambda x: vary(x, axes), given)), *examples)
+        return trace(lambda *given: function(*jax.tree.map(lambda x: vary(x, axes), given)), *examples)
     except TypeError as error:
         # Its control flow may need arguments that do not vary, which is as good unless that brings in a collective.
         closed, shapes = trace(function, *examples)
         if collective_axes(closed.effects):
             raise error
-    return _hoist_axis_indices(closed), shapes
+        return closed, shapes
 
 
 def evaluate(jaxpr: core.Jaxpr, consts: Sequence[Any], *arguments: Any) -> list[Any]:
@@ -238,4 +240,4 @@ def _hoist_axis_indices(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
     effects = {effect for eqn in eqns for effect in eqn.effects}
     opened = core.Jaxpr(constvars, jaxpr.invars, jaxpr.outvars, eqns, effects, jaxpr.debug_info)
     indices = [lax.axis_index(eqn.params["axis_name"]) for eqn in hoisted]
-    return _strip(core.ClosedJaxpr(opened, [*closed.consts, *indices]))
+    return core.ClosedJaxpr(opened, [*closed.consts, *indices])
