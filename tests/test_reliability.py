@@ -156,6 +156,22 @@ def test_a_donated_operand_is_updated_where_it_lies():
     assert_close(cache, oracles.scatter(np.ones((4096, 64)), (ids,), rows, lambda old, new: new))
 
 
+@pytest.mark.parametrize("x64", [False, True])
+def test_literals_reach_every_rule(x64):
+    def filtered(row):
+        start = np.float32(1)
+        return jf.fold(lambda state, x: (x - state) / 2, start, row, stop=2, implementation="xla")
+
+    xs = normal(11, (2, 3))
+    with jax.enable_x64(x64):
+        values, gradients = jax.vmap(jax.value_and_grad(jax.jit(filtered)))(xs)
+        batched = jax.vmap(jax.jit(filtered))(xs)
+    assert batched.dtype == np.float32
+    assert_close(
+        [values, batched, gradients], [*[xs[:, 1] / 2 - (xs[:, 0] - 1) / 4] * 2, np.tile([-0.25, 0.5, 0], (2, 1))]
+    )
+
+
 def test_disable_jit():
     xs = normal(8, (3, 5))
     with jax.disable_jit():

@@ -140,7 +140,9 @@ class Loop:
         return dataclasses.replace(self, **changes)
 
     def with_values(self, values: Sequence[Any]) -> Loop:
-        return self.replace(operands=tuple(Operand(v, o.dims) for v, o in zip(values, self.operands, strict=True)))
+        # A jaxpr's literal reaches the rules as a Python number.
+        arrays = [value if hasattr(value, "shape") else jnp.asarray(value) for value in values]
+        return self.replace(operands=tuple(Operand(a, o.dims) for a, o in zip(arrays, self.operands, strict=True)))
 
     def with_operands(self, *operands: Operand) -> Loop:
         """Appends operands. Parts that are already traced stay valid."""

@@ -59,8 +59,8 @@ def with_batch_axis(loop: Loop, values: Sequence[Any], batch_dims: Sequence[int 
     """Adds a first grid axis, which leads in every output. The functions are not touched."""
     size = next(value.shape[dim] for value, dim in zip(values, batch_dims) if dim is not None)
     operands = tuple(
-        Operand(value, (dim, *(operand.dims if dim is None else after_insert(operand.dims, dim))))
-        for value, dim, operand in zip(values, batch_dims, loop.operands, strict=True)
+        Operand(value, (dim, *(dims if dim is None else after_insert(dims, dim))))
+        for (value, dims), dim in zip(loop.with_values(values).operands, batch_dims, strict=True)
     )
     return loop.replace(
         grid=(size, *loop.grid),
