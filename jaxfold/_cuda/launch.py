@@ -5,13 +5,12 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxfold import _runtime
+from jaxfold._runtime import library_path
 
 TARGET = "jaxfold_cuda"
 STAGES = ("instantiate", "initialize", "execute")
@@ -33,19 +32,10 @@ class Launch:
     pointers: tuple[tuple[int, int], ...]
 
 
-def handler_path() -> Path:
-    # An editable install keeps the sources and the built libraries in different directories.
-    for directory in _runtime.__path__:
-        path = Path(directory, "libcuda_launch.so")
-        if path.exists():
-            return path
-    raise ImportError("jaxfold's CUDA handler, libcuda_launch.so, was not built. Install jaxfold again with pip.")
-
-
 @functools.cache
 def register() -> None:
     """Registers the handler for the CUDA platform. This needs neither a GPU nor a driver."""
-    library = ctypes.CDLL(str(handler_path()))
+    library = ctypes.CDLL(str(library_path("cuda_launch")))
     stages = {stage: jax.ffi.pycapsule(getattr(library, f"{TARGET}_{stage}")) for stage in STAGES}
     jax.ffi.register_ffi_target(TARGET, stages, platform="CUDA")
 

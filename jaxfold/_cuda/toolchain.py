@@ -7,6 +7,7 @@ Every use of numba-cuda, and every workaround for it, is here. It is imported at
 import ast
 import dataclasses
 import functools
+import importlib.metadata
 import re
 import threading
 import warnings
@@ -50,6 +51,15 @@ def is_available() -> bool:
         return bool(nvvm.is_available())
     except (ImportError, OSError, RuntimeError):
         return False
+
+
+@functools.cache
+def versions() -> str:
+    """Those of the tools that a compiled kernel depends on."""
+    from cuda.bindings import nvjitlink
+    from numba.cuda.cudadrv import nvvm
+
+    return f"{importlib.metadata.version('numba-cuda')} {nvvm.NVVM().get_version()} {nvjitlink.version()}"
 
 
 @functools.lru_cache(maxsize=512)

@@ -29,6 +29,7 @@ import jax
 import numpy as np
 
 from jaxfold._cuda import launch
+from jaxfold._runtime import library_path
 
 ORDERS = ("forward", "reverse", "shuffled")
 
@@ -84,7 +85,7 @@ def install():
     simulator = _library()
     # A private copy of the handler leaves the original free to drive a real GPU.
     with tempfile.TemporaryDirectory() as directory:
-        handler = ctypes.CDLL(shutil.copy(launch.handler_path(), directory))
+        handler = ctypes.CDLL(shutil.copy(library_path("cuda_launch"), directory))
     driver = ctypes.create_string_buffer(os.fsencode(simulator._name))
     ctypes.c_void_p.in_dll(handler, "jaxfold_cuda_driver").value = ctypes.addressof(driver)
     install.driver = driver  # The handler keeps only the address.

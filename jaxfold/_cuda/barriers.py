@@ -1,0 +1,86 @@
+"""Finds the statements that must wait until every thread has finished with some memory."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jaxfold._compiler.algebra import is_op
+from jaxfold._compiler.ir import Axis, Buffer, For, Statement, Store, While, statements
+from jaxfold._cuda.layout import Access, bits_of
+from jaxfold._cuda.prefetch import ASYNC, Wait
+from jaxfold._cuda.storage import Storage
+
+
+class _Use(NamedTuple):
+    buffer: Buffer
+    mode: str  # "read", or a store's mode.
+    owners: Any  # Uses with equal owners, not None, touch an element from the same single thread.
+
+
+class Barriers:
+    def __init__(self, storage: Storage, body: Sequence[Statement], repeats: bool) -> None:
+        self._storage, self._layout = storage, storage.layout
+        self._uses = {id(statement): self._find_uses(statement) for statement in statements(body)}
+        self.before: set[int] = set()  # Statements, by `id`.
+        pending = self._walk(body, set())
+        if repeats:
+            self._walk(body, pending)
+
+    def splits(self, statement: Statement) -> bool:
+        """Whether a thread stores what another may still have to read within the statement."""
+        uses = self._uses[id(statement)]
+        reads = {use for use in uses if use.mode == "read"}
+        return self._clash(reads, uses - reads)
+
+    def _walk(self, body: Sequence[Statement], pending: set[_Use]) -> set[_Use]:
+        """`pending` holds the uses since the last barrier."""
+        for statement in body:
+            inside = (use for inner in statements([statement]) for use in self._uses[id(inner)])
+            # Waiting before a loop saves waiting in each turn.
+            if self._clash(pending, inside):
+                self.before.add(id(statement))
+            if id(statement) in self.before or isinstance(statement, Wait):
+                pending = set()
+            pending = pending | self._uses[id(statement)]
+            for _ in range(1 + isinstance(statement, For | While)):
+                pending = pending | self._walk(getattr(statement, "body", ()), pending)
+        return pending
+
+    def _clash(self, earlier: Iterable[_Use], later: Iterable[_Use]) -> bool:
+        memories = self._storage.memories
+        for b in set(later):
+            for a in earlier:
+                if a.mode == b.mode != "set":
+                    continue
+                if a.buffer is b.buffer:
+                    if a.owners is None or a.owners != b.owners:
+                        return True
+                elif a.buffer in memories and b.buffer in memories and memories[a.buffer].overlaps(memories[b.buffer]):
+                    return True
+        return False
+
+    def _find_uses(self, statement: Statement) -> set[_Use]:
+        exclusive = self._layout.is_exclusive(statement, self._storage.registers)
+        busy = bits_of(self._layout.spreads(statement))
+        uses = set()
+        for access in self._layout.accesses(statement):
+            mode = access.source.mode if isinstance(access.source, Store) else "read"
+            # Asynchronous copies come with their own waits.
+            if access.buffer not in self._storage.registers and access.buffer.kind != "input" and mode != ASYNC:
+                bits = busy if exclusive or mode != "read" else set(self._layout.bits)
+                uses.add(_Use(access.buffer, mode, _owners(access, bits)))
+        return uses
+
+
+def _owners(access: Access, bits: set[int]) -> Any:
+    """How an element's index fixes those `bits` of the thread that touches it, if it does."""
+    found = []
+    for dim, component in enumerate(access.index):
+        origin, axis = component.children if is_op(component, "add") else (None, component)
+        if (
+            isinstance(axis, Axis)
+            and access.spreads[axis].bits
+            and (origin is None or not (origin.axes or origin.depth))
+        ):
+            found.append((dim, origin, access.spreads[axis]))
+    covered = {bit for *_, spread in found for bit in spread.bits}
+    return tuple(found) if covered >= bits and not access.fragments else None

@@ -1,0 +1,310 @@
+"""Spreads the axes of each statement over the threads of a block. Any choice is correct; this one aims to be fast.
+
+An axis takes some bits of the thread's index, and each thread holds the rest of it in registers or loops over it.
+Threads that differ only in bits that no axis of a statement takes compute the same values.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from jaxfold._compiler.algebra import stride
+from jaxfold._compiler.ir import (
+    Axis,
+    Buffer,
+    Expr,
+    Index,
+    Load,
+    Reduce,
+    Statement,
+    Store,
+    axes_of,
+    itemsize,
+    nodes,
+    operands,
+    points,
+)
+from jaxfold._cuda.products import Product, as_product
+from jaxfold._cuda.survey import VECTOR_BYTES, Survey, copied, loads_of, stores_of
+
+LANE_BITS = 5
+
+
+def bits_for(count: int) -> int:
+    return max(count - 1, 0).bit_length()
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """A thread holds `vector` neighbours, the next threads along `bits` the next ones, and so on round and round."""
+
+    vector: int = 1
+    bits: tuple[int, ...] = ()
+    pairs: bool = False  # Whether rounds come two at a time, as tensor cores take them.
+
+    @property
+    def grain(self) -> int:
+        return self.vector << self.pairs
+
+    def offset(self, slot: int) -> int:
+        """Where the first thread's `slot`th element lies."""
+        return (slot // self.vector * self.vector << len(self.bits)) + slot % self.vector
+
+    def start(self, thread: int) -> int:
+        return self.vector * sum((thread >> bit & 1) << digit for digit, bit in enumerate(self.bits))
+
+    def slots(self, extent: int) -> int:
+        """How many elements each thread takes."""
+        return -(-extent // (self.grain << len(self.bits))) * self.grain
+
+    def without(self, taken: set[int]) -> "Spread":
+        free = tuple(bit for bit in self.bits if bit not in taken)
+        return self if free == self.bits else Spread(self.vector, free)
+
+
+Spreads = Mapping[Axis, Spread]
+COLUMNS = Spread(2, (0, 1), pairs=True)  # Of a tensor core's result and of its left factor.
+
+
+def bits_of(spreads: Spreads, axes: Sequence[Axis] | None = None) -> set[int]:
+    return {bit for axis in (spreads if axes is None else axes) for bit in spreads[axis].bits}
+
+
+class Access(NamedTuple):
+    source: Load | Store
+    spreads: Spreads
+    fragments: tuple[Axis, Axis] | None = None  # The summed axis and the columns, if `ldmatrix` reads it.
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.source.buffer
+
+    @property
+    def index(self) -> Index:
+        return self.source.index
+
+    @property
+    def slots(self) -> int:
+        return math.prod(self.spreads[axis].slots(axis.extent) for axis in axes_of(self.index))
+
+    def lane_offsets(self, strides: Mapping[Axis, int]) -> list[int | None]:
+        """The first element that each lane of a warp takes, if any."""
+        starts = [{axis: self.spreads[axis].start(lane) for axis in strides} for lane in range(1 << LANE_BITS)]
+        return [
+            sum(strides[axis] * at[axis] for axis in at) if all(at[axis] < axis.extent for axis in at) else None
+            for at in starts
+        ]
+
+
+class _Context(NamedTuple):
+    """Axes that must take different bits."""
+
+    parallel: tuple[Axis, ...]
+    reduction: Reduce | None
+    turns: float
+    is_copy: bool
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return (*self.parallel, self.reduction.axis) if self.reduction else self.parallel
+
+
+def strides_of(access: Load | Store) -> dict[Axis, int]:
+    """A gathered axis counts as the whole buffer."""
+    found = {axis: stride(access.buffer, access.index, axis) for axis in axes_of(access.index)}
+    return {axis: access.buffer.size if step is None else abs(step) for axis, step in found.items()}
+
+
+class Layout:
+    def __init__(self, survey: Survey, most_threads: int) -> None:
+        self.survey = survey
+        self._preferred: dict[object, Spread] = {}  # By family, in the order of importance.
+        self._own: dict[int, Spreads] = {}  # By statement, where the families' spreads are not used.
+        self._global = [
+            access
+            for statement, turns in sorted(survey.statements, key=lambda pair: -pair[1] * points(_axes(pair[0])))
+            for access in survey.accesses(statement)
+            if access.buffer.kind != "local"
+        ]
+        contexts = sorted(self._contexts(), key=lambda c: (c.is_copy, -c.turns, -points(c.axes)))
+        products = [product for c in contexts if c.reduction and (product := as_product(c.reduction, survey.lane))]
+        # A warp takes 16 rows of a product.
+        wanted = 2 * products[0].rows.extent if products else max((points(c.axes) for c in contexts), default=1)
+        self.bits = tuple(range(max(LANE_BITS, bits_for(min(wanted, most_threads)))))
+        self.rows = Spread(1, self.bits[2:], pairs=True)
+        self.has_products = bool(products)
+        for product in products:
+            for axis, spread in (product.rows, self.rows), (product.columns, COLUMNS), (product.summed, COLUMNS):
+                self._preferred.setdefault(survey.family(axis), spread)
+        for context in contexts:
+            if context.reduction and (sides := _reused_sides(context.reduction, survey.lane)):
+                self._tile_registers(*sides)
+        for context in contexts:
+            self._decide(context)
+
+    @property
+    def threads(self) -> int:
+        return 1 << len(self.bits)
+
+    # What was decided
+
+    def spreads(self, statement: Statement) -> Spreads:
+        if id(statement) in self._own:
+            return self._own[id(statement)]
+        chosen: dict[Axis, Spread] = {}
+        for node in nodes(operands(statement), stop=Reduce):
+            if not chosen and isinstance(node, Reduce) and (product := as_product(node, self.survey.lane)):
+                chosen = {product.rows: self.rows, product.columns: COLUMNS}
+        ranks = list(self._preferred)
+        for axis in sorted(_axes(statement), key=lambda axis: ranks.index(self.survey.family(axis))):
+            chosen.setdefault(axis, self._preferred[self.survey.family(axis)].without(bits_of(chosen)))
+        return self._own.setdefault(id(statement), chosen)
+
+    def product(self, node: Reduce, spreads: Spreads) -> Product | None:
+        """The reduction as tensor cores compute it, if they do."""
+        product = as_product(node, self.survey.lane)
+        return (
+            product if product and (spreads[product.rows], spreads[product.columns]) == (self.rows, COLUMNS) else None
+        )
+
+    def summed(self, node: Reduce, spreads: Spreads) -> Spread:
+        return self._preferred[self.survey.family(node.axis)].without(bits_of(spreads, node.axes))
+
+    def reached(self, roots: Sequence[Expr], spreads: Spreads) -> Iterator[tuple[Load | Reduce, Access | Spread]]:
+        """Each load with its access, and each reduction with the spread of its axis."""
+        for node in nodes(roots, stop=Reduce):
+            if isinstance(node, Load):
+                yield node, Access(node, spreads)
+            elif isinstance(node, Reduce):
+                outer = {axis: spreads[axis] for axis in node.axes}
+                if product := self.product(node, spreads):
+                    inner = {**outer, node.axis: COLUMNS}
+                    yield product.right, Access(product.right, inner, (node.axis, product.columns))
+                    body = [product.left, product.mask]
+                else:
+                    inner, body = {**outer, node.axis: self.summed(node, spreads)}, [node.body]
+                yield node, inner[node.axis]
+                yield from self.reached(body, inner)
+
+    def accesses(self, statement: Statement) -> list[Access]:
+        spreads = self.spreads(statement)
+        found = [access for _, access in self.reached(operands(statement), spreads) if isinstance(access, Access)]
+        scalars = [load for load in loads_of(operands(statement)) if not load.axes]
+        return found + [Access(access, spreads) for access in (*scalars, *stores_of(statement))]
+
+    def is_exclusive(self, statement: Statement, registers: set[Buffer]) -> bool:
+        """Whether only the threads that store need to run the statement."""
+        reached = self.reached(operands(statement), self.spreads(statement))
+        collective = any(isinstance(how, Spread) and how.bits for _, how in reached)
+        stores = stores_of(statement)
+        return bool(stores) and not collective and not any(store.buffer in registers for store in stores)
+
+    def coalesce(self, statement: Statement, *, only_if_better: bool) -> None:
+        """Spreads a statement without reductions for the sake of its largest access to global memory."""
+        axes = _axes(statement)
+        accesses = [a for a in self.survey.accesses(statement) if a.buffer.kind != "local" and axes_of(a.index)]
+        if not accesses:
+            return
+        access = max(accesses, key=lambda a: points(axes_of(a.index)) * itemsize(a.buffer.dtype))
+        strides = strides_of(access)
+        order = sorted(axes, key=lambda axis: strides.get(axis) or math.inf)
+        vector = self._affordable(self.survey.vector(access, order[0]), axes)
+        # A row of 128 bytes meets each bank once, so a transposing copy can be free of conflicts.
+        line = bits_for(128 // (vector * itemsize(access.buffer.dtype)))
+        lanes = self.bits[:LANE_BITS]
+        own = _dealt({order[0]: vector}, [(order[:1], lanes[:line]), (order[1:], lanes), (order, self.bits)])
+        if not only_if_better or 1.1 * self._sectors(access, own) < self._sectors(access, self.spreads(statement)):
+            self._own[id(statement)] = own
+
+    def _sectors(self, source: Load | Store, spreads: Spreads) -> float:
+        """What each warp asks of the memory system."""
+        access, strides, size = Access(source, spreads), strides_of(source), itemsize(source.buffer.dtype)
+        runs = {axis: spreads[axis].vector if spreads[axis].bits else VECTOR_BYTES for axis in strides}
+        width = max(min(self.survey.vector(source, axis), runs[axis]) for axis in strides)
+        sectors = {offset * size // 32 for offset in access.lane_offsets(strides) if offset is not None}
+        return len(sectors) * access.slots / width
+
+    # Deciding
+
+    def _contexts(self) -> Iterator[_Context]:
+        for statement, turns in self.survey.statements:
+            yield _Context(_axes(statement), None, turns, is_copy(statement))
+            for node in nodes(operands(statement)):
+                if isinstance(node, Reduce):
+                    yield _Context(node.axes, node, turns, False)
+
+    def _vector(self, axis: Axis) -> int:
+        """The width of the busiest access to global memory that runs along this family."""
+        family = self.survey.family(axis)
+        for access in self._global:
+            for other, step in strides_of(access).items():
+                if step == 1 and self.survey.family(other) == family:
+                    return self.survey.vector(access, other)
+        return 1
+
+    def _affordable(self, vector: int, axes: Sequence[Axis]) -> int:
+        """Vectors must not leave threads without work."""
+        return min(vector, 1 << bits_for(points(axes) // self.threads))
+
+    def _tile_registers(self, rows: Axis, columns: Axis) -> None:
+        """Gives each thread several rows and several columns, so that each load feeds several operations."""
+        row_family, column_family = self.survey.family(rows), self.survey.family(columns)
+        if row_family not in self._preferred:
+            vector = min(4, 1 << bits_for(rows.extent))
+            count = min(bits_for(-(-rows.extent // vector)), len(self.bits) - min(3, bits_for(columns.extent)))
+            self._preferred[row_family] = Spread(vector, self.bits[len(self.bits) - count :])
+        free = [bit for bit in self.bits if bit not in self._preferred[row_family].bits]
+        vector = min(4, self._vector(columns), 1 << bits_for(columns.extent >> len(free)))
+        self._preferred.setdefault(column_family, _dealt({columns: vector}, [([columns], free)])[columns])
+
+    def _decide(self, context: _Context) -> None:
+        family = self.survey.family
+        new = list({family(axis): axis for axis in context.axes if family(axis) not in self._preferred}.values())
+        if not new:
+            return
+        taken = {bit for axis in context.axes for bit in self._preferred.get(family(axis), Spread()).bits}
+        free = [bit for bit in self.bits if bit not in taken]
+        # Lanes follow memory if some access has an element for most points. Warps prefer not to share a reduction.
+        strides: dict[object, int] = {}
+        for access in self._global:
+            found = {family(axis): step for axis, step in strides_of(access).items() if step}
+            if 2 * points(axis for axis in context.axes if family(axis) in found) > points(context.axes):
+                strides = found
+                break
+        by_role = sorted(new, key=lambda axis: (axis not in context.parallel, axis is not self.survey.lane))
+        by_memory = sorted(by_role, key=lambda axis: strides.get(family(axis), math.inf))
+        vectors = {by_memory[0]: self._affordable(self._vector(by_memory[0]), context.axes)}
+        spreads = _dealt(vectors, [(by_memory, [bit for bit in free if bit < LANE_BITS]), (by_role, free)])
+        self._preferred |= {family(axis): spreads[axis] for axis in by_memory}
+
+
+def _axes(statement: Statement) -> tuple[Axis, ...]:
+    return axes_of(operands(statement))
+
+
+def is_copy(statement: Statement) -> bool:
+    """Whether the statement only moves values to or from global memory."""
+    pairs = [(store, copied(store)) for store in stores_of(statement)]
+    return bool(pairs) and all(load and {store.buffer.kind, load.buffer.kind} != {"local"} for store, load in pairs)
+
+
+def _dealt(vectors: Mapping[Axis, int], rounds: Sequence[tuple[Sequence[Axis], Sequence[int]]]) -> dict[Axis, Spread]:
+    """In each round, the axes in turn take as many of the bits that are left as they can use."""
+    held: dict[Axis, list[int]] = {axis: [] for axes, _ in rounds for axis in axes}
+    for axes, bits in rounds:
+        for axis in axes:
+            left = [bit for bit in bits if not any(bit in taken for taken in held.values())]
+            held[axis] += left[: bits_for(-(-axis.extent // vectors.get(axis, 1))) - len(held[axis])]
+    return {axis: Spread(vectors.get(axis, 1), tuple(bits)) for axis, bits in held.items()}
+
+
+def _reused_sides(node: Reduce, lane: Axis | None) -> tuple[Axis, Axis] | None:
+    """Rows and columns, if the reduction pairs values that only have the one with values that only have the other."""
+    loaded = {load.axes for load in nodes([node.body], stop=Load) if node.axis in load.axes and isinstance(load, Load)}
+    order = sorted(node.axes, key=lambda axis: (axis is not lane, -axis.extent))
+    for rows, columns in itertools.combinations(order, 2):
+        if {(True, False), (False, True)} <= {(rows in axes, columns in axes) for axes in loaded}:
+            return rows, columns
+    return None

@@ -1,0 +1,191 @@
+"""Chooses tiles, blocks and chunks from the shape of a loop."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from jaxfold._compiler.ir import Axis, Load, points
+from jaxfold._compiler.target import Limits
+from jaxfold._cuda.layout import bits_for
+from jaxfold._cuda.storage import Budget
+from jaxfold._loop.dims import Dims, mapped
+from jaxfold._loop.inline import equations
+from jaxfold._loop.spec import Loop
+
+THREADS = 128
+TILE_ELEMENTS = 32 * THREADS  # Enough loads in flight to hide the latency of memory.
+SHARED_BYTES = 96 << 10  # Every device from compute capability 8.0 on has this much for a block.
+LIMITS = Limits(unroll=16, keep_bytes=64 << 10, specialise=True, keep_widened=False)
+
+_PRODUCT_TILE = 64
+_SECTOR_ELEMENTS = 8
+
+
+def _at_least(count: float) -> int:
+    return 1 << bits_for(math.ceil(count))
+
+
+def _at_most(count: float) -> int:
+    return 1 << max(int(count).bit_length() - 1, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    """What decides how a loop is best spread.
+
+    Its `kind` says what neighbouring threads take: parts of a matrix "product", "points" of the grid, "steps" of a
+    block, or "features" of one element.
+    """
+
+    kind: Literal["product", "points", "steps", "features"]
+    order: Sequence[int]  # The grid axes, from the one that is best to tile.
+    width: int  # The elements that one point works on in one step.
+    is_serial: bool
+    shares_steps: bool  # Whether the points of a tile read the same elements.
+
+
+def profile(loop: Loop) -> Profile:
+    along = len(loop.grid)
+    arrays: list[tuple[Any, Dims]] = [*loop.operands, *zip(loop.out_avals, loop.out_dims)]
+    arrays.sort(key=lambda array: -math.prod(array[0].shape) * array[0].dtype.itemsize)
+    read = [loop.operands[number] for number in loop.part("step").uses]
+    walked = [operand for operand in read if mapped(operand.dims[-1:])]
+    free = [axis for axis in range(along) if axis not in loop.keyed and loop.grid[axis] > 1]
+    is_serial = bool(loop.state_avals and not loop.share) or bool(loop.key)
+
+    def distance(axis: int) -> float:
+        steps = (math.prod(value.shape[dim + 1 :]) for value, dims in arrays for dim in mapped([dims[axis]]))
+        return loop.chunk if loop.chunk and axis == along - 1 else next(steps, math.inf)
+
+    def shared_size(axis: int) -> int:
+        return sum(operand.view.size for operand in walked if operand.dims[axis] is None)
+
+    width, total = _width(loop), sum(operand.view.size for operand in walked)
+    order = sorted(free, key=distance)
+    can_share = [] if loop.ragged or loop.key else [axis for axis in free if not (loop.chunk and axis == along - 1)]
+    sharing = sorted((a for a in can_share if 2 * shared_size(a) > total), key=lambda axis: -loop.grid[axis])
+    if sharing:
+        has_rows = any(mapped([o.dims[sharing[0]]]) and o.view.size >= 8 for o in read) or width > LIMITS.unroll
+        if has_rows and shared_size(sharing[0]) >= 8:
+            return Profile("product", sharing, width, is_serial, True)
+        return Profile("points", [*sharing, *(a for a in order if a not in sharing)], width, is_serial, True)
+    if width > LIMITS.unroll:
+        return Profile("features", order, width, is_serial, False)
+    by_steps = not is_serial and loop.length > 1 and all(distance(along) < distance(axis) for axis in free)
+    return Profile("steps" if by_steps else "points", order, width, is_serial, False)
+
+
+def _width(loop: Loop) -> int:
+    """The largest array that a step reads or carries; without steps, the largest result."""
+    if not loop.length:
+        return max([1, *(view.size for view in loop.out_views)])
+    read = [loop.operands[number] for number in loop.part("step").uses]
+    views = [operand.view for operand in read if mapped(operand.dims[-1:])]
+    slices = [eqn.outvars[0].aval for eqn in equations(loop.part("step").jaxpr) if eqn.primitive.name in _READS]
+    return max([1, *(aval.size for aval in (*views, *slices, *loop.state_avals, *loop.out_views[loop.final_count :]))])
+
+
+_READS = ("gather", "dynamic_slice")
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """A `Schedule`."""
+
+    profile: Profile
+    tile: Sequence[int]
+    lane: int | None
+    steps: int
+    budget: Budget
+    loop: Loop
+    limits: Limits = LIMITS
+
+    def block(self, loop: Loop, outer: Sequence[Axis]) -> int:
+        if loop is self.loop:
+            return self.steps
+        return _steps(loop, profile(loop), points(outer))
+
+    def stages(self, access: Load, outer: Sequence[Axis], lane: Axis | None, in_step: bool) -> bool:
+        return in_step and bool(access.axes)
+
+
+def _expected_steps(loop: Loop) -> int:
+    if loop.ragged and loop.bounds:
+        return -(-loop.length // math.prod(loop.grid[axis] for axis in loop.axes_of(loop.part("bounds"))))
+    return loop.chunk or loop.length
+
+
+def _steps(loop: Loop, shape: Profile, tile: int) -> int:
+    if shape.kind == "product":
+        most = min(_PRODUCT_TILE * (2 if tile < 16 else 1), _at_most(2 * TILE_ELEMENTS / shape.width))
+        most = max(most, 16 if shape.width <= 1024 else 1)
+    else:
+        # A serial block stages all that it reads and writes.
+        streams = sum(bool(mapped(dims[-1:])) for dims in (*(o.dims for o in loop.operands), *loop.out_dims))
+        load = 1 if shape.shares_steps and not loop.stacked_dims else shape.width * (streams if shape.is_serial else 1)
+        most = _at_most(TILE_ELEMENTS / (tile * max(load, 1)))
+        # Shorter rows would waste most of each sector.
+        most = max(most, _SECTOR_ELEMENTS // _at_most(shape.width) if shape.is_serial else 1)
+    return min(most, _at_least(max(_expected_steps(loop), 1)))
+
+
+def _tile_range(loop: Loop, shape: Profile) -> tuple[int, int]:
+    """The fewest points that make an efficient tile, and the best number."""
+    if shape.kind == "product":
+        return 16, _PRODUCT_TILE
+    if shape.kind == "features":
+        return 1, max(1, _at_most(8 * THREADS / shape.width))
+    if shape.kind == "steps":
+        return 1, max(4, TILE_ELEMENTS // _at_least(_expected_steps(loop) * shape.width) // 2)
+    is_light = not shape.shares_steps and shape.width == 1 and _expected_steps(loop) < 32
+    return _SECTOR_ELEMENTS, THREADS * (4 if is_light else 1)
+
+
+def _tile(loop: Loop, shape: Profile, size: int) -> list[int]:
+    tile = [extent if axis in loop.keyed else 1 for axis, extent in enumerate(loop.grid)]
+    for axis in shape.order[: 1 if shape.kind == "product" else None]:
+        tile[axis] = min(size, loop.grid[axis])
+        size //= _at_least(tile[axis])
+    return tile
+
+
+def _tasks(loop: Loop, tile: Sequence[int]) -> int:
+    return math.prod(-(-extent // size) for extent, size in zip(loop.grid, tile))
+
+
+def tilings(loop: Loop, enough_tasks: int) -> Iterator[Tiling]:
+    """The best tiling, then ones that take fewer registers and less shared memory."""
+    shape = profile(loop)
+    least, size = _tile_range(loop, shape)
+    while size > least and _tasks(loop, _tile(loop, shape, size)) < enough_tasks:
+        size //= 2
+    smaller = [(1, 1, 176), (1, 2, 176), (1, 2, 144), (2, 2, 144), (2, 4, 96), (4, 8, 48)]
+    for fewer_points, fewer_steps, registers in smaller:
+        tile = _tile(loop, shape, max(size // fewer_points, 1))
+        held = math.prod(tile[axis] for axis in shape.order)
+        steps = max(_steps(loop, shape, held * fewer_points) // fewer_steps, 1)
+        # Spare warps would only repeat the serial work of the first.
+        serial_threads = _at_least(held * shape.width if shape.kind == "features" else held)
+        threads = min(serial_threads, THREADS) if shape.is_serial and shape.kind != "product" else THREADS
+        lane = shape.order[0] if shape.order else None
+        yield Tiling(shape, tile, lane, steps, Budget(threads, registers, SHARED_BYTES), loop)
+
+
+def chunk_for(loop: Loop, enough_tasks: int) -> int | None:
+    """The length of the pieces that give a loop enough tasks, if it has too few."""
+    shape = profile(loop)
+    least, best = _tile_range(loop, shape)
+    if shape.is_serial and shape.kind == "points":
+        # Each piece is a thread's. A scan pays for its pieces with a second pass over its elements.
+        threads = math.prod(loop.grid)
+        if threads >= enough_tasks * (least if loop.stacked_dims else best // 2) * 0.9 or loop.length < 256:
+            return None
+        return max(64, _at_most(loop.length * threads / (2 * enough_tasks * THREADS)))
+    tile = _tile(loop, shape, {"points": best if shape.shares_steps else 32, "product": best}.get(shape.kind, least))
+    tasks, steps = _tasks(loop, tile), _steps(loop, shape, math.prod(tile))
+    # Each piece writes a state, which should be small beside what it reads.
+    shortest = max(steps, 256 if shape.shares_steps else 32)
+    if tasks >= enough_tasks or loop.length < 2 * shortest:
+        return None
+    return max(shortest, loop.length // -(-enough_tasks // tasks) // steps * steps)
