@@ -115,8 +115,13 @@ def cycles(body: Sequence[Statement], width: int) -> float:
 
 def size(roots: Sequence[Expr]) -> int:
     """Roughly how many instructions the expressions become."""
-    computed = (node for node in nodes(roots) if isinstance(node, Map | Load) and node.dtype != INDEX)
-    return sum(14 if isinstance(node, Map) and node.op in MATHS else 1 for node in computed)
+    return sum(map(_instructions, nodes(roots)))
+
+
+def _instructions(node: Expr) -> int:
+    if node.dtype == INDEX or not isinstance(node, Map | Load | Reduce):
+        return 0
+    return 14 if isinstance(node, Map) and node.op in MATHS else 1
 
 
 def copies(statement: Assign, vector: Axis | None, machine: Machine) -> dict[Axis, int]:
@@ -134,8 +139,8 @@ def copies(statement: Assign, vector: Axis | None, machine: Machine) -> dict[Axi
     work: collections.Counter[tuple[bool, tuple[Axis, ...]]] = collections.Counter()
     for node in [*nodes([node.body for node in reductions]), *reductions]:
         repeats = isinstance(node, Reduce) or not inner.isdisjoint(node.axes)
-        if repeats and node not in fused and isinstance(node, Load | Reduce | Map) and node.dtype != INDEX:
-            work[isinstance(node, Load), node.axes] += size([node]) - size(node.children) or 1
+        if repeats and node not in fused:
+            work[isinstance(node, Load), node.axes] += _instructions(node)
 
     def group_cycles(group: dict[Axis, int]) -> float:
         counts = [0, 0]

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from jaxfold._compiler.ir import Assign, Axis, Buffer, For, If, Kernel, Program, Statement, Var, While, itemsize
 from jaxfold._cpu import costs
-from jaxfold._cpu.instructions import I8, I64
+from jaxfold._cpu.instructions import I1, I8, I64, call
 from jaxfold._cpu.schedule import machine_for
 from jaxfold._cpu.toolchain import Host, Image
 from jaxfold._cpu.values import Values
@@ -57,7 +57,8 @@ class _Phase:
             array = builder.alloca(kind)
             array.align = _ALIGNMENT
             memory[buffer] = builder.bitcast(array, _POINTER)
-            builder.store(kind(None), array)  # Lanes past an edge read it, and LLVM may assume anything of undef.
+            # Lanes past an edge read it, and LLVM may assume anything of undefined values.
+            call(builder, "llvm.memset.p0.i64", ir.VoidType(), [memory[buffer], I8(0), I64(kind.count), I1(0)])
         assert self.kernel.lane is not None
         writer = _Writer(builder, self.kernel.lane, memory, self.host.l2_bytes)
         with writer.counting(self.kernel.task, *function.args[:2]):

@@ -155,10 +155,11 @@ def schedule_for(loop: Loop, lane: int | None, host: Host) -> Schedule:
     # Short axes join the tile if their points share what the steps read, or if that lies between two steps in memory.
     for axis in sorted((axis for axis in free if axis != lane), key=lambda axis: loop.grid[axis]):
         through = walked(loop) if loop.length else arrays(loop)
-        shares = any(array.dims[axis] is None for array in through)
+        large = [loop.operands[n] for n in loop.part("step").uses if loop.operands[n].view.size >= _SMALL_VIEW]
+        shares = any(array.dims[axis] is None for array in (*through, *large * has_dot(loop)))
         between = any(0 < _stride(array, axis) < _stride(array, -1 if loop.length else lane or 0) for array in through)
         size = min(loop.grid[axis], 16 if lane is None else 4)
-        if (between or shares) and (lane is None or size == loop.grid[axis]):
+        if (between or shares) if lane is None else size == loop.grid[axis] and (shares or not has_dot(loop)):
             tile[axis] = size
             tile[axis] = size if tasks() >= wanted or (loop.grid[axis] <= 4 and shares) else 1
     for axis in loop.keyed:

@@ -49,9 +49,10 @@ class Cpu:
         return -(-chunk // 64) * 64
 
     def keyed(self, loop: Loop) -> list[Any]:
-        if ranges.has_ranges(loop):
-            return ranges.as_ranges(loop, _HOT_RANGE if loop.length >= 4 * _HOT_RANGE else None)
         places = math.prod(loop.grid[axis] for axis in loop.keyed)
+        # A range has a fixed cost, which very short ones of small elements do not repay.
+        if ranges.has_ranges(loop) and loop.length * math.prod(loop.grid) * step_elements(loop) >= 32 * places**2:
+            return ranges.as_ranges(loop, _HOT_RANGE if loop.length >= 4 * _HOT_RANGE else None)
         chunk = -(-loop.length // ENOUGH_TASKS)
         if math.prod(loop.grid) // places * loop.length * step_elements(loop) >= PARALLEL_WORK and chunk > 1:
             if loop.unique or not loop.state_avals:
