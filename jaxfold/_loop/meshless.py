@@ -192,8 +192,7 @@ def _strip_param(name: str, value: Any, eqn: core.JaxprEqn) -> Any:
         return _strip(value)
     if name == "branches":
         return tuple(map(_strip, value))
-    has_mesh = not eqn.ctx.cur_abstract_mesh.empty or mesh_of(atom.aval for atom in eqn.invars)
-    if name in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd") and has_mesh:
+    if name in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd"):
         wrap = _bare_backward if name == "bwd" else _bare_thunk
         return linear_util.wrap_init(lambda *arguments: wrap(value, eqn, arguments), debug_info=value.debug_info)
     return value
