@@ -61,3 +61,12 @@ def call(key, build, operands, results, aliases):
 
 def install():
     launch.call = call
+
+
+def pytest_configure():
+    """With `pytest -p guarded`, every kernel runs this way."""
+    install()
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"{len(runs)} kernel runs between guard pages")
