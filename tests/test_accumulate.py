@@ -26,8 +26,8 @@ def hashes(xs, axis=0, **options):
         ((3, 129), 1, "exclusive where"),
         ((15, 33), 0, "restart"),
         ((2, 65, 7), 1, "reverse exclusive where restart"),
-        ((10_007,), 0, ""),
-        ((9_001,), 0, "reverse exclusive where restart"),
+        ((20_011,), 0, ""),
+        ((20_011,), 0, "reverse exclusive where restart"),
     ],
 )
 def test_options(shape, axis, options):
@@ -51,7 +51,7 @@ def test_flags_per_row():
 
 
 def test_skipped_stretches_are_never_merged():
-    xs, where = normal(5, (9001,)), np.arange(9001) % 4000 == 3500
+    xs, where = normal(5, (20_011,)), np.arange(20_011) % 4000 == 3500
     actual = jf.accumulate(TEXTBOOK, np.where(where, xs, np.nan), where=lambda x: x == x, **KERNEL)
     assert_close(actual, np.logaddexp.accumulate(np.where(where, xs, -np.inf)))
 

@@ -1,7 +1,5 @@
 """`fold` and `scan`."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -107,6 +105,12 @@ def test_control_flow_and_indexing_in_the_step():
     assert_close(actual, np.stack([oracles.fold(plain, np.zeros(4), row) for row in xs]))
 
 
+def test_vmap_of_a_jitted_call_on_a_python_scalar():
+    xs = normal(11, (2, 3))
+    actual = jax.vmap(jax.jit(lambda row: jf.fold(leaky, 0.5, row, **KERNEL)))(xs)
+    assert_close(actual, oracles.fold(leaky, 0.5, xs, 1))
+
+
 def test_inside_lax_control_flow():
     xs = normal(8, (3, 8, 2))
     actual, _ = lax.scan(lambda state, block: (jf.fold(leaky, state, block, **KERNEL), None), jnp.zeros(2), xs)
@@ -147,4 +151,5 @@ def test_scan_carries_random_keys():
 
     key = jax.random.key(0)
     run = lambda scan: scan(walk, key, jax.random.split(key, 5))[1]
-    assert_close(run(functools.partial(jf.scan, implementation="xla")), run(lax.scan))
+    with pytest.warns(jf.FallbackWarning):
+        assert_close(run(jf.scan), run(lax.scan))

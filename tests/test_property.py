@@ -44,9 +44,17 @@ class Case:
         self.dtypes = {"F": getattr(jnp, self.float), "I": getattr(jnp, self.int)}
         self.differentiate = self.float in ("float32", "float64") and self.chance(0.25)
         self.length = self.choose([0, 1, 2, 5, 7, 8, 9, 15, 16, 17, 31, 33, 64, 65, 130, 257])
-        self.draws, self.options, self.growth = {}, [], 1
+        self.draws, self.options = {}, []
 
         rows, columns = self.choose([1, 2, 3, 4, 7]), self.choose([1, 2, 3, 8, 9, 17, 33])
+        batches = [[2, 5, 8, 17, 33], [1, 2, 3, 9]][: self.choose([0, 1, 1, 2])]
+        # Now and then one axis is long enough to be split, or to need no help from the others.
+        if self.chance(0.12):
+            self.length, rows, columns, batches = self.choose([1025, 9001, 40_003]), min(rows, 2), min(columns, 9), []
+            batches += [[2, 3]] * self.chance(0.4)
+        elif self.chance(0.08):
+            self.length, rows, columns, batches = min(self.length, 17), min(rows, 3), min(columns, 9), [[1031]]
+        self.growth = max(1, self.length**0.5 / 16)  # Of rounding errors.
         self.axis = int(kind not in ("segment_reduce", "scatter") and self.chance(0.4))
         shapes = [(rows,), (columns,), (columns,), (rows, columns)] + [(), ()] * (self.axis == 0)
         self.shape = self.choose(shapes)
@@ -63,11 +71,11 @@ class Case:
         lines = textwrap.indent(f"{functions}\nreturn jf.{kind}({options})", "    ")
         self.source = f"def call(implementation, {', '.join(self.draws)}):\n{lines}"
         self.maps = []
-        for _ in range(self.choose([0, 1, 1, 2])):
+        for sizes in batches:
             mapped = [self.chance(0.4) for _ in self.draws]
             mapped[random.integers(len(mapped))] = True
             axes = [self.choose([0, 0, -1]) if is_mapped else None for is_mapped in mapped]
-            self.maps.append((self.choose([1, 2, 3, 9] if self.maps else [2, 5, 8, 17, 33]), axes))
+            self.maps.append((self.choose(sizes), axes))
 
     def choose(self, options):
         return options[self.random.integers(len(options))]
@@ -108,13 +116,17 @@ class Case:
     def epilogue(self):
         if self.chance(0.4):
             form = self.choose(
-                ["jnp.tanh(r) * c.max()", "jnp.tanh(r) - jnp.tanh(r).mean()", "jnp.tanh(r)[..., None] * table[0]"]
+                [
+                    "jnp.tanh(1.0 * r) * c.max()",
+                    "jnp.tanh(1.0 * r) - jnp.tanh(1.0 * r).mean()",
+                    "jnp.tanh(1.0 * r)[..., None] * table[0]",
+                ]
             )
             self.options.append(f"epilogue=lambda result: jax.tree.map(lambda r: {form}, result)")
 
     def reducer(self):
         (name, kind, element), body = self.choose(REDUCERS), self.body()
-        self.growth = max(self.length, 1) ** 0.5 if name.endswith(".sum") else 1
+        self.growth = max(self.length, 1) ** 0.5 if name.endswith(".sum") else self.growth
         self.options.append("prologue=body")
         result = element.format(*(body.result(kind, self.shape) for _ in range(element.count("{}"))))
         return self.function("element", body, result), f"{name}, (xs, ys, ks)"
@@ -152,7 +164,9 @@ class Case:
         self.options.append(f"axis={self.axis}")
         self.maybe("where", "predicate", "restart", "reverse", "exclusive")
         if self.chance(0.3):
-            self.options.append("output=lambda result, x: jax.tree.map(lambda r: jnp.tanh(r) * x[0].max(), result)")
+            self.options.append(
+                "output=lambda result, x: jax.tree.map(lambda r: jnp.tanh(1.0 * r) * x[0].max(), result)"
+            )
         return self.reducer()
 
     def segment_reduce(self):

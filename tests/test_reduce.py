@@ -66,7 +66,7 @@ def test_textbook_logsumexp(shape, axis):
 
 
 def test_an_empty_piece_is_never_merged():
-    xs, where = normal(2, (3, 9001)), np.zeros((3, 9001), bool)
+    xs, where = normal(2, (3, 20_011)), np.zeros((3, 20_011), bool)
     where[0, -1] = where[1, 4000] = where[2, [0, 8000]] = True
     actual = jf.reduce(TEXTBOOK, np.where(where, xs, np.nan), axis=1, where=where, **KERNEL)
     assert_close(actual, oracles.logsumexp(np.where(where, xs, -np.inf), 1))
@@ -106,7 +106,7 @@ def test_a_pytree_of_reducers_resumes_from_its_state():
 
 
 def test_init_is_counted_once():
-    xs = oracles.integers(7, -9, 9, (10_007, 2))
+    xs = oracles.integers(7, -9, 9, (20_011, 2))
     assert_close(jf.reduce(jf.Reducer(jnp.add, 0, commutative=True), xs, init=1000, **KERNEL), xs.sum(0) + 1000)
 
 

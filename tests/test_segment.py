@@ -31,8 +31,8 @@ def test_order_is_kept_and_other_ids_are_dropped(shape, count, is_sorted):
 
 @pytest.mark.parametrize("is_sorted", [False, True])
 def test_one_segment_holds_nearly_everything(is_sorted):
-    xs, where = words(1, 9001), coins(1, 9001)
-    ids = np.where(coins(2, 9001, 0.97), 5, integers(1, 0, 300, 9001))
+    xs, where = words(1, 70_001), coins(1, 70_001)
+    ids = np.where(coins(2, 70_001, 0.97), 5, integers(1, 0, 300, 70_001))
     ids = np.sort(ids) if is_sorted else ids
     actual = jf.segment_reduce(HASH, xs, ids, 300, where=where, indices_are_sorted=is_sorted, **KERNEL)
     assert_close(actual, hashes(xs, ids, 300, where))
