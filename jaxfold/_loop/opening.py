@@ -172,7 +172,7 @@ def _open_custom_jvp(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
         return call.function(*values, *indices)
 
     @jaxfold_slice.defjvp
-    def _(primals: Any, tangents: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+    def _rule(primals: Any, tangents: Any) -> tuple[Sequence[Any], Sequence[Any]]:
         # Cut again, keeping the rules inside the rule, for higher derivatives.
         kept = functools.reduce(lambda callee, cut: cut.apply(callee, _opened), cuts, rule)
         results = kept.function(*primals[0], *(tangents[0][n] for n in moving), *primals[1])
