@@ -2,6 +2,7 @@
 
 from jaxfold import _derivatives, _primitives, reducers  # noqa: F401 (importing the first two registers the rules)
 from jaxfold._errors import FallbackWarning, UnsupportedError
+from jaxfold._explain import explain
 from jaxfold._frontend.accumulate import accumulate
 from jaxfold._frontend.fold import fold, scan
 from jaxfold._frontend.laws import check_reducer
@@ -18,6 +19,7 @@ __all__ = [
     "UnsupportedError",
     "accumulate",
     "check_reducer",
+    "explain",
     "fold",
     "nn",
     "reduce",

@@ -8,6 +8,7 @@ from jaxfold._compiler.ir import INDEX, Assign, Buffer, Const, For, If, Kernel, 
 from jaxfold._cuda import reductions, scalars
 from jaxfold._cuda.barriers import Barriers
 from jaxfold._cuda.code import TRUE, Code, Linear
+from jaxfold._cuda.gathers import with_masked_gathers
 from jaxfold._cuda.layout import Layout, bits_of
 from jaxfold._cuda.memory import Mover, Spot
 from jaxfold._cuda.prefetch import ASYNC, Wait, with_prefetch
@@ -40,7 +41,7 @@ def render(kernel: Kernel, budget: Budget, wide: bool) -> Rendering:
     def arranged(kernel: Kernel) -> Storage:
         return Storage(Layout(Survey(kernel), budget.threads), budget, wide)
 
-    kernel = with_products(kernel)
+    kernel = with_products(with_masked_gathers(kernel))
     storage = arranged(kernel)
     ahead = with_prefetch(kernel, [buffer for buffer, memory in storage.memories.items() if memory.is_shared])
     if ahead is not kernel:
@@ -110,7 +111,7 @@ class _Renderer:
         reach = {axis: end for store in statement.stores for axis, end in tiles.padded(store).items()}
         roots = [*statement.expressions, *held]
         with contextlib.ExitStack() as scopes:
-            if self.layout.is_exclusive(statement, registers):
+            if is_exclusive := self.layout.is_exclusive(statement, registers):
                 scopes.enter_context(code.block(f"if {is_first}"))
                 is_first = TRUE
             points = all_points(scopes.enter_context(tiles.sweep(spreads, roots, min(32, unrolled(roots)), reach)))
@@ -127,7 +128,7 @@ class _Renderer:
                         stored.setdefault((store.buffer, store.mode), []).append(
                             self._to_memory(store, point, is_first)
                         )
-            if self.barriers.splits(statement):
+            if not is_exclusive and self.barriers.splits(statement):
                 code.barrier()
             for (buffer, mode), pairs in stored.items():
                 if mode == "set":

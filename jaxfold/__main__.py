@@ -1,0 +1,72 @@
+"""`python -m jaxfold` prints versions and devices, and checks some kernels against plain XLA on each platform."""
+
+import functools
+import importlib.metadata
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxfold as jf
+
+_PACKAGES = ("jaxfold", "jax", "jaxlib", "numpy", "numba", "numba-cuda", "cuda-python")
+
+# A name, a function of arrays and of `implementation`, those arrays, and the error allowed beside the largest result.
+Check = tuple[str, Callable[..., Any], tuple[Any, ...], float]
+
+
+def _attention_gradients(*arrays: Any, implementation: Any) -> Any:
+    attend = functools.partial(jf.nn.dot_product_attention, is_causal=True, implementation=implementation)
+    result, pullback = jax.vjp(attend, *arrays)
+    return result, pullback(jnp.cos(result))
+
+
+def _checks() -> Iterator[Check]:
+    random = np.random.default_rng(0)
+    matrix, ids = random.standard_normal((300, 70), np.float32), random.integers(-1, 20, 300, np.int32)
+    yield "softmax", jf.nn.softmax, (matrix,), 1e-5
+    yield "running sum", functools.partial(jf.accumulate, jf.reducers.sum), (matrix,), 1e-5
+    segments = functools.partial(jf.segment_reduce, jf.reducers.max, num_segments=19)
+    yield "segment maximum", segments, (matrix, ids), 0
+    yield "scatter", functools.partial(jf.scatter, combine=jnp.logaddexp), (matrix[:19], ids, matrix), 1e-5
+    for dtype, tolerance in (jnp.float32, 1e-4), (jnp.bfloat16, 3e-2):
+        arrays = tuple(random.standard_normal((3, 1, 100, 2, 32)).astype(dtype))
+        yield f"{np.dtype(dtype)} attention and its gradients", _attention_gradients, arrays, tolerance
+
+
+def _mismatch(function: Callable[..., Any], arrays: tuple[Any, ...], tolerance: float) -> str | None:
+    results = (jax.jit(functools.partial(function, implementation=name))(*arrays) for name in ("kernel", "xla"))
+    for pair in zip(*map(jax.tree.leaves, results), strict=True):
+        actual, expected = (np.asarray(leaf).astype(np.float64) for leaf in pair)
+        if not np.allclose(actual, expected, 0, tolerance * np.abs(expected).max()):
+            return f"differs from XLA by {np.abs(actual - expected).max():.3g}"
+    return None
+
+
+def main() -> int:
+    print(f"python {platform.python_version()}")
+    for package in _PACKAGES:
+        try:
+            print(package, importlib.metadata.version(package))
+        except importlib.metadata.PackageNotFoundError:
+            print(package, "is not installed")
+    devices, failures = list(dict.fromkeys([*jax.local_devices(), *jax.local_devices(backend="cpu")])), 0
+    print("devices:", ", ".join(f"{device} ({device.device_kind})" for device in devices))
+    for device in {device.platform: device for device in reversed(devices)}.values():
+        for name, *check in _checks():
+            with jax.default_device(device), jax.default_matmul_precision("highest"):
+                try:
+                    problem = _mismatch(*check)  # type: ignore[arg-type]
+                except (jf.UnsupportedError, jax.errors.JaxRuntimeError) as error:
+                    problem = str(error)
+            print(f"{device}: {name}: {f'FAILED: {problem}' if problem else 'ok'}", flush=True)
+            failures += problem is not None
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
