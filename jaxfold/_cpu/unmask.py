@@ -1,0 +1,46 @@
+"""Takes the mask out of a contraction's inner loop, where it would cost more than the products.
+
+Zeroing one factor does the mask's job unless the other holds a NaN or an infinity, which is quick to test.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from jaxfold._compiler.algebra import as_contraction, both, lt, mul, op, reduce_all, replacing, select
+from jaxfold._compiler.ir import Assign, Axis, Buffer, Expr, If, Load, Reduce, Statement, Store, points
+from jaxfold._cpu.costs import outer_reductions
+
+_LEAST_REUSE = 8
+
+
+def unmasked(statement: Assign, lane: Axis | None, width: int) -> Iterator[Statement]:
+    """Statements that do what this one does."""
+    plain: dict[Expr, Expr] = {}
+    tests = []
+    for node in outer_reductions(statement.expressions):
+        first, second, mask = as_contraction(node) or (None, None, None)
+        if first is None or second is None or mask is None:
+            continue
+        if not set(mask.axes) <= set(first.axes):
+            first, second = second, first
+        reuse = points(node.body.axes) // max(points(first.axes), points(second.axes))
+        if reuse >= _LEAST_REUSE and set(mask.axes) <= set(first.axes) and not outer_reductions([first, second]):
+            zeroed = _local(first, lane, width)
+            yield Assign((Store(zeroed.buffer, zeroed.index, select(mask, first, 0)),))
+            tests.append(reduce_all("and", second.axes, lt(op("abs", second), math.inf)))
+            plain[node] = Reduce(node.op, node.axis, mul(zeroed, second), node.precision)
+    if not plain:
+        yield statement
+        return
+    is_finite = _local(both(*tests), None, width)
+    yield Assign((Store(is_finite.buffer, (), both(*tests)),))
+    values = replacing([store.value for store in statement.stores], plain)
+    yield If(is_finite, [Assign(tuple(dataclasses.replace(s, value=v) for s, v in zip(statement.stores, values)))])
+    yield If(op("not", is_finite), [statement])
+
+
+def _local(tile: Expr, lane: Axis | None, width: int) -> Load:
+    axes = sorted(tile.axes, key=lambda axis: axis is lane)
+    shape = [axis.extent for axis in axes[:-1]] + [-(-axis.extent // width) * width for axis in axes[-1:]]
+    return Load(Buffer(tuple(shape), tile.dtype, "local"), tuple(axes))
