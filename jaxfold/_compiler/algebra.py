@@ -27,6 +27,7 @@ from jaxfold._compiler.ir import (
     Reduce,
     is_complex,
     is_float,
+    nodes,
 )
 
 # Named as in C's math library.
@@ -267,6 +268,15 @@ def rebuilt(node: Expr, children: Sequence[Expr]) -> Expr:
             return Map(node.op, children, node.dtype)
     assert isinstance(node, Map)
     return op(node.op, *children)
+
+
+def replacing(roots: Sequence[Expr], changes: Mapping[Expr, Expr]) -> list[Expr]:
+    """`roots` with some nodes exchanged for others."""
+    done = dict(changes)
+    for node in nodes(roots):
+        if node not in done:
+            done[node] = rebuilt(node, [done[child] for child in node.children])
+    return [done[root] for root in roots]
 
 
 def substitution(values: Mapping[Expr, Expr]) -> Callable[[Expr], Expr]:

@@ -12,6 +12,7 @@ from jaxfold._cpu import costs
 from jaxfold._cpu.instructions import I1, I8, I64, call
 from jaxfold._cpu.schedule import machine_for
 from jaxfold._cpu.toolchain import Host, Image
+from jaxfold._cpu.unmask import unmasked
 from jaxfold._cpu.values import Values
 from jaxfold._cpu.vectorise import Vectoriser
 from jaxfold._errors import UnsupportedError
@@ -31,7 +32,8 @@ class _Phase:
         self.host, machine = host, machine_for(kernel, host)
         self.work = int(kernel.tasks * costs.cycles(kernel.body, machine.width) * 4)
         vectoriser = Vectoriser(machine)
-        self.kernel = dataclasses.replace(kernel, body=vectoriser.lowered(kernel.body), lane=vectoriser.lane)
+        body = vectoriser.lowered(unmasked(kernel.body, kernel.lane, machine.width))
+        self.kernel = dataclasses.replace(kernel, body=body, lane=vectoriser.lane)
         buffers = self.kernel.buffers
         self.shared = [buffer for buffer in buffers if buffer.kind != "local"]
         self.small = [buffer for buffer in buffers if buffer.kind == "local" and _bytes(buffer) <= _REGISTER_BYTES]

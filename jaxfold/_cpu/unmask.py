@@ -5,7 +5,7 @@ Zeroing one factor does the mask's job unless the other holds a NaN or an infini
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jaxfold._compiler.algebra import as_contraction, both, lt, mul, op, reduce_all, replacing, select
 from jaxfold._compiler.ir import Assign, Axis, Buffer, Expr, If, Load, Reduce, Statement, Store, points
@@ -14,8 +14,17 @@ from jaxfold._cpu.costs import outer_reductions
 _LEAST_REUSE = 8
 
 
-def unmasked(statement: Assign, lane: Axis | None, width: int) -> Iterator[Statement]:
-    """Statements that do what this one does."""
+def unmasked(body: Sequence[Statement], lane: Axis | None, width: int) -> list[Statement]:
+    result: list[Statement] = []
+    for statement in body:
+        if isinstance(statement, Assign):
+            result += _both_ways(statement, lane, width)
+        else:
+            result.append(dataclasses.replace(statement, body=unmasked(statement.body, lane, width)))
+    return result
+
+
+def _both_ways(statement: Assign, lane: Axis | None, width: int) -> Iterator[Statement]:
     plain: dict[Expr, Expr] = {}
     tests = []
     for node in outer_reductions(statement.expressions):

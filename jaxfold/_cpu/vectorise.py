@@ -195,10 +195,7 @@ class Vectoriser:
         for (axis, has_lanes), group in together.items():
             is_vector = not has_lanes and costs.reduces_in_vectors(group[0], self.width)
             done.update(zip(group, self._reduce(group, axis, is_vector, has_lanes or is_vector)))
-        for node in nodes(roots, stop=Reduce):
-            if node not in done:
-                done[node] = rebuilt(node, [done[child] for child in node.children])
-        return [done[root] for root in roots]
+        return algebra.replacing(roots, done)
 
     def _register(self, dtype: str, is_vector: bool) -> Load:
         return Load(Buffer((self.width,) * is_vector, dtype, "local"), (self.lane,) * is_vector)
