@@ -48,12 +48,12 @@ class _Laws:
         self.reducer = reducer = TracedReducer(member, element_type)
         self.positions = [jnp.asarray(n, int) if member.positional else None for n in range(len(elements))]
         self.combine, self.finish = jax.jit(reducer.combine), jax.jit(reducer.finish)
-        self.identity = reducer.identity()
+        self._lift, self.identity = jax.jit(reducer.lift), jax.jit(reducer.identity)()
         self.parts = self.lift(elements)
         self.part_results = [jax.tree.leaves(self.finish(part)) for part in self.parts]
 
     def lift(self, elements: Sequence[Any]) -> list[Leaves]:
-        return list(map(self.reducer.lift, elements, self.positions))
+        return list(map(self._lift, elements, self.positions))
 
     def samples(self, count: int) -> Iterator[tuple[int, ...]]:
         # The last element is kept back, to follow the states that are compared.
@@ -87,9 +87,11 @@ class _Laws:
         is_read = Traced("share", self.reducer.share, types, types).reads()[len(types) :]
         floats = [n for n, leaf in enumerate(types) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
 
+        @jax.jit
         def folded(elements: Sequence[Any]) -> Leaves:
             return functools.reduce(self.combine, self.lift(elements), self.identity)
 
+        @jax.jit
         def summed(elements: Sequence[Any]) -> list[Any]:
             first, second, *rest = self.lift(elements)
             shares = [self.reducer.share(part, total) for part in (self.identity, self.combine(first, second), *rest)]
