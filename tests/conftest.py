@@ -1,5 +1,6 @@
 """One suite, three back ends: `--backend` chooses what every kernel in it is compiled for."""
 
+import dataclasses
 import os
 import tempfile
 
@@ -50,6 +51,17 @@ def pytest_collection_modifyitems(config, items):
     dropped = {item for item in items if any(marker.name in excluded for marker in item.iter_markers())}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture
+def full_tiles(monkeypatch, backend):
+    """Plans for a GPU of one multiprocessor, so that small arrays get the tiles that large ones would."""
+    from jaxfold._cuda.target import for_device
+    from jaxfold._primitives import lowering
+
+    small = dataclasses.replace(for_device(), multiprocessors=1)
+    for platform in ("cuda", "cpu") if backend == "sim" else ("cuda",):
+        monkeypatch.setitem(lowering.TARGETS, platform, lambda: small)
 
 
 @pytest.fixture

@@ -5,10 +5,13 @@ Threads that differ only in bits that no axis of a statement takes compute the s
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from jaxfold._compiler.algebra import stride
 from jaxfold._compiler.ir import (
@@ -30,6 +33,7 @@ from jaxfold._cuda.products import Product, as_product
 from jaxfold._cuda.survey import VECTOR_BYTES, Survey, copied, loads_of, stores_of
 
 LANE_BITS = 5
+_LANES = np.arange(1 << LANE_BITS)
 
 
 def bits_for(count: int) -> int:
@@ -52,8 +56,10 @@ class Spread:
         """Where the first thread's `slot`th element lies."""
         return (slot // self.vector * self.vector << len(self.bits)) + slot % self.vector
 
-    def start(self, thread: int) -> int:
-        return self.vector * sum((thread >> bit & 1) << digit for digit, bit in enumerate(self.bits))
+    @functools.cached_property
+    def starts(self) -> np.ndarray:
+        """Where the first element of each lane of the first warp lies."""
+        return sum(((_LANES >> bit & 1) * self.vector << digit for digit, bit in enumerate(self.bits)), 0 * _LANES)
 
     def slots(self, extent: int) -> int:
         """How many elements each thread takes."""
@@ -91,11 +97,11 @@ class Access(NamedTuple):
 
     def lane_offsets(self, strides: Mapping[Axis, int]) -> list[int | None]:
         """The first element that each lane of a warp takes, if any."""
-        starts = [{axis: self.spreads[axis].start(lane) for axis in strides} for lane in range(1 << LANE_BITS)]
-        return [
-            sum(strides[axis] * at[axis] for axis in at) if all(at[axis] < axis.extent for axis in at) else None
-            for at in starts
-        ]
+        offsets, inside = 0 * _LANES, _LANES >= 0
+        for axis, step in strides.items():
+            starts = self.spreads[axis].starts
+            offsets, inside = offsets + step * starts, inside & (starts < axis.extent)
+        return [offset if is_inside else None for offset, is_inside in zip(offsets.tolist(), inside.tolist())]
 
 
 class _Context(NamedTuple):
@@ -201,7 +207,7 @@ class Layout:
         stores = stores_of(statement)
         return bool(stores) and not collective and not any(store.buffer in registers for store in stores)
 
-    def coalesce(self, statement: Statement, *, only_if_better: bool) -> None:
+    def coalesce(self, statement: Statement, *, only_if_better: bool = False, most_bytes: int = VECTOR_BYTES) -> None:
         """Spreads a statement without reductions for the sake of its largest access to global memory."""
         axes = _axes(statement)
         accesses = [a for a in self.survey.accesses(statement) if a.buffer.kind != "local" and axes_of(a.index)]
@@ -210,9 +216,10 @@ class Layout:
         access = max(accesses, key=lambda a: points(axes_of(a.index)) * itemsize(a.buffer.dtype))
         strides = strides_of(access)
         order = sorted(axes, key=lambda axis: strides.get(axis) or math.inf)
-        vector = self._affordable(self.survey.vector(access, order[0]), axes)
+        size = itemsize(access.buffer.dtype)
+        vector = self._affordable(min(self.survey.vector(access, order[0]), -(-most_bytes // size)), axes)
         # A row of 128 bytes meets each bank once, so a transposing copy can be free of conflicts.
-        line = bits_for(128 // (vector * itemsize(access.buffer.dtype)))
+        line = bits_for(128 // (vector * size))
         lanes = self.bits[:LANE_BITS]
         own = _dealt({order[0]: vector}, [(order[:1], lanes[:line]), (order[1:], lanes), (order, self.bits)])
         if not only_if_better or 1.1 * self._sectors(access, own) < self._sectors(access, self.spreads(statement)):

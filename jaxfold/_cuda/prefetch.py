@@ -42,7 +42,7 @@ def with_prefetch(kernel: Kernel, shared: Collection[Buffer]) -> Kernel:
         doubled: dict[Buffer, Buffer] = {}
         copies: list[Store] = []
         for store in _lone_stores(loop.body):
-            if store.buffer in shared and _can_start_early(store, survey, changing):
+            if store.buffer in shared and store.value.axes and _can_start_early(store, survey, changing):
                 # The branches of a loop often stage the same tile.
                 twin = next((copy for copy in copies if _is_same(copy, store)), None)
                 copies += [] if twin else [store]

@@ -107,7 +107,9 @@ class Tiling:
         return _steps(loop, profile(loop), points(outer))
 
     def stages(self, access: Load, outer: Sequence[Axis], lane: Axis | None, in_step: bool) -> bool:
-        return in_step and bool(access.axes)
+        # A larger array is a table, of which a step reads little.
+        size = points(axis for axis in access.axes if axis not in outer)
+        return in_step and bool(access.axes) and size <= max(self.profile.width, LIMITS.unroll)
 
 
 def _expected_steps(loop: Loop) -> int:
@@ -137,7 +139,9 @@ def _tile_range(loop: Loop, shape: Profile) -> tuple[int, int]:
     if shape.kind == "features":
         return 1, max(1, _at_most(8 * THREADS / shape.width))
     if shape.kind == "steps":
-        return 1, max(4, TILE_ELEMENTS // _at_least(_expected_steps(loop) * shape.width) // 2)
+        # Rows that the finals read again should still be in the cache by then.
+        fewest = 1 if any(view.size >= loop.length for view in loop.out_views[: loop.final_count]) else 4
+        return 1, max(fewest, TILE_ELEMENTS // _at_least(_expected_steps(loop) * shape.width) // 2)
     is_light = not shape.shares_steps and shape.width == 1 and _expected_steps(loop) < 32
     return _SECTOR_ELEMENTS, THREADS * (4 if is_light else 1)
 

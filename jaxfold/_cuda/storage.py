@@ -16,6 +16,7 @@ from jaxfold._compiler.ir import (
     For,
     Map,
     Reduce,
+    Statement,
     Store,
     While,
     axes_of,
@@ -24,6 +25,7 @@ from jaxfold._compiler.ir import (
     statements,
 )
 from jaxfold._cuda.layout import LANE_BITS, Access, Layout, Spread, is_copy
+from jaxfold._cuda.prefetch import ASYNC
 from jaxfold._cuda.survey import VECTOR_BYTES, is_plain, size_of, stores_of
 
 STATIC_OPERATIONS = ("add", "sub", "mul", "div", "rem", "min", "max")
@@ -66,6 +68,13 @@ class Storage:
         self.registers &= set(self._could_be_registers())
         self.memories: dict[Buffer, Memory] = {}
         self._place(budget.shared_bytes)
+        # An asynchronous copy reads no wider than it writes, and narrow reads are only coalesced if lanes are adjacent.
+        narrow = [statement for statement, _ in layout.survey.statements if self._is_narrow_copy(statement)]
+        for statement in narrow:
+            layout.coalesce(statement, most_bytes=4)
+        if narrow:
+            self.registers &= set(self._could_be_registers())
+            self._place(budget.shared_bytes)
 
     def extent(self, *, shared: bool) -> int:
         stops = [memory.stop for memory in self.memories.values() if memory.is_shared == shared]
@@ -131,8 +140,16 @@ class Storage:
 
     # Memory
 
+    def _is_narrow_copy(self, statement: Statement) -> bool:
+        for store in stores_of(statement):
+            if store.mode == ASYNC:
+                memory, size = self.memories[store.buffer], size_of(store.buffer.dtype, self.wide)
+                access = Access(store, self.layout.spreads(statement))
+                return _width(access, memory, size) < max(spread.vector for spread in access.spreads.values())
+        return False
+
     def _place(self, shared_limit: int) -> None:
-        layout = self.layout
+        layout, self.memories = self.layout, {}
         reached = (
             how for s, _ in layout.survey.statements for _, how in layout.reached(operands(s), layout.spreads(s))
         )
@@ -214,22 +231,29 @@ def _arrangement(shape: Sequence[int], size: int, uses: Sequence[tuple[Access, f
     return min(options, key=lambda option: option[0])[1:]
 
 
+def _alignment(memory: Memory, size: int) -> int:
+    return math.gcd(VECTOR_BYTES // size, *(pitch for pitch in memory.pitches if pitch != 1))
+
+
+def _width(access: Access, memory: Memory, size: int) -> int:
+    """How many elements one instruction moves."""
+    runs = [
+        spread.vector if spread.bits else 1 << axis.extent.bit_length() - 1
+        for axis, spread in access.spreads.items()
+        if stride(memory, access.index, axis) == 1
+    ]
+    return min(_alignment(memory, size), max(runs, default=1))
+
+
 def _passes(access: Access, memory: Memory, size: int) -> float:
     strides = {axis: stride(memory, access.index, axis) for axis in axes_of(access.index)}
     steps = {axis: 1 if step is None else step for axis, step in strides.items()}
-    aligned = math.gcd(VECTOR_BYTES // size, *(pitch for pitch in memory.pitches if pitch != 1))
+    width, offsets = _width(access, memory, size), access.lane_offsets(steps)
     if access.fragments:
         along, across = sorted(steps[axis] for axis in access.fragments)
-        if along != 1 or aligned != 8:
+        if along != 1 or _alignment(memory, size) != 8:
             return math.inf
         width, offsets = 8, [row * across for row in range(8)]
-    else:
-        runs = [
-            spread.vector if spread.bits else 1 << axis.extent.bit_length() - 1
-            for axis, spread in access.spreads.items()
-            if steps.get(axis) == 1
-        ]
-        width, offsets = min(aligned, max(runs, default=1)), access.lane_offsets(steps)  # type: ignore[assignment]
     together, conflicts = 128 // max(width * size, 4), 0
     for first in range(0, len(offsets), together):
         words = {offset * size // 4 for offset in offsets[first : first + together] if offset is not None}

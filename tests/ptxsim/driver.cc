@@ -89,6 +89,11 @@ std::vector<XLA_FFI_Buffer> MapBuffers(const XLA_FFI_CallFrame& frame) {
     view.initialised = !aliases.empty();
     buffers[i].data = reinterpret_cast<void*>(device.Map(view));
     for (int64_t operand : aliases) buffers[operand].data = buffers[i].data;
+    // An array that is passed twice has one address, so its sectors count once.
+    for (int64_t other = 0; !view.writable && other < i; ++other) {
+      const Buffer& earlier = device.buffers[other];
+      if (earlier.data == view.data && earlier.size == view.size) buffers[i].data = buffers[other].data;
+    }
   }
   return buffers;
 }
