@@ -173,3 +173,11 @@ def test_explain_gives_registers_and_shared_memory():
     report = jf.explain(causal, jax.ShapeDtypeStruct((1, 64, 1, 32), jnp.bfloat16), platform="cuda")
     assert re.search(r"\d+ registers, 0 spilled bytes, \d+ bytes of shared memory, .*tensor cores", str(report))
     assert "mma.sync" in report.code and "mma.sync" not in str(report)
+
+
+def test_a_long_float32_product_and_its_gradients(full_tiles):
+    hidden, weight = normal(0, (40, 530), (70, 530))
+    labels = integers(0, 0, 70, 40)
+    ours = lambda hidden, weight: jf.nn.linear_cross_entropy(hidden, weight / 23, labels, **KERNEL)
+    plain = lambda hidden, weight: -jax.nn.log_softmax(hidden @ weight.T / 23)[np.arange(40), labels]
+    oracles.assert_gradients_close(ours, plain, hidden, weight)

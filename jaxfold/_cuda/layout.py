@@ -78,7 +78,8 @@ def bits_of(spreads: Spreads, axes: Sequence[Axis] | None = None) -> set[int]:
     return {bit for axis in (spreads if axes is None else axes) for bit in spreads[axis].bits}
 
 
-class Access(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Access:
     source: Load | Store
     spreads: Spreads
     fragments: tuple[Axis, Axis] | None = None  # The summed axis and the columns, if `ldmatrix` reads it.
@@ -197,8 +198,8 @@ class Layout:
     def accesses(self, statement: Statement) -> list[Access]:
         spreads = self.spreads(statement)
         found = [access for _, access in self.reached(operands(statement), spreads) if isinstance(access, Access)]
-        scalars = [load for load in loads_of(operands(statement)) if not load.axes]
-        return found + [Access(access, spreads) for access in (*scalars, *stores_of(statement))]
+        scalars: list[Load | Store] = [load for load in loads_of(operands(statement)) if not load.axes]
+        return found + [Access(access, spreads) for access in scalars + list(stores_of(statement))]
 
     def is_exclusive(self, statement: Statement, registers: set[Buffer]) -> bool:
         """Whether only the threads that store need to run the statement."""
@@ -224,6 +225,9 @@ class Layout:
         own = _dealt({order[0]: vector}, [(order[:1], lanes[:line]), (order[1:], lanes), (order, self.bits)])
         if not only_if_better or 1.1 * self._sectors(access, own) < self._sectors(access, self.spreads(statement)):
             self._own[id(statement)] = own
+
+    def respread(self, statement: Statement, spreads: Spreads) -> None:
+        self._own[id(statement)] = spreads
 
     def _sectors(self, source: Load | Store, spreads: Spreads) -> float:
         """What each warp asks of the memory system."""

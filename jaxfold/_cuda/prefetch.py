@@ -109,11 +109,12 @@ def _at_turn(counter: Var, turn: Expr) -> Callable[[Expr], Expr]:
 
     def move(expr: Expr) -> Expr:
         for node in nodes([expr]):
-            if node not in new:
-                counted = isinstance(node, Axis) and node.count and move(node.count) is not node.count
-                new[node] = (
-                    Axis(node.extent, new[node.count]) if counted else rebuilt(node, [new[c] for c in node.children])
-                )  # type: ignore[attr-defined]
+            if node in new:
+                continue
+            if isinstance(node, Axis) and node.count and move(node.count) is not node.count:
+                new[node] = Axis(node.extent, new[node.count])
+            else:
+                new[node] = rebuilt(node, [new[child] for child in node.children])
         return new[expr]
 
     return move

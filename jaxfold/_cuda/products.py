@@ -1,8 +1,8 @@
 """Chooses the contractions that tensor cores compute, and rewrites them into the form that those take.
 
-A kernel is a 16-bit kernel if it has a contraction of two float16 or two bfloat16 factors. In such a kernel the float32
-factors of the other contractions, such as softmax weights and cotangents, are rounded to that type too. The exception is
-a dot of two float32 arrays whose own precision does not allow that. Sums are always float32.
+A kernel uses them if it has a contraction of two float16 or two bfloat16 factors. The float32 factors of its other
+contractions, such as softmax weights and cotangents, are then rounded to that type too. The exception is a dot of two
+float32 arrays whose own precision does not allow that. Sums are always float32.
 """
 
 import dataclasses
@@ -157,10 +157,8 @@ def _is_fragment_source(
     if not isinstance(factor, Load) or factor.buffer.kind != "local" or factor.mask or factor.index[-1] not in ends:
         return False
     buffer = next((old for old, new in rounded.items() if new is factor.buffer), factor.buffer)
-    dims = range(len(buffer.shape))
-    return survey.full_dims(buffer) == [dim for dim in dims if buffer.shape[dim] > 1] and all(
-        buffer.shape[dim] == 1
-        or is_plain(buffer, factor.index, dim)
-        and all(store.index[dim].count is factor.index[dim].count for store in survey.stores[buffer])  # type: ignore[attr-defined]
-        for dim in dims
-    )
+    dims = [dim for dim, extent in enumerate(buffer.shape) if extent > 1]
+    if survey.full_dims(buffer) != dims or not all(is_plain(buffer, factor.index, dim) for dim in dims):
+        return False
+    indices = [factor.index, *(store.index for store in survey.stores[buffer])]
+    return len({tuple(axis.count for axis in index if isinstance(axis, Axis)) for index in indices}) == 1

@@ -24,7 +24,7 @@ def reduce(tiles: Tiles, node: Reduce, point: Point) -> None:
     empty = neutral(node.op, node.dtype)
     assert isinstance(empty, Const)
     totals = [code.new(scalars.literal(empty.value, node.dtype, code.index)) for _ in points]
-    left, right, mask = is_float(node.dtype) and as_contraction(node) or (None, None, None)
+    left, right, mask = (is_float(node.dtype) and as_contraction(node)) or (None, None, None)
     with tiles.sweep({node.axis: spread}, [node.body], min(32, unrolled([node.body]) // len(points))) as held:
         for coordinate, (total, outer) in itertools.product(held[node.axis], zip(totals, points)):
             at = {**outer, node.axis: coordinate}

@@ -14,6 +14,7 @@ from jaxfold._cuda.memory import Mover, Spot
 from jaxfold._cuda.prefetch import ASYNC, Wait, with_prefetch
 from jaxfold._cuda.products import with_products
 from jaxfold._cuda.storage import Budget, Memory, Storage
+from jaxfold._cuda.strips import with_strips
 from jaxfold._cuda.survey import Survey
 from jaxfold._cuda.tiles import Point, Tiles, all_points, unrolled
 
@@ -41,12 +42,15 @@ def render(kernel: Kernel, budget: Budget, wide: bool) -> Rendering:
     def arranged(kernel: Kernel) -> Storage:
         return Storage(Layout(Survey(kernel), budget.threads), budget, wide)
 
-    kernel = with_products(with_masked_gathers(kernel))
+    kernel = with_products(with_strips(with_masked_gathers(kernel)))
     storage = arranged(kernel)
     ahead = with_prefetch(kernel, [buffer for buffer, memory in storage.memories.items() if memory.is_shared])
     if ahead is not kernel:
         doubled = arranged(ahead)
-        if not doubled.extent(shared=False) and doubled.extent(shared=True) <= budget.shared_bytes:
+        if (
+            doubled.extent(shared=False) <= storage.extent(shared=False)
+            and doubled.extent(shared=True) <= budget.shared_bytes
+        ):
             kernel, storage = ahead, doubled
     return _Renderer(kernel, storage, wide).run()
 
@@ -156,6 +160,7 @@ class _Renderer:
         return Spot(offset, code.both([when, is_first])), value
 
     def _start_copy(self, store: Store, points: Sequence[Point]) -> None:
-        assert isinstance(source := store.value, Load)
+        source = store.value
+        assert isinstance(source, Load)
         pairs = [(self.tiles.spot(store, point), self.tiles.spot(source, point)) for point in points]
         self.mover.start_copies(self.tiles.memory(store.buffer), source.buffer, pairs)

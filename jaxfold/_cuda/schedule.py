@@ -9,8 +9,9 @@ from jaxfold._compiler.ir import Axis, Load, points
 from jaxfold._compiler.target import Limits
 from jaxfold._cuda.layout import bits_for
 from jaxfold._cuda.storage import Budget
+from jaxfold._cuda.strips import LONGEST
 from jaxfold._loop.dims import Dims, mapped
-from jaxfold._loop.inline import equations
+from jaxfold._loop.inline import aval_of, equations
 from jaxfold._loop.spec import Loop
 
 THREADS = 128
@@ -56,7 +57,7 @@ def profile(loop: Loop) -> Profile:
 
     def distance(axis: int) -> float:
         steps = (math.prod(value.shape[dim + 1 :]) for value, dims in arrays for dim in mapped([dims[axis]]))
-        return loop.chunk if loop.chunk and axis == along - 1 else next(steps, math.inf)
+        return math.inf if loop.chunk and axis == along - 1 else next(steps, math.inf)
 
     def shared_size(axis: int) -> int:
         return sum(operand.view.size for operand in walked if operand.dims[axis] is None)
@@ -82,7 +83,7 @@ def _width(loop: Loop) -> int:
         return max([1, *(view.size for view in loop.out_views)])
     read = [loop.operands[number] for number in loop.part("step").uses]
     views = [operand.view for operand in read if mapped(operand.dims[-1:])]
-    slices = [eqn.outvars[0].aval for eqn in equations(loop.part("step").jaxpr) if eqn.primitive.name in _READS]
+    slices = [aval_of(eqn.outvars[0]) for eqn in equations(loop.part("step").jaxpr) if eqn.primitive.name in _READS]
     return max([1, *(aval.size for aval in (*views, *slices, *loop.state_avals, *loop.out_views[loop.final_count :]))])
 
 
@@ -121,7 +122,7 @@ def _expected_steps(loop: Loop) -> int:
 def _steps(loop: Loop, shape: Profile, tile: int) -> int:
     if shape.kind == "product":
         most = min(_PRODUCT_TILE * (2 if tile < 16 else 1), _at_most(2 * TILE_ELEMENTS / shape.width))
-        most = max(most, 16 if shape.width <= 1024 else 1)
+        most = most if shape.width <= LONGEST else _PRODUCT_TILE
     else:
         # A serial block stages all that it reads and writes.
         streams = sum(bool(mapped(dims[-1:])) for dims in (*(o.dims for o in loop.operands), *loop.out_dims))
@@ -165,10 +166,14 @@ def tilings(loop: Loop, enough_tasks: int) -> Iterator[Tiling]:
     while size > least and _tasks(loop, _tile(loop, shape, size)) < enough_tasks:
         size //= 2
     smaller = [(1, 1, 176), (1, 2, 176), (1, 2, 144), (2, 2, 144), (2, 4, 96), (4, 8, 48)]
+    # No tile of such long products fits, and small ones would only read their factors more often.
+    smaller = smaller[:1] if shape.kind == "product" and shape.width > LONGEST else smaller
     for fewer_points, fewer_steps, registers in smaller:
         tile = _tile(loop, shape, max(size // fewer_points, 1))
         held = math.prod(tile[axis] for axis in shape.order)
-        steps = max(_steps(loop, shape, held * fewer_points) // fewer_steps, 1)
+        steps = _steps(loop, shape, held * fewer_points)
+        # Tensor cores take 16 steps at a time.
+        steps = max(steps // fewer_steps, min(steps, 16) if shape.kind == "product" and fewer_points < 4 else 1)
         # Spare warps would only repeat the serial work of the first.
         serial_threads = _at_least(held * shape.width if shape.kind == "features" else held)
         threads = min(serial_threads, THREADS) if shape.is_serial and shape.kind != "product" else THREADS

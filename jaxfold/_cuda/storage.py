@@ -24,7 +24,7 @@ from jaxfold._compiler.ir import (
     operands,
     statements,
 )
-from jaxfold._cuda.layout import LANE_BITS, Access, Layout, Spread, is_copy
+from jaxfold._cuda.layout import LANE_BITS, Access, Layout, Spread, Spreads, is_copy
 from jaxfold._cuda.prefetch import ASYNC
 from jaxfold._cuda.survey import VECTOR_BYTES, is_plain, size_of, stores_of
 
@@ -64,8 +64,11 @@ class Storage:
         self.layout, self.wide = layout, wide
         self._lives = self._find_lives()
         self.registers = self._within(self._could_be_registers(), budget.registers)
-        self._coalesce()
-        self.registers &= set(self._could_be_registers())
+        before = None
+        while self.registers != before:
+            before = self.registers
+            self._coalesce()
+            self.registers = before & set(self._could_be_registers())
         self.memories: dict[Buffer, Memory] = {}
         self._place(budget.shared_bytes)
         # An asynchronous copy reads no wider than it writes, and narrow reads are only coalesced if lanes are adjacent.
@@ -75,6 +78,8 @@ class Storage:
         if narrow:
             self.registers &= set(self._could_be_registers())
             self._place(budget.shared_bytes)
+        for statement, _ in layout.survey.statements:
+            self._avoid_conflicts(statement)
 
     def extent(self, *, shared: bool) -> int:
         stops = [memory.stop for memory in self.memories.values() if memory.is_shared == shared]
@@ -132,7 +137,7 @@ class Storage:
         """Lets statements follow global memory where that takes no busier buffer out of the registers."""
         heat = {buffer: max(turns for _, turns in uses) for buffer, uses in self._uses().items()}
         for statement, turns in self.layout.survey.statements:
-            if stores_of(statement) and not any(isinstance(node, Reduce) for node in nodes(operands(statement))):
+            if stores_of(statement) and not _has_reduction(statement):
                 accesses = self.layout.accesses(statement)
                 held = [a.buffer for a in accesses if a.buffer in self.registers and axes_of(a.index)]
                 if not held or (is_copy(statement) and all(heat[buffer] <= turns for buffer in held)):
@@ -173,6 +178,25 @@ class Storage:
                 memory = self._first_fit(buffer, memory, buffer.size * size)
             self.memories[buffer] = memory
 
+    def _avoid_conflicts(self, statement: Statement) -> None:
+        """Where rows are short and padded for their readers, lanes that write together should take distant ones."""
+        accesses, spreads = self.layout.accesses(statement), self.layout.spreads(statement)
+        if _has_reduction(statement) or any(a.buffer in self.registers and axes_of(a.index) for a in accesses):
+            return
+        shared = [(a.source, self.memories[a.buffer]) for a in accesses if a.buffer in self.memories]
+
+        def passes(option: Spreads) -> float:
+            sized = ((Access(source, option), m, size_of(m.dtype, self.wide)) for source, m in shared if m.is_shared)
+            return sum(_passes(*each) for each in sized)
+
+        options = [
+            {**spreads, axis: dataclasses.replace(spread, bits=low + spread.bits[4:])}
+            for axis, spread in spreads.items()
+            if spread.vector == 1 and any(other.vector > 1 for other in spreads.values())
+            for low in itertools.permutations(spread.bits[:4])
+        ]
+        self.layout.respread(statement, min([spreads, *options], key=passes))
+
     def _first_fit(self, buffer: Buffer, memory: Memory, size: int) -> Memory:
         life, size = self._lives[buffer], -(-size // 128) * 128
         others = [
@@ -184,6 +208,10 @@ class Storage:
         starts = sorted({lowest, *(other.stop for other in others if other.stop > lowest)})
         tries = (dataclasses.replace(memory, start=start, stop=start + size) for start in starts)
         return next(placed for placed in tries if not any(placed.overlaps(other) for other in others))
+
+
+def _has_reduction(statement: Statement) -> bool:
+    return any(isinstance(node, Reduce) for node in nodes(operands(statement)))
 
 
 def _holders(access: Access) -> tuple[Spread, ...] | None:
@@ -207,7 +235,7 @@ def _holders(access: Access) -> tuple[Spread, ...] | None:
 def _is_static(node: Expr, access: Access) -> bool:
     if isinstance(node, Axis):
         return not access.spreads[node].bits
-    return node.dtype == INDEX and (isinstance(node, Const) or isinstance(node, Map) and node.op in STATIC_OPERATIONS)
+    return node.dtype == INDEX and (isinstance(node, Const) or (isinstance(node, Map) and node.op in STATIC_OPERATIONS))
 
 
 def _arrangement(shape: Sequence[int], size: int, uses: Sequence[tuple[Access, float]]) -> tuple[tuple[int, ...], int]:
@@ -215,7 +243,7 @@ def _arrangement(shape: Sequence[int], size: int, uses: Sequence[tuple[Access, f
     long = [dim for dim, extent in enumerate(shape) if extent > 1]
     orders = (
         itertools.permutations(long)
-        if len(long) <= 3
+        if len(long) <= 4
         else ([*long[:n], *long[n + 1 :], long[n]] for n in range(len(long)))
     )
     options = []

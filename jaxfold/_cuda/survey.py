@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jaxfold._compiler.algebra import is_op, offset_terms
+from jaxfold._compiler.algebra import is_op, offset_terms, rebuilt
 from jaxfold._compiler.ir import (
     Assign,
     Axis,
@@ -18,6 +18,7 @@ from jaxfold._compiler.ir import (
     Kernel,
     Load,
     Map,
+    Reduce,
     Statement,
     Store,
     While,
@@ -158,3 +159,14 @@ def replaced(statement: Statement, replace: Callable[[Expr, list[Expr]], Expr]) 
         for store in stores_of(statement)
     ]
     return Assign(tuple(stores))
+
+
+def with_loads(expr: Expr, replace: Callable[[Load], Load]) -> Expr:
+    """Replaces the loads that are in neither an index nor a reduction."""
+    new: dict[Expr, Expr] = {}
+    for node in nodes([expr], stop=(Load, Reduce)):
+        if isinstance(node, Load):
+            new[node] = replace(node)
+        else:
+            new[node] = node if isinstance(node, Reduce) else rebuilt(node, [new[child] for child in node.children])
+    return new[expr]

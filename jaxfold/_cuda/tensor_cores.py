@@ -17,15 +17,14 @@ from jaxfold._cuda.products import Product, narrowed
 from jaxfold._cuda.tiles import Coordinate, Point, Tiles, all_points, around, key
 
 _SLOTS = COLUMNS.grain  # A thread's share of 16 columns.
-_UNROLLED_SLOTS = 64
 
 
 def multiply(tiles: Tiles, node: Reduce, product: Product, point: Point) -> None:
-    """Computes 16 columns at a time, when they are first needed, unless the sum is so long that it takes a loop."""
+    """Keeps the smaller of the left factor and the result in registers, and makes the other a piece at a time."""
     code, rows, columns = tiles.code, point[product.rows].peers, point[product.columns].peers
-    roots = [product.left, product.mask]
-    if node not in code.known and COLUMNS.slots(node.axis.extent) <= _UNROLLED_SLOTS:
-        with tiles.sweep({node.axis: COLUMNS}, roots, 2 * _UNROLLED_SLOTS) as held:
+    roots, terms = [product.left, product.mask], COLUMNS.slots(node.axis.extent)
+    if node not in code.known and terms <= len(columns):
+        with tiles.sweep({node.axis: COLUMNS}, roots, 2 * terms) as held:
             code.known[node] = held[node.axis]
     if node in code.known:
         first = columns.index(point[product.columns]) // _SLOTS * _SLOTS
@@ -100,8 +99,8 @@ def _right(tiles: Tiles, product: Product, point: Point, term: Coordinate, colum
 
 def _wanted(tiles: Tiles, product: Product, point: Point, pair: Sequence[Coordinate]) -> str:
     """Clears the terms that none of the warp's rows counts, since a zero on the left would not stop a NaN."""
-    code, known = tiles.code, key(product.mask, {**point, product.summed: pair[0]})
-    if (known := ("wanted", *known)) not in code.known:
+    code, at = tiles.code, {**point, product.rows: point[product.rows].peers[0], product.summed: pair[0]}
+    if (known := ("wanted", pair[0], *key(product.mask, at))) not in code.known:
         halves = []
         for term, bits in zip(pair, (0xFFFF, 0xFFFF0000)):
             ats = [{**point, **row, product.summed: term} for row in all_points(around(point, [product.rows]))]

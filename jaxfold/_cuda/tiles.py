@@ -20,8 +20,8 @@ from jaxfold._cuda.memory import Mover, Spot
 from jaxfold._cuda.storage import Memory, Storage
 from jaxfold._cuda.survey import is_plain
 
-_STATIC = {"div": lambda a, b: a // (b or 1), "rem": lambda a, b: a % (b or 1), "min": min, "max": max}
-_STATIC |= {"mul": operator.mul}
+_STATIC: dict[str, Callable[[int, int], int]] = {"mul": operator.mul, "min": min, "max": max}
+_STATIC |= {"div": lambda a, b: a // (b or 1), "rem": lambda a, b: a % (b or 1)}
 
 
 @dataclasses.dataclass(eq=False)
@@ -230,7 +230,7 @@ class Tiles:
 
     def _find_siblings(self, roots: Sequence[Expr]) -> None:
         """Loads that differ by a constant offset are issued together."""
-        groups = collections.defaultdict(list)
+        groups: dict[Any, list[Load]] = collections.defaultdict(list)
         for node in nodes(roots, stop=Reduce):
             if isinstance(node, Load):
                 terms = {term for term in offset_terms(node.buffer, node.index).items() if term[0] is not None}

@@ -1,0 +1,93 @@
+"""Cuts contractions whose factors are too long for shared memory into strips that fit."""
+
+import dataclasses
+
+from jaxfold._compiler.algebra import add, as_contraction, minimum, mul, rebuilt, sub
+from jaxfold._compiler.ir import (
+    INDEX,
+    Assign,
+    Axis,
+    Buffer,
+    Const,
+    Expr,
+    For,
+    Kernel,
+    Load,
+    Reduce,
+    Statement,
+    Store,
+    Var,
+    is_float,
+    nodes,
+    operands,
+    points,
+)
+from jaxfold._cuda.survey import replaced, rewritten, with_loads
+
+LONGEST = 512
+_STRIP = 64
+_MOST_ELEMENTS = 128 * 128  # Along the other axes.
+
+
+def with_strips(kernel: Kernel) -> Kernel:
+    return dataclasses.replace(kernel, body=rewritten(kernel.body, _in_strips))
+
+
+def _in_strips(statement: Statement) -> list[Statement]:
+    for node in nodes(operands(statement), stop=Reduce):
+        if isinstance(statement, Assign) and isinstance(node, Reduce) and (long := _long_axis(node)):
+            if long is not node.axis:
+                return [_looped(long, statement, node)]
+            total = Load(_buffer(node.axes, node.dtype), node.axes)
+            start, more = (
+                Assign((Store(total.buffer, total.index, x),)) for x in (Const(0, node.dtype), add(total, node))
+            )
+            rest = replaced(statement, lambda part, children: total if part is node else rebuilt(part, children))  # noqa: B023
+            return [start, _looped(long, more, node), *_in_strips(rest)]
+    return [statement]
+
+
+def _long_axis(node: Reduce) -> Axis | None:
+    """The one axis that makes a matrix product large."""
+    if not is_float(node.dtype) or not (contraction := as_contraction(node)):
+        return None
+    left, right = (set(factor.axes) for factor in contraction[:2] if factor)
+    long, *others = sorted((node.axis, *node.axes), key=lambda axis: -axis.extent)
+    is_product = left - right and right - left
+    return (
+        long if is_product and long.extent > LONGEST and not long.count and points(others) <= _MOST_ELEMENTS else None
+    )
+
+
+def _looped(long: Axis, statement: Assign, product: Reduce) -> For:
+    """The statement for each strip of an axis, after copies of the strips of the factors."""
+    counter, turns = Var(1), -(-long.extent // _STRIP)
+    start = mul(counter, _STRIP)
+    strip = Axis(_STRIP, minimum(sub(long.extent, start), _STRIP) if long.extent % _STRIP else None)
+    copies: dict[Expr, Load] = {}
+
+    def staged(load: Load) -> Load:
+        if (
+            load.buffer.kind != "input"
+            or strip not in load.axes
+            or len(load.axes) != 2
+            or points(load.axes) > _MOST_ELEMENTS
+        ):
+            return load
+        return copies.setdefault(load, Load(_buffer(load.axes, load.dtype), load.axes))
+
+    def in_strip(node: Expr, children: list[Expr]) -> Expr:
+        if not isinstance(node, Reduce):
+            return add(start, strip) if node is long else rebuilt(node, children)
+        axis = strip if node.axis is long else node.axis
+        return Reduce(
+            node.op, axis, with_loads(children[0], staged) if node is product else children[0], node.precision
+        )
+
+    body = replaced(statement, in_strip)
+    before = [Assign((Store(copy.buffer, copy.index, source),)) for source, copy in copies.items()]
+    return For(counter, Const(turns, INDEX), [*before, body], turns)
+
+
+def _buffer(axes: tuple[Axis, ...], dtype: str) -> Buffer:
+    return Buffer(tuple(axis.extent for axis in axes), dtype, "local", axes)
