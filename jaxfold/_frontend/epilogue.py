@@ -7,10 +7,9 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxfold._frontend.tracing import Flattener, applied
-from jaxfold._loop import peel
 from jaxfold._loop.dims import Shape, leading
 from jaxfold._loop.inline import flatten
-from jaxfold._loop.slicing import Dim, Entangled
+from jaxfold._loop.peel import peel_axis
 from jaxfold._loop.spec import Loop, Operand
 
 
@@ -56,14 +55,9 @@ def _per_point(whole: Loop, grid: Shape, results: Sequence[Any]) -> Loop | None:
     for extent in grid:
         if extent == 0 or any(view.shape[:1] != (extent,) for view in split.out_views):
             return None
-        firsts: list[Dim] = [0] * split.final_count
-        try:
-            slices = peel._slices(split, [], firsts)
-        except Entangled:
+        if (wider := peel_axis(split, extent, [], [0] * split.final_count)) is None:
             return None
-        if slices["leave"].repeats_costly_work:
-            return None
-        split = peel._peel_axis(split, extent, [], firsts, slices)
+        split = wider
     own = leading(range(len(grid)), len(grid) + 1)
     return split if all(dims == own for value, dims in split.operands if any(value is r for r in results)) else None
 

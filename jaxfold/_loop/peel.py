@@ -19,17 +19,27 @@ def peel(loop: Loop) -> Loop:
     return peel_flat(flatten(loop, nested=peel))
 
 
-def peel_flat(loop: Loop, *, repeat_work: bool = False) -> Loop:
-    """`peel` for a flattened loop. With `repeat_work`, also axes whose points all redo some shared reduction."""
+def peel_flat(loop: Loop) -> Loop:
+    """`peel` for a flattened loop."""
     while not loop.effects:
         for extent, state_dims, out_dims in _candidates(loop):
-            slices = _slices(loop, state_dims, out_dims)
-            if repeat_work or not slices["step" if state_dims else "leave"].repeats_costly_work:
-                loop = _peel_axis(loop, extent, state_dims, out_dims, slices)
+            if (wider := peel_axis(loop, extent, state_dims, out_dims)) is not None:
+                loop = wider
                 break
         else:
             break
     return loop
+
+
+def peel_axis(loop: Loop, extent: int, state_dims: list[Dim], out_dims: list[Dim]) -> Loop | None:
+    """Makes one grid axis of these dimensions, unless they are entangled or its points would all redo a reduction."""
+    try:
+        slices = _slices(loop, state_dims, out_dims)
+    except Entangled:
+        return None
+    if slices["step" if state_dims else "leave"].repeats_costly_work:
+        return None
+    return _sliced(loop, extent, state_dims, out_dims, slices)
 
 
 def _candidates(loop: Loop) -> Iterator[tuple[int, list[Dim], list[Dim]]]:
@@ -109,7 +119,7 @@ def _slices(loop: Loop, state_dims: list[Dim], out_dims: list[Dim]) -> dict[str,
     return {name: Slice(loop.part(name).jaxpr, dict(enumerate(dims))) for name, dims in wanted.items()}
 
 
-def _peel_axis(loop: Loop, extent: int, state_dims: list[Dim], out_dims: list[Dim], slices: dict[str, Slice]) -> Loop:
+def _sliced(loop: Loop, extent: int, state_dims: list[Dim], out_dims: list[Dim], slices: dict[str, Slice]) -> Loop:
     def extend(dims: Dims, rank: int, view_dim: Dim) -> Dims:
         return (*dims[:-1], None if view_dim is None else view_dimensions(rank, dims)[view_dim], dims[-1])
 

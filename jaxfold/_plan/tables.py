@@ -13,7 +13,7 @@ from jaxfold._plan.split import in_chunks
 
 def walked(loop: Loop, spread: Callable[[Loop], Loop] | None = None) -> list[Any]:
     """Takes the steps in order, unless `spread` adds a grid axis whose points share them out and share the tables."""
-    loop = without_dead_state(loop.without_combine())
+    loop = without_dead_state(loop.without_combine().traced())
     first, count = len(loop.operands), len(loop.state_avals)
     layouts = [_layout(loop, leaf) for leaf in range(count)]
     entered = [] if loop.covers else _tabulated(like(loop, leave=lambda views, _: loop.enter(views)), layouts)

@@ -104,14 +104,14 @@ def _top_k(k: int) -> Reducer:
 
 def _insert(top: _Ranked, x: Any, position: Any) -> _Ranked:
     new, k = _lift_ranked(x, position), top.value.shape[-1]
-    # Every leaf hangs on this one test, which most elements fail, so a kernel can branch around the rest.
-    enters = new.beats(top.map(lambda leaf: lax.index_in_dim(leaf, k - 1, -1, keepdims=False)))
     new = new.map(lambda leaf: leaf[..., None])
     if k == 1:
-        return _choose(enters[..., None], new, top)
+        return _choose(new.beats(top), new, top)
+    # Every leaf hangs on this one cheap test, which most elements fail, so a kernel can branch around the rest.
+    may_enter = ~(x < lax.index_in_dim(top.value, k - 1, -1, keepdims=False))
     above = new.map(lambda first, leaf: jnp.concatenate([first, lax.slice_in_dim(leaf, 0, k - 1, axis=-1)], -1), top)
     inserted = _choose(new.beats(top), _choose(new.beats(above), above, new), top)
-    return _choose(enters[..., None], inserted, top)
+    return _choose(may_enter[..., None], inserted, top)
 
 
 def _merge_top(a: _Ranked, b: _Ranked) -> _Ranked:
