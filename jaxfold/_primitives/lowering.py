@@ -15,6 +15,7 @@ from jax.interpreters import mlir
 from jaxfold._compiler.ir import Program
 from jaxfold._compiler.target import Target
 from jaxfold._cpu import target as cpu
+from jaxfold._cuda import launch  # noqa: F401 (registers the handler, which an exported function needs)
 from jaxfold._errors import FallbackWarning, UnsupportedError
 from jaxfold._loop import meshless
 from jaxfold._loop.inline import equations, flatten
