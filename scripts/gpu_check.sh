@@ -40,7 +40,7 @@ stop_on_failure() {
   >"$("$work/env/bin/python" -c 'import site; print(site.getsitepackages()[0])')/parent.pth"
 python=$work/env/bin/python
 step install 30 "$python" -m pip install --quiet --no-index "${links[@]}" "${requirements[@]}"
-step build 45 "$python" -m pip install --quiet --no-index --no-build-isolation --no-deps --ignore-installed "$checkout"
+step build 60 "$python" -m pip install --quiet --no-index --no-build-isolation --no-deps --ignore-installed "$checkout"
 stop_on_failure
 
 # Away from the checkout, the built package is the one that is imported.
@@ -54,6 +54,6 @@ step tests 150 "$python" -m pytest -q -n 8 --backend cuda \
 for tool in memcheck racecheck; do
   step "$tool" 30 compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kne=kernel "$python" -m jaxfold
 done
-step benchmarks 240 "$python" -m benchmarks
+step benchmarks 225 "$python" -m benchmarks
 stop_on_failure
 echo "passed in $SECONDS s"

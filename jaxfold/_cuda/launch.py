@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -32,8 +31,7 @@ class Launch:
     pointers: tuple[tuple[int, int], ...]
 
 
-@functools.cache
-def register() -> None:
+def _register() -> None:
     """Registers the handler for the CUDA platform. This needs neither a GPU nor a driver."""
     library = ctypes.CDLL(str(library_path("cuda_launch")))
     stages = {stage: jax.ffi.pycapsule(getattr(library, f"{TARGET}_{stage}")) for stage in STAGES}
@@ -67,7 +65,10 @@ def call(
     `results` have a shape and a dtype; scratch memory is a last `uint8` result. `aliases` maps an operand's position
     to that of the result which starts with its contents.
     """
-    register()
     types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
     run = jax.ffi.ffi_call(TARGET, types, input_output_aliases=dict(aliases or {}))
     return run(*operands, **attributes(launches))
+
+
+# An exported function reaches the handler without any call into jaxfold.
+_register()

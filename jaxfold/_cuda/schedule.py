@@ -21,6 +21,7 @@ LIMITS = Limits(unroll=16, keep_bytes=64 << 10, specialise=True, keep_widened=Fa
 
 _PRODUCT_TILE = 64
 _SECTOR_ELEMENTS = 8
+_READS = ("gather", "dynamic_slice")
 
 
 def _at_least(count: float) -> int:
@@ -85,9 +86,6 @@ def _width(loop: Loop) -> int:
     views = [operand.view for operand in read if mapped(operand.dims[-1:])]
     slices = [aval_of(eqn.outvars[0]) for eqn in equations(loop.part("step").jaxpr) if eqn.primitive.name in _READS]
     return max([1, *(aval.size for aval in (*views, *slices, *loop.state_avals, *loop.out_views[loop.final_count :]))])
-
-
-_READS = ("gather", "dynamic_slice")
 
 
 @dataclasses.dataclass(frozen=True)
