@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxfold._compiler.algebra import MATHS, as_contraction, stride
+from jaxfold._compiler.algebra import MATHS, as_contraction, div, mul, rem, stride, substitution
 from jaxfold._compiler.ir import (
     INDEX,
     Assign,
@@ -27,6 +27,7 @@ _SIMPLE = 0.5  # Two simple operations, or two loads, start in each cycle.
 _LATENCY = 4
 _HORIZONTAL = 4
 _TRANSPOSED = 0.45  # For each element.
+_SHORT = 32
 _MOST_UNROLLED = 600  # Operations in one straight run of code.
 
 
@@ -46,6 +47,23 @@ def accesses(statement: Assign) -> list[Expr]:
 
 def outer_reductions(roots: Sequence[Expr]) -> list[Reduce]:
     return [node for node in nodes(roots, stop=Reduce) if isinstance(node, Reduce)]
+
+
+def flattened(statement: Assign) -> Assign:
+    """A plain copy with a short axis merged into the next one out, where both its arrays lie that way."""
+    store = statement.stores[0]
+    if len(statement.stores) > 1 or not isinstance(store.value, Load):
+        return statement
+    arrays = [target_of(store), store.value]
+    for outer, inner in itertools.permutations(statement.axes, 2):
+        spans = [[stride(array.buffer, array.index, axis) or 0 for axis in (outer, inner)] for array in arrays]
+        if inner.count is None and inner.extent < _SHORT and all(far == near * inner.extent != 0 for far, near in spans):
+            merged = Axis(outer.extent * inner.extent, outer.count and mul(outer.count, inner.extent))
+            there = substitution({outer: div(merged, inner.extent), inner: rem(merged, inner.extent)})
+            target, source = map(there, arrays)
+            assert isinstance(target, Load)
+            return flattened(Assign((Store(target.buffer, target.index, source, target.mask),)))
+    return statement
 
 
 def transposition(statement: Assign, width: int) -> tuple[Axis, Axis] | None:
@@ -105,7 +123,7 @@ def cycles(body: Sequence[Statement], width: int) -> float:
             total += statement.turns * max(cycles(statement.body, width), _LATENCY)
         elif not isinstance(statement, Assign):
             total += cycles(statement.body, width)
-        elif axes := transposition(statement, width):
+        elif axes := transposition(flattened(statement), width):
             padded = math.prod(math.ceil(axis.extent / width) * width / axis.extent for axis in axes)
             total += _TRANSPOSED * points(statement.axes) * padded
         else:

@@ -28,13 +28,13 @@ def _fitted(function: Callable[[float], float], low: float, high: float, degree:
 
 
 def _expm1_ratio(x: float) -> float:
-    return math.expm1(x) / x
+    return math.expm1(x) / x if x else 1.0
 
 
 def _exp_series(dtype: str) -> list[float]:
     """Of `expm1(r) / r`, up to half of `log(2)`."""
     if dtype == "float32":
-        return _fitted(_expm1_ratio, -_HALF_LN2, _HALF_LN2, 5)
+        return _fitted(_expm1_ratio, -_HALF_LN2, _HALF_LN2, 4)
     return [1 / math.factorial(n) for n in range(1, 14)]
 
 
@@ -45,7 +45,10 @@ def _exp(x: Expr) -> Expr:
     magic = 1.5 * 2**info.nmant + info.maxexp - 2
     shifted = op("fma", x, 1 / math.log(2), magic)
     n = sub(shifted, magic)
-    rest = op("fma", n, -_LN2_LOW[x.dtype], op("fma", n, -_LN2_HIGH[x.dtype], x))
+    if x.dtype == "float32":  # Its `log(2)` happens to be off by only 2e-9.
+        rest = op("fma", n, -math.log(2), x)
+    else:
+        rest = op("fma", n, -_LN2_LOW[x.dtype], op("fma", n, -_LN2_HIGH[x.dtype], x))
     half_power = bitcast(op("shl", bitcast(shifted, _INTEGER[x.dtype]), info.nmant), x.dtype)
     return mul(polynomial(rest, [2, *(2 * c for c in _exp_series(x.dtype))]), half_power)
 
@@ -107,6 +110,7 @@ def has_formula(node: Map) -> bool:
     return node.op in _FORMULAS and (node.dtype == "float32" or not node.op.startswith("erf"))
 
 
+@functools.lru_cache(maxsize=256)
 def formula(node: Map) -> Expr | None:
     """`node` in simpler operations, if it has such a form."""
     x = node.children[0]

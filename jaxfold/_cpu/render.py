@@ -79,8 +79,8 @@ class _Writer:
             match statement:
                 case Assign(stores):
                     values = self.values()
-                    for expr in (expr for store in stores for expr in (store.value, store.mask, *store.index) if expr):
-                        values[expr]
+                    values.prepare([store.value for store in stores])
+                    values.prepare([expr for store in stores for expr in store.expressions])
                     for store in stores:
                         values.store(store)
                 case For(counter, count, inner):

@@ -39,10 +39,14 @@ def walked(loop: Loop) -> list[Operand]:
     return [array for array in arrays(loop) if mapped(array.dims[-1:])]
 
 
+def streamed(loop: Loop) -> list[Operand]:
+    """The arrays that account for most of the memory traffic."""
+    return walked(loop) if loop.length > 1 else arrays(loop)
+
+
 def step_elements(loop: Loop) -> int:
     """Roughly how many elements one step touches at one point."""
-    through = walked(loop) if loop.length else arrays(loop)
-    return max([1, *(array.view.size for array in through), *(aval.size for aval in loop.state_avals)])
+    return max([1, *(array.view.size for array in streamed(loop)), *(aval.size for aval in loop.state_avals)])
 
 
 def _stride(array: Operand, axis: int) -> int:
@@ -51,7 +55,7 @@ def _stride(array: Operand, axis: int) -> int:
 
 def contiguous_axis(loop: Loop) -> int | None:
     """The grid axis along which the largest of the arrays that the steps go through lies in memory."""
-    through = walked(loop) if loop.length and not (loop.key or loop.ragged) else arrays(loop)
+    through = arrays(loop) if loop.key or loop.ragged else streamed(loop)
     axes = [axis for axis in free_axes(loop) if loop.grid[axis] > 1]
     found = [(array.value.size, axis) for array in through for axis in axes if _stride(array, axis) == 1]
     return max(found)[1] if found else None
@@ -82,7 +86,7 @@ class Schedule:
         around, elements = points(outer), step_elements(loop)
         if has_dot(loop):
             return _power_of_two(min(64, self.host.l2_bytes // 16 // max(around, elements)))
-        steps = self.host.l1_bytes // 8 // (around * elements)
+        steps = self.host.l1_bytes // 8 // (around * max([1, *(array.view.size for array in walked(loop))]))
         # Sums that run down the lanes stay accurate, and streams few, only in short blocks.
         return _power_of_two(
             min(max(steps, 8 if elements <= _LONG_RUN else 1), 1024 if around * elements == 1 else 128)
@@ -154,10 +158,10 @@ def schedule_for(loop: Loop, lane: int | None, host: Host) -> Schedule:
             tile[lane] = -(-tile[lane] // (2 * width)) * width
     # Short axes join the tile if their points share what the steps read, or if that lies between two steps in memory.
     for axis in sorted((axis for axis in free if axis != lane), key=lambda axis: loop.grid[axis]):
-        through = walked(loop) if loop.length else arrays(loop)
+        through = streamed(loop)
         large = [loop.operands[n] for n in loop.part("step").uses if loop.operands[n].view.size >= _SMALL_VIEW]
         shares = any(array.dims[axis] is None for array in (*through, *large * has_dot(loop)))
-        between = any(0 < _stride(array, axis) < _stride(array, -1 if loop.length else lane or 0) for array in through)
+        between = any(0 < _stride(array, axis) < _stride(array, -1 if loop.length > 1 else lane or 0) for array in through)
         size = min(loop.grid[axis], 16 if lane is None else 4)
         if (between or shares) if lane is None else size == loop.grid[axis] and (shares or not has_dot(loop)):
             tile[axis] = size

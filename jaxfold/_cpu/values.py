@@ -1,6 +1,6 @@
 """Expressions and memory accesses of a vectorised kernel, as LLVM IR."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -12,8 +12,24 @@ from jaxfold._cpu.instructions import I1, I8, I32, I64, call, filled, intrinsic,
 from jaxfold._cpu.shuffles import AnyLane, Shuffle
 
 _LINE = 64
-_STEPS_AHEAD = 12  # Enough to cover the latency of memory at a few nanoseconds a step.
+_STEPS_AHEAD = 16  # Enough to cover the latency of memory at a few nanoseconds a step.
+_IN_STEP = 4
 _POINTER = I8.as_pointer()
+
+
+def _simpler(node: Map) -> Expr | None:
+    # Differences are not fused: `x * y - m` must be exactly 0 where `m` is the maximum of such products.
+    if node.op == "add" and is_float(node.dtype):
+        for other, product in (node.children, node.children[::-1]):
+            if is_op(product, "mul"):
+                return Map("fma", (*product.children, other), node.dtype)
+    return maths.formula(node)
+
+
+def _inputs(node: Expr) -> Index:
+    if isinstance(node, Map) and (simpler := _simpler(node)) is not None:
+        return (simpler,)
+    return () if isinstance(node, Load) else node.children
 
 
 class Values:
@@ -32,6 +48,20 @@ class Values:
         if expr not in self._known:
             self._known[expr] = self._evaluate(expr)
         return self._known[expr]
+
+    def prepare(self, exprs: Sequence[Expr]) -> None:
+        """Evaluates alike expressions in step with each other: a core overlaps only instructions that lie close."""
+        alike: dict[Any, list[Expr]] = {}
+        for expr in dict.fromkeys(exprs):
+            if expr not in self._known:
+                alike.setdefault((type(expr), getattr(expr, "op", None), len(_inputs(expr))), []).append(expr)
+        for group in alike.values():
+            for start in range(0, len(group), _IN_STEP):
+                some = group[start : start + _IN_STEP]
+                for column in zip(*[_inputs(expr) for expr in some]):
+                    self.prepare(column)
+                for expr in some:
+                    self[expr]
 
     def _vector(self, value: Any) -> Any:
         if isinstance(value.type, ir.VectorType):
@@ -63,13 +93,8 @@ class Values:
             case Shuffle():
                 return self._shuffle(*(self._vector(self[child]) for child in node.children), pattern=node.pattern)
         assert isinstance(node, Map), node
-        if (simpler := maths.formula(node)) is not None:
+        if (simpler := _simpler(node)) is not None:
             return self[simpler]
-        # Differences are left alone: `x * y - m` must be exactly 0 where `m` is the maximum of such products.
-        if node.op == "add" and is_float(node.dtype):
-            for other, product in (node.children, node.children[::-1]):
-                if is_op(product, "mul"):
-                    return intrinsic(self.builder, "fmuladd", *self._operands(node, (*product.children, other)))
         return instructions.apply(self.builder, node, self._operands(node, node.children))
 
     # Memory
@@ -145,7 +170,7 @@ class Values:
             return
         lookups = [node for node in nodes(index) if isinstance(node, Load)]
         sources = set(nodes(lookups))
-        counter = next((counter for counter in reversed(list(self.counters)[1:]) if counter in sources), None)
+        counter = next((counter for counter in reversed(list(self.counters)) if counter in sources), None)
         terms = offset_terms(buffer, index)
         line = buffer, terms.pop(None, 0) * itemsize(buffer.dtype) // _LINE, frozenset(terms.items())
         if counter is None or line in self._lines:

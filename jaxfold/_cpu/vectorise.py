@@ -41,7 +41,7 @@ class Vectoriser:
             for statement in body:
                 match statement:
                     case Assign():
-                        self._assign(statement)
+                        self._assign(costs.flattened(statement))
                     case For(counter, count, inner, turns):
                         result.append(For(counter, count, self.lowered(inner), turns))
                     case While(condition, inner) | If(condition, inner):
