@@ -20,7 +20,7 @@ from jaxfold._loop.spec import Loop
 
 
 def emit(loop: Loop, operands: Sequence[Value], outputs: Sequence[Place], schedule: Schedule) -> Kernel:
-    """The finals of a loop with a key are its state's tables: they hold the entered state, and `leave` is not run."""
+    """A loop with a key is either `in_place`, or its tile holds all the places."""
     builder = Builder(schedule)
     task = builder.now()
     tile = [min(size, extent) for size, extent in zip(schedule.tile, loop.grid, strict=True)]
@@ -31,7 +31,9 @@ def emit(loop: Loop, operands: Sequence[Value], outputs: Sequence[Place], schedu
         is_slowest = inner == math.prod(counts) and counts[axis] > 1
         origins[axis] = mul(number if is_slowest else rem(number, counts[axis]), tile[axis])
     offsets = [
-        ZERO if axis in loop.keyed else new_axis(size, minimum(sub(extent, origin), size) if extent % size else None)
+        ZERO
+        if loop.in_place and axis in loop.keyed
+        else new_axis(size, minimum(sub(extent, origin), size) if extent % size else None)
         for axis, (extent, size, origin) in enumerate(zip(loop.grid, tile, origins))
     ]
     if schedule.lane is not None and isinstance(lane := offsets[schedule.lane], Axis):
@@ -39,7 +41,7 @@ def emit(loop: Loop, operands: Sequence[Value], outputs: Sequence[Place], schedu
     translator = Translator(builder, lambda inner, values: _nested(translator, inner, values))
     site = Site(translator, loop, operands, tuple(map(add, origins, offsets)), axes_of(offsets))
     with builder.within(offsets):
-        if not loop.key:
+        if not loop.in_place:
             finals = _run(site, outputs[loop.final_count :])
             places = [site.place(output, dims) for output, dims in zip(outputs, loop.final_dims or ())]
             staged = [site.staged(place) for place in places]

@@ -36,7 +36,8 @@ def visit_places(block: Block, outputs: Sequence[tuple[Place, Dims]], owned: Own
     listed, found = builder.allocate((), INDEX, [block.axis]), builder.allocate((), INDEX, ())
     flags = builder.allocate((), "bool", [block.axis])
     builder.assign([(found, Value.of(ZERO)), (flags, Value.of(live))])
-    with builder.repeat(block.count, turns=block.turns) as turn:
+    some = algebra.reduce("or", block.axis, builder.read(flags).at())
+    with builder.when(some), builder.repeat(block.count, turns=block.turns) as turn:
         end, index = builder.read(found).at(), block.nth(turn)
         runs = builder.read(flags.substituted(substitution({block.axis: index}))).at()
         slot = listed.substituted(substitution({block.axis: end}))

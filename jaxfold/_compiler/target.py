@@ -20,7 +20,7 @@ class Target(Protocol):
         """How many steps each piece gets, if this loop, which has a `combine` and no key, should be cut into pieces."""
 
     def keyed(self, loop: Loop) -> list[Any]:
-        """The outputs of a loop with a key, by one of the rewrites in `_plan`."""
+        """The outputs of a loop with a key, by one of the rewrites in `_plan`. It has a `chunk` if `split` made it."""
 
     def kernel(self, loop: Loop, emit: Callable[[Schedule], Kernel]) -> Kernel:
         """The best kernel for the loop. It may try several schedules."""

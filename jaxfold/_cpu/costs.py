@@ -57,7 +57,11 @@ def flattened(statement: Assign) -> Assign:
     arrays = [target_of(store), store.value]
     for outer, inner in itertools.permutations(statement.axes, 2):
         spans = [[stride(array.buffer, array.index, axis) or 0 for axis in (outer, inner)] for array in arrays]
-        if inner.count is None and inner.extent < _SHORT and all(far == near * inner.extent != 0 for far, near in spans):
+        if (
+            inner.count is None
+            and inner.extent < _SHORT
+            and all(far == near * inner.extent != 0 for far, near in spans)
+        ):
             merged = Axis(outer.extent * inner.extent, outer.count and mul(outer.count, inner.extent))
             there = substitution({outer: div(merged, inner.extent), inner: rem(merged, inner.extent)})
             target, source = map(there, arrays)

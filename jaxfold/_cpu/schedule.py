@@ -161,7 +161,9 @@ def schedule_for(loop: Loop, lane: int | None, host: Host) -> Schedule:
         through = streamed(loop)
         large = [loop.operands[n] for n in loop.part("step").uses if loop.operands[n].view.size >= _SMALL_VIEW]
         shares = any(array.dims[axis] is None for array in (*through, *large * has_dot(loop)))
-        between = any(0 < _stride(array, axis) < _stride(array, -1 if loop.length > 1 else lane or 0) for array in through)
+        between = any(
+            0 < _stride(array, axis) < _stride(array, -1 if loop.length > 1 else lane or 0) for array in through
+        )
         size = min(loop.grid[axis], 16 if lane is None else 4)
         if (between or shares) if lane is None else size == loop.grid[axis] and (shares or not has_dot(loop)):
             tile[axis] = size

@@ -10,8 +10,11 @@ from jaxfold._compiler.target import Schedule
 from jaxfold._cpu import costs, launch, schedule, toolchain
 from jaxfold._cpu.render import render
 from jaxfold._cpu.schedule import ENOUGH_TASKS, PARALLEL_WORK, step_elements
+from jaxfold._loop.inline import aval_of, equations
 from jaxfold._loop.spec import Loop
 from jaxfold._plan import ranges, tables
+from jaxfold._plan.calls import as_kernel
+from jaxfold._plan.simplify import sequential
 from jaxfold._plan.split import split
 
 _HOT_RANGE = 2**14
@@ -26,6 +29,10 @@ class Cpu:
     host: toolchain.Host
 
     def loses_to_xla(self, loop: Loop) -> str | None:
+        dots = (eqn for eqn in equations(loop.part("step").jaxpr) if eqn.primitive.name == "dot_general")
+        largest = max((aval_of(atom).size * 4 for eqn in dots for atom in eqn.invars), default=0)
+        if loop.combine is None and loop.key is None and largest > 2 * self.host.l2_bytes:
+            return "each step multiplies by a matrix that outgrows the cache, and XLA spreads that over all threads"
         return None
 
     def chunk(self, loop: Loop) -> int | None:
@@ -49,6 +56,8 @@ class Cpu:
         return -(-chunk // 64) * 64
 
     def keyed(self, loop: Loop) -> list[Any]:
+        if loop.chunk is not None:
+            return as_kernel(sequential(loop))  # Each piece's tables are in its thread's own scratch.
         places = math.prod(loop.grid[axis] for axis in loop.keyed)
         # A range has a fixed cost, which very short ones of small elements do not repay.
         if ranges.has_ranges(loop) and loop.length * math.prod(loop.grid) * step_elements(loop) >= 32 * places**2:

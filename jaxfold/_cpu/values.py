@@ -129,7 +129,8 @@ class Values:
             return vector if step != -1 or vector is None else self._shuffle(vector, pattern=range(width)[::-1])
 
         if step in (1, -1):
-            self._prefetch(buffer, index)
+            if is_vector:  # The core itself looks far enough ahead in a loop over scalars.
+                self._prefetch(buffer, index)
             where = builder.bitcast(self._address(buffer, index, 0 if step == 1 else 1 - width), kind.as_pointer())
             flags, value = flipped(flags), flipped(value)
             if flags is None:

@@ -50,6 +50,8 @@ class Cuda:
         return schedule.chunk_for(loop, 2 * self.multiprocessors)
 
     def keyed(self, loop: Loop) -> list[Any]:
+        if loop.chunk is not None:
+            return tables.walked(loop)
         if loop.unique or not loop.state_avals:
             return tables.walked_in_chunks(loop, 1)
         places = math.prod(loop.grid[axis] for axis in loop.keyed)

@@ -132,6 +132,7 @@ class Loop:
     # Set only while planning a kernel.
     chunk: int | None = None  # Point `c` of the last grid axis walks positions `c * chunk` up to `(c + 1) * chunk`.
     ragged: bool = False  # The bounds of neighbouring points overlap little, so each should walk its own range.
+    in_place: bool = False  # The finals are the state's tables, already entered and updated where they lie.
     atomic: bool = False  # Several points may visit one keyed place at once.
 
     implementation: Literal["kernel", "xla"] | None = None

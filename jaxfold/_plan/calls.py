@@ -86,7 +86,7 @@ def _room_to_build() -> Iterator[None]:
 def _tables(eqn: JaxprEqn) -> list[Any]:
     """The inputs that become the first outputs by being updated in place."""
     loop = eqn.params["loop"]
-    return [eqn.invars[number] for number in loop.part("enter").uses] if loop.key and not loop.covers else []
+    return [eqn.invars[number] for number in loop.part("enter").uses] if loop.in_place and not loop.covers else []
 
 
 class _Group:

@@ -62,7 +62,7 @@ def _rewritten(loop: Loop, target: Target) -> Sequence[Any]:
     if 0 in loop.grid or not any(aval.size for aval in loop.out_avals):
         return [jnp.zeros(aval.shape, aval.dtype) for aval in loop.out_avals]
     if loop.key:
-        return walked(loop) if loop.chunk is not None or not loop.length else target.keyed(loop)
+        return target.keyed(loop) if loop.length else walked(loop)
     if loop.chunk is not None:
         return as_kernel(sequential(loop))
     if math.prod(loop.grid) < _AMPLE_POINTS and (outputs := _with_separate_leave(loop)) is not None:

@@ -17,7 +17,8 @@ def walked(loop: Loop, spread: Callable[[Loop], Loop] | None = None) -> list[Any
     first, count = len(loop.operands), len(loop.state_avals)
     layouts = [_layout(loop, leaf) for leaf in range(count)]
     entered = [] if loop.covers else _tabulated(like(loop, leave=lambda views, _: loop.enter(views)), layouts)
-    walk = loop.with_operands(*map(Operand, entered, layouts)).replace(leave=keep_state, final_dims=tuple(layouts))
+    walk = loop.with_operands(*map(Operand, entered, layouts))
+    walk = walk.replace(leave=keep_state, final_dims=tuple(layouts), in_place=True)
     if entered:
         walk = walk.replace(enter=lambda views: views[first : first + count])
     walk = walk.traced()
