@@ -36,6 +36,10 @@ def _integer_pow(x: Expr, y: int) -> Expr:
     return apply("mul", apply("mul", half, half), x) if y % 2 else apply("mul", half, half)
 
 
+def _multiply_add(x: Expr, y: Expr, z: Expr) -> Expr:
+    return apply("add", apply("mul", x, y), z)
+
+
 def _digamma(x: Expr) -> Expr:
     # Reflect to the positive side, step up by 10, and use the asymptotic series there.
     negative = lt(x, 0.5)
@@ -80,6 +84,8 @@ _GENERIC: dict[str, Rule] = {
     "square": lambda x: apply("mul", x, x),
     "one_minus_square": lambda x: apply("mul", *(apply(name, constant(1, x.dtype), x) for name in ("add", "sub"))),
     "integer_pow": _integer_pow,
+    "fmuladd": _multiply_add,
+    "polynomial": lambda x, *terms: functools.reduce(lambda total, c: _multiply_add(total, x, c), reversed(terms)),
     "rsqrt": lambda x: apply("div", constant(1, x.dtype), apply("sqrt", x)),
     "logistic": lambda x: _integer_pow(apply("add", constant(1, x.dtype), apply("exp", apply("neg", x))), -1),
 }
@@ -92,6 +98,7 @@ _REAL: dict[str, Rule] = {
     "pow": lambda x, y: op("pow", x, cast(y, x.dtype)),
     "clamp": lambda low, x, high: op("min", op("max", x, low), high),
     "is_finite": lambda x: lt(op("abs", x), math.inf),
+    "log2": lambda x: div(op("log", x), math.log(2)),
     "sign": _sign,
     "round": _round,
     "digamma": _digamma,

@@ -39,7 +39,7 @@ class Site:
         found = {}
         for number in self.loop.part(name).uses:
             is_walked = self.loop.operands[number].dims[-1] is not None
-            key = number, self.point, self.staging, self.position if is_walked else self.position is None
+            key = number, self.point, self.staging, (self.position, self.inside) if is_walked else self.position is None
             found[number] = self._seen[key] = self._seen.get(key) or self._view(number)
         return found
 

@@ -19,7 +19,8 @@ _WORTH_A_TEST = 8  # A state of this many elements is left alone, not rewritten,
 def take_steps(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -> None:
     """`stacked` are the outputs' parts for this block. Blocks and steps that are wholly skipped cost little."""
     builder, live = block.site.builder, block.live
-    if live is TRUE or (live.axes and not is_costly(block.site.loop.part("step"))):
+    masks_stores = bool(stacked) and block.site.inside is not None
+    if live is TRUE or (live.axes and not masks_stores and not is_costly(block.site.loop.part("step"))):
         _take(block, state, stacked)
         return
     some = builder.uniform(reduce_all("or", block.some.axes, block.some))
@@ -28,8 +29,9 @@ def take_steps(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -
             builder.assign([(place, zeros(place)) for place in stacked])
     if not live.axes or builder.limits.specialise:
         every = builder.uniform(reduce_all("and", block.every.axes, block.every))
+        whole = dataclasses.replace(block, site=block.site.at(inside=None), live=TRUE)
         with builder.when(every):
-            _take(dataclasses.replace(block, live=TRUE), state, stacked)
+            _take(whole, state, [place.masked(None) for place in stacked])
         some = both(some, op("not", every))
     if live.axes:
         with builder.when(some):

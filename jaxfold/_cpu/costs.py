@@ -154,7 +154,9 @@ def copies(statement: Assign, vector: Axis | None, machine: Machine) -> dict[Axi
     reductions = outer_reductions(roots)
     if not reductions:
         # A short axis is unrolled whole: constant indices let small local arrays live in registers.
-        return {} if vector is None else {vector: units[vector] if units[vector] <= min(4, most) else min(2, most)}
+        # Long chains need four copies to keep the core busy.
+        usual = min(4 if size(roots) >= 14 else 2, most)
+        return {} if vector is None else {vector: units[vector] if units[vector] <= min(4, most) else usual}
 
     fused = {node.body.children[1] if pair[2] else node.body for node in reductions if (pair := as_contraction(node))}
     inner = {node.axis for node in reductions}
@@ -190,5 +192,4 @@ def copies(statement: Assign, vector: Axis | None, machine: Machine) -> dict[Axi
 
 def accumulators(reductions: Sequence[Reduce]) -> int:
     """How many partial results each of these reductions, which share a loop, needs to hide the latency."""
-    is_light = size([node.body for node in reductions]) <= 8 * len(reductions)
-    return max(1, 4 // len(reductions)) if is_light else 1
+    return max(1, min(4 // len(reductions), _MOST_UNROLLED // 4 // (size([node.body for node in reductions]) + 1)))

@@ -10,7 +10,7 @@ from jaxfold._compiler.ir import Axis, Kernel, Load, points
 from jaxfold._compiler.target import Limits
 from jaxfold._cpu.costs import Machine
 from jaxfold._cpu.toolchain import Host
-from jaxfold._loop.blocks import is_costly
+from jaxfold._loop.blocks import is_costly, pivots
 from jaxfold._loop.dims import mapped
 from jaxfold._loop.inline import equations
 from jaxfold._loop.spec import Loop, Operand
@@ -87,6 +87,7 @@ class Schedule:
         if has_dot(loop):
             return _power_of_two(min(64, self.host.l2_bytes // 16 // max(around, elements)))
         steps = self.host.l1_bytes // 8 // (around * max([1, *(array.view.size for array in walked(loop))]))
+        steps = max(steps, 16) if loop.share and pivots(loop) and elements <= _LONG_RUN else steps  # A merge is dear.
         # Sums that run down the lanes stay accurate, and streams few, only in short blocks.
         return _power_of_two(
             min(max(steps, 8 if elements <= _LONG_RUN else 1), 1024 if around * elements == 1 else 128)
@@ -153,9 +154,11 @@ def schedule_for(loop: Loop, lane: int | None, host: Host) -> Schedule:
     wanted = 1 if loop.key or work < PARALLEL_WORK else ENOUGH_TASKS
     if lane is not None:
         tile[lane] = min(lane_tile(loop, lane, host), loop.grid[lane])
-        least = 8 * width if lane == contiguous_axis(loop) and not has_dot(loop) else width
-        while tasks() < wanted and tile[lane] >= 2 * least:
-            tile[lane] = -(-tile[lane] // (2 * width)) * width
+        # Short runs defeat the hardware's prefetcher, so a stream is halved only for the first few tasks.
+        is_stream = lane == contiguous_axis(loop) and not has_dot(loop)
+        for enough, least in [(wanted, 128), (min(wanted, 4), 32), (min(wanted, 2), 8)] if is_stream else [(wanted, 1)]:
+            while tasks() < enough and tile[lane] >= 2 * least * width:
+                tile[lane] = -(-tile[lane] // (2 * width)) * width
     # Short axes join the tile if their points share what the steps read, or if that lies between two steps in memory.
     for axis in sorted((axis for axis in free if axis != lane), key=lambda axis: loop.grid[axis]):
         through = streamed(loop)

@@ -15,7 +15,7 @@ from jaxfold._loop.spec import Loop, Operand, fold_p, scatter_p
 
 _CALLS = {"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
 _CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
-_NO_OPERATION = {"stop_gradient", "copy", "name", "optimization_barrier"}
+_NO_OPERATION = {"stop_gradient", "copy", "name", "optimization_barrier", "stage", "device_put"}
 _RUNNING: dict[str, Any] = {
     "cumsum": lax.add,
     "cumprod": lax.mul,

@@ -71,23 +71,34 @@ def _rewritten(loop: Loop, target: Target) -> Sequence[Any]:
         loop = loop.replace(identity=no_state, combine=lambda views, first, second: []).traced()
     loop = loop.replace(ragged=loop.ragged or is_ragged(loop))
     if loop.combine and not loop.ragged and (chunk := target.chunk(loop)) and chunk < loop.length:
-        return split(loop, chunk)
+        # The merge has few points, too few for finals much larger than the state.
+        is_heavy = _largest_final(loop) > 8 * max([1, *(aval.size for aval in loop.state_avals)])
+        return _then_leave(loop, without_leave(loop)) if is_heavy and loop.state_avals else split(loop, chunk)
     return as_kernel(sequential(loop))
 
 
 def _with_separate_leave(loop: Loop) -> Sequence[Any] | None:
     """Computes the finals in loops of their own, if they hide parallel axes of the steps or have more themselves."""
-    sizes = [view.size for view in loop.out_views[: loop.final_count]]
+    largest, count = _largest_final(loop), loop.final_count
     if not loop.state_avals:
         shapes = [view.shape for view in loop.out_views]
-        if loop.stacked_dims or len(set(shapes)) < 2 or max(sizes) < _LARGE_VIEW:
+        if loop.stacked_dims or len(set(shapes)) < 2 or largest < _LARGE_VIEW:
             return None
-        return [loop.only([other == number for other in range(len(sizes))]).bind()[0] for number in range(len(sizes))]
+        return [loop.only([other == number for other in range(count)]).bind()[0] for number in range(count)]
     states = [aval.size for aval in loop.state_avals]
-    if not sizes or (max(states) == 1 and max(sizes) < _LARGE_VIEW):
+    if not count or (max(states) == 1 and largest < _LARGE_VIEW):
         return None
     bare = peel_flat(without_leave(loop))
-    if len(bare.grid) == len(loop.grid) and max(sizes) < max(_LARGE_VIEW, 2 * max(states)):
+    if len(bare.grid) == len(loop.grid) and largest < max(_LARGE_VIEW, 2 * max(states)):
         return None
-    results = bare.bind()
-    return leave_of(loop, results[: len(states)]).bind() + results[len(states) :]
+    return _then_leave(loop, bare)
+
+
+def _largest_final(loop: Loop) -> int:
+    return max((view.size for view in loop.out_views[: loop.final_count]), default=0)
+
+
+def _then_leave(loop: Loop, bare: Loop) -> Sequence[Any]:
+    """The outputs of `loop`, from those of `bare`, whose finals are its state."""
+    results, count = bare.bind(), len(loop.state_avals)
+    return leave_of(loop, results[:count]).bind() + results[count:]

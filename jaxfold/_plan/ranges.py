@@ -13,6 +13,7 @@ from jax import lax
 from jaxfold._errors import UnsupportedError
 from jaxfold._loop.dims import clamp, in_range, index_dtype, leading, take
 from jaxfold._loop.grid import tabulate
+from jaxfold._loop.inline import flatten
 from jaxfold._loop.rewrite import like, reindexed, search, with_grid_axis
 from jaxfold._loop.spec import Loop, Operand
 from jaxfold._plan.split import in_chunks, partial_states
@@ -171,7 +172,8 @@ def _by_runs(loop: Loop, stops: Any, axes: Sequence[int]) -> list[Any]:
         walk = with_grid_axis(walk, walk.length)
         end, last = len(walk.operands), len(walk.grid) - 1
         walk = walk.with_operands(walk.counter(last, stops.dtype), Operand(stops, leading([*axes, last], last + 2)))
-        return walk.replace(bounds=lambda views: views[end : end + 2], ragged=True, unique=False)
+        walk = walk.replace(bounds=lambda views: views[end : end + 2], ragged=True, unique=False)
+        return flatten(walk.traced(), primal=True)
 
     return walked(loop.replace(guard=lambda views: [lax.lt(views[keys], views[keys].dtype.type(places))]), spread)
 
