@@ -64,6 +64,9 @@ def _all_at_once(block: Block, state: Sequence[Place]) -> None:
         parts = site.call("lift")
         total = [zeros(part) for part in parts]
         for leaf, name in operations.items():
+            if name is None:
+                total[leaf] = builder.kept(reduced("add", site.call("share", parts, total)[leaf]))
+                continue
             parts[leaf] = builder.kept(parts[leaf], least_cost=3) if len(operations) < len(parts) else parts[leaf]
             total[leaf] = builder.kept(reduced(name, parts[leaf]))
         shares = site.call("share", parts, total)

@@ -48,6 +48,18 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Sequence[
     return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, signature, name), arguments)
 
 
+def call_out_of_line(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Sequence[Any]) -> Any:
+    """`call`, through a wrapper, for an intrinsic that expands to much code. Its one `i32` is a constant alignment."""
+    passed, wrapper_name = [argument for argument in arguments if argument.type != I32], f"wrapped.{name}"
+    if wrapper_name not in builder.module.globals:
+        wrapper = ir.Function(builder.module, ir.FunctionType(result, [value.type for value in passed]), wrapper_name)
+        wrapper.attributes.add("noinline")
+        inner, parameters = ir.IRBuilder(wrapper.append_basic_block()), iter(wrapper.args)
+        value = call(inner, name, result, [a if a.type == I32 else next(parameters) for a in arguments])
+        inner.ret_void() if isinstance(result, ir.VoidType) else inner.ret(value)
+    return builder.call(builder.module.globals[wrapper_name], passed)
+
+
 def intrinsic(builder: ir.IRBuilder, name: str, *arguments: Any) -> Any:
     return call(builder, f"llvm.{name}.{mangled(arguments[0].type)}", arguments[0].type, arguments)
 

@@ -10,7 +10,7 @@ from jaxfold._compiler.ir import Axis, Kernel, Load, points
 from jaxfold._compiler.target import Limits
 from jaxfold._cpu.costs import Machine
 from jaxfold._cpu.toolchain import Host
-from jaxfold._loop.blocks import is_costly, pivots
+from jaxfold._loop.blocks import is_costly, looked_up, pivots
 from jaxfold._loop.dims import mapped
 from jaxfold._loop.inline import equations
 from jaxfold._loop.spec import Loop, Operand
@@ -35,8 +35,9 @@ def arrays(loop: Loop) -> list[Operand]:
 
 
 def walked(loop: Loop) -> list[Operand]:
-    """The operands and outputs that have a part for each step."""
-    return [array for array in arrays(loop) if mapped(array.dims[-1:])]
+    """The operands and outputs that have a part for each step, which it goes through whole."""
+    tables = looked_up(loop.part("step"))
+    return [array for number, array in enumerate(arrays(loop)) if mapped(array.dims[-1:]) and number not in tables]
 
 
 def streamed(loop: Loop) -> list[Operand]:
@@ -163,7 +164,8 @@ def schedule_for(loop: Loop, lane: int | None, host: Host) -> Schedule:
     for axis in sorted((axis for axis in free if axis != lane), key=lambda axis: loop.grid[axis]):
         through = streamed(loop)
         large = [loop.operands[n] for n in loop.part("step").uses if loop.operands[n].view.size >= _SMALL_VIEW]
-        shares = any(array.dims[axis] is None for array in (*through, *large * has_dot(loop)))
+        sizeable = [array for array in through if 4 * array.view.size >= step_elements(loop)]
+        shares = any(array.dims[axis] is None for array in (*sizeable, *large * has_dot(loop)))
         between = any(
             0 < _stride(array, axis) < _stride(array, -1 if loop.length > 1 else lane or 0) for array in through
         )

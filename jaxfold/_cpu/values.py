@@ -151,9 +151,12 @@ class Values:
             where = builder.select(flags, where, spare)
             return builder.load(where) if value is None else builder.store(value, where)
         name = f"llvm.masked.{name}.{mangled(kind)}.{mangled(where.type)}"
+        # Few CPUs mask elements this narrow, so LLVM branches on each lane unless it knows the mask.
+        branches = size < 4 and mask is not None and any(isinstance(node, Var | Load) for node in nodes([mask]))
+        emit = instructions.call_out_of_line if branches else call
         if value is None:
-            return flipped(call(builder, name, kind, [where, I32(size), flags, kind(None)]))
-        return call(builder, name, ir.VoidType(), [value, where, I32(size), flags])
+            return flipped(emit(builder, name, kind, [where, I32(size), flags, kind(None)]))
+        return emit(builder, name, ir.VoidType(), [value, where, I32(size), flags])
 
     def _load(self, node: Load) -> Any:
         value = self._access(node.buffer, node.index, node.mask, None, bool(node.axes))

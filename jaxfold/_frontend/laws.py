@@ -84,7 +84,12 @@ class _Laws:
 
     def check_share(self) -> None:
         types = self.reducer.types
-        is_read = Traced("share", self.reducer.share, types, types).reads()[len(types) :]
+        share, count = Traced("share", self.reducer.share, types, types), len(types)
+        needs = [share.reads(leaf) for leaf in range(count)]
+        is_given = [
+            is_read and (own[count + leaf] or not any(own[:count]))
+            for leaf, (is_read, own) in enumerate(zip(share.reads()[count:], needs))
+        ]
         floats = [n for n, leaf in enumerate(types) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
 
         @jax.jit
@@ -98,7 +103,7 @@ class _Laws:
             return [functools.reduce(jnp.add, leaves) for leaves in zip(*shares)]
 
         total = folded(self.elements)
-        rebuilt = [old if read else new for old, new, read in zip(total, summed(self.elements), is_read)]
+        rebuilt = [old if given else new for old, new, given in zip(total, summed(self.elements), is_given)]
         sides = {"combining": self.finish(total), "summing the shares": self.finish(rebuilt)}
         self.same_results("has a share that does not add up", sides, range(len(self.parts)))
 

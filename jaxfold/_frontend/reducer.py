@@ -29,6 +29,7 @@ class Reducer:
         share: `share(part, total)`, what the state `part` contributes to a state `total` that includes it, as a state.
             The leaves of `total` that it does not read must be the sums of the shares of all the parts, and the
             derivative of the result must follow from summing the shares' derivatives with `total` held fixed.
+            So must a leaf that it reads, if that leaf's share depends on `part` and not on the leaf itself.
             Kernels then fold whole blocks at once, and gradients store no states.
 
     `jaxfold.check_reducer` tries these laws on sample elements.

@@ -29,10 +29,10 @@ class Traced:
         leaves = meshless.evaluate(self._closed.jaxpr, self._closed.consts, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(self._structure, [jnp.asarray(leaf) for leaf in leaves])
 
-    def reads(self) -> list[bool]:
-        """For each leaf of the arguments, whether the result depends on it."""
+    def reads(self, result: int | None = None) -> list[bool]:
+        """For each leaf of the arguments, whether the result, or that one leaf of it, depends on it."""
         jaxpr = self._closed.jaxpr
-        return pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][-len(jaxpr.invars) :]
+        return pe.dce_jaxpr(jaxpr, [result in (None, n) for n in range(len(jaxpr.outvars))])[1][-len(jaxpr.invars) :]
 
 
 def applied(name: str, function: Callable[[Any], Any], argument: Any) -> Any:

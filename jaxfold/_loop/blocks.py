@@ -1,5 +1,6 @@
 """Finds out whether a flat loop can fold a whole block of steps with the reductions that hardware has."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -38,8 +39,13 @@ def dependents(part: Part, sources: Sequence[Any]) -> set[Any]:
     return found
 
 
+@functools.lru_cache(maxsize=16)
+def _producers(jaxpr: Jaxpr) -> dict[int, JaxprEqn]:
+    return {id(eqn.outvars[0]): eqn for eqn in jaxpr.eqns if eqn.outvars}
+
+
 def _producer(jaxpr: Jaxpr, atom: Any) -> JaxprEqn | None:
-    return next((eqn for eqn in jaxpr.eqns if eqn.outvars and eqn.outvars[0] is atom), None)
+    return _producers(jaxpr).get(id(atom))
 
 
 def source(jaxpr: Jaxpr, atom: Any) -> Any:
@@ -65,6 +71,16 @@ def _last_operation(part: Part, leaf: int) -> tuple[str, Any] | None:
     return name, inputs[inputs[0] is own]
 
 
+def looked_up(part: Part) -> set[int]:
+    """The operands of which the function reads only slices, at indices that it computes."""
+    jaxpr, whole = part.jaxpr, [*part.jaxpr.outvars]
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name not in RELABELLINGS or source(jaxpr, eqn.outvars[0]) is eqn.outvars[0]:
+            whole += eqn.invars[eqn.primitive.name in ("gather", "dynamic_slice") :]
+    read = {id(source(jaxpr, atom)) for atom in whole}
+    return {number for number, var in zip(part.uses, jaxpr.invars) if id(var) not in read}
+
+
 def step_operations(loop: Loop) -> list[str] | None:
     """The operation of each leaf, if all that a step does to the state is `leaf = op(leaf, f(views))`."""
     step = loop.part("step")
@@ -74,15 +90,26 @@ def step_operations(loop: Loop) -> list[str] | None:
     return names if len(names) == len(found) == len(step.jaxpr.outvars) else None
 
 
-def pivots(loop: Loop) -> dict[int, str] | None:
-    """The leaves of the total that `share` reads, each with the operation that combines it; None if one has none."""
-    count, combine = len(loop.state_avals), loop.part("combine")
-    found = {}
-    for leaf in np.flatnonzero(loop.part("share").reads([True] * count)[count:]).tolist():
+def pivots(loop: Loop) -> dict[int, str | None] | None:
+    """The leaves of the total that `share` reads, in an order in which a block can find them; None if there is none.
+
+    Each has the operation that combines it, or else None: it is the sum of shares that read only earlier ones.
+    """
+    count, combine, share = len(loop.state_avals), loop.part("combine"), loop.part("share")
+    read = np.flatnonzero(share.reads([True] * count)[count:]).tolist()
+    found: dict[int, str | None] = {}
+    for leaf in read:
         pair = _last_operation(combine, leaf)
-        if pair is None or pair[1] is not combine.jaxpr.invars[len(combine.uses) + count + leaf]:
+        if pair is not None and pair[1] is combine.jaxpr.invars[len(combine.uses) + count + leaf]:
+            found[leaf] = pair[0]
+    while waiting := [leaf for leaf in read if leaf not in found]:
+        needs = {leaf: share.reads([other == leaf for other in range(count)]) for leaf in waiting}
+        ready = [
+            leaf for leaf in waiting if any(needs[leaf][:count]) and not any(needs[leaf][count + n] for n in waiting)
+        ]
+        if not ready:
             return None
-        found[leaf] = pair[0]
+        found |= dict.fromkeys(ready)
     return found
 
 

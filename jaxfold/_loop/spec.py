@@ -118,7 +118,8 @@ class Loop:
     commutative: bool = False
     # Present only without stacked outputs, if `step` is `combine(views, state, lift(views))` and the final state
     # follows from each `share(views, part, total)`, where a part is a lifted element or the entered state:
-    # - The leaves of `total` that `share` does not read are the sums of the shares.
+    # - The leaves of `total` that `share` does not read are the sums of the shares. So are those that it reads, if
+    #   their shares depend on the part and not on themselves.
     # - The tangent of the final state, as far as `leave` can tell, is the sum of the shares' tangents, `total` fixed.
     lift: Function | None = None
     share: Function | None = None

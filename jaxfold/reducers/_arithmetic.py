@@ -121,9 +121,12 @@ def _merge_spreads(a: _Spread, b: _Spread) -> _Spread:
 
 def _share_spread(part: _Spread, total: _Spread) -> _Spread:
     size = part.size.astype(part.mean.total.dtype)
-    distance = (part.mean.total - total.mean.total) + (part.mean.error - total.mean.error)
+    weight, gap = _per(size, total.size), (part.mean.total - total.mean.total) + part.mean.error
+    distance = gap - total.mean.error
+    # What rounding drops from the sum of the weighted means is the weighted sum of the gaps.
+    mean = _Sum(part.mean.value() * weight, lax.stop_gradient(jnp.where(jnp.isfinite(gap), gap * weight, 0)))
     squares = part.squares.value() + distance * size * distance
-    return _Spread(part.size, _Sum.of(part.mean.value() * _per(size, total.size)), _Sum.of(squares))
+    return _Spread(part.size, mean, _Sum.of(squares))
 
 
 moments = leafwise(
