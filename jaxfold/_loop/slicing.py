@@ -33,7 +33,7 @@ _REDUCTIONS = frozenset(
 _COSTLY = _REDUCTIONS | {"dot_general", "while", fold_p.name, scatter_p.name}
 
 
-class Entangled(Exception):  # noqa: N818
+class Entangled(Exception):
     """A slice of the result depends on other slices of its inputs, or on an unknown operation."""
 
 
