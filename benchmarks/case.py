@@ -13,7 +13,7 @@ ROWS = {}
 
 @dataclasses.dataclass
 class Case:
-    """`ours` and `plain` are JAX functions of `arguments`; the fastest of `plain` counts.
+    """`ours` and `plain` are JAX functions of `arguments`; the fastest of `plain` counts, and the first is the usual.
 
     `floor` is one elementwise operation that moves the same bytes. `torch` and `keops` take the arguments as tensors.
     """

@@ -64,10 +64,11 @@ def run_row(row, odd, rounds):
     times = measure.interleaved({"ours": ours, **calls}, rounds)
     own = times.pop("ours")
     plain = [times.pop(name) for name in list(times) if name.startswith("jax")]
+    usual = {"jax as usually written": plain[0]} if plain and plain[0] > 1.3 * min(plain) else {}
     share = case.flops / measure.peak_flops() if case.flops else moved / measure.bandwidth()
     return dict(
         milliseconds=own * 1e3,
-        ratios={name: time / own for name, time in {"jax": min(plain, default=math.nan), **times}.items()},
+        ratios={name: time / own for name, time in {"jax": min(plain, default=math.nan), **usual, **times}.items()},
         share=share / own,
         limit="matmul" if case.flops else "bandwidth",
         megabytes=measure.extra_memory(ours) / 1e6,

@@ -96,6 +96,29 @@ def test_other_platforms_get_plain_xla_without_a_warning():
 
 
 @pytest.mark.cpu_only
+def test_the_default_leaves_a_scan_of_large_products_to_xla_and_says_why():
+    def recurrent(weights, xs, **options):
+        return jf.scan(lambda h, x: (jnp.tanh(h @ weights + x),) * 2, xs[0], xs, **options)[1]
+
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(4096, 4096), (5, 4096)]]
+    with warnings.catch_warnings(action="error"):
+        assert "custom_call" not in jax.jit(recurrent).lower(*shapes).as_text()
+    assert "plain XLA, because each step multiplies" in str(jf.explain(recurrent, *shapes))
+    assert "kernel, 1 custom call" in str(jf.explain(lambda *arrays: recurrent(*arrays, **KERNEL), *shapes))
+
+
+def test_plain_xla_keeps_the_bits_of_16_bit_places_that_are_not_hit():
+    bits = np.array([0x8000, 0x7F81, 0x4000, 0x0001], np.uint16)
+    result = jf.scatter(jnp.asarray(bits).view(jnp.bfloat16), np.array([2]), 4, "max", implementation="xla")
+    assert np.asarray(result).view(np.uint16).tolist() == [0x8000, 0x7F81, 0x4080, 0x0001]
+
+
+def test_updates_of_a_single_place_all_count_without_determinism():
+    result = jf.scatter(jnp.zeros(1), np.zeros(100, np.int32), 1.0, "add", deterministic=False, **KERNEL)
+    assert result.tolist() == [100]
+
+
+@pytest.mark.cpu_only
 def test_bodies_past_the_limits_are_refused():
     def long_step(state, x):
         for _ in range(10_001):

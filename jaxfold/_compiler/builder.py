@@ -31,6 +31,7 @@ from jaxfold._compiler.ir import (
     itemsize,
     nodes,
     points,
+    reduces,
 )
 from jaxfold._compiler.target import Schedule
 from jaxfold._compiler.values import Place, Value
@@ -128,11 +129,12 @@ class Builder:
         extents = (*(axis.extent for axis in before), *shape, *(axis.extent for axis in last))
         if extents and extents[-1] > 1:
             extents = (*extents[:-1], -(-extents[-1] // self.limits.padding) * self.limits.padding)
-        buffers = [Buffer(extents, kind, "local", ordered) for kind in part_dtypes(dtype)]
+        buffers = [Buffer(extents, kind, "local") for kind in part_dtypes(dtype)]
         return Place(shape, dtype, lambda index: [(buffer, (*before, *index, *last)) for buffer in buffers])
 
     def fits(self, tile: Expr) -> bool:
-        return points(tile.axes) * itemsize(tile.dtype) <= self.limits.keep_bytes
+        size = points(tile.axes) * itemsize(tile.dtype)
+        return size <= self.limits.keep_bytes or (size <= self.limits.keep_reduced_bytes and reduces([tile]))
 
     def kept(self, value: Value, least_cost: int = 0) -> Value:
         """`value`, stored once if it is small and costs enough."""
@@ -175,7 +177,7 @@ class Builder:
                 first = algebra.substitution({axis: ZERO for axis in store.value.axes if axis not in placed})
                 store = dataclasses.replace(store, value=first(store.value), mode=mode)
                 # A large reduction wants all the registers.
-                alone = not is_small and any(isinstance(node, Reduce) for node in nodes([store.value], stop=Reduce))
+                alone = not is_small and reduces([store.value])
                 if not _is_unchanged(store):
                     groups.setdefault((axes_of(store.expressions), place if alone else None), []).append(store)
         # Large arrays tend to read small ones, so they go first and seldom need a copy.
@@ -233,7 +235,7 @@ class Builder:
             elif expr is not defines and worthwhile and self.fits(expr):
                 wanted.add(expr)
                 return
-            if isinstance(expr, Load) and not any(isinstance(node, Reduce) for node in nodes(expr.children)):
+            if isinstance(expr, Load) and not reduces(expr.children):
                 return  # An address stays a formula, so that a back end can work out later ones.
             if isinstance(expr, Reduce):
                 around = (*around, expr.axis)

@@ -48,7 +48,6 @@ class Buffer:
     shape: tuple[int, ...]
     dtype: str
     kind: Literal["input", "output", "local"]
-    tile: tuple[Axis, ...] = ()  # The axes that a local one was made for. Nothing past their `count` is ever used.
 
     @property
     def size(self) -> int:
@@ -277,3 +276,7 @@ def nodes(roots: Iterable[Expr], stop: type | tuple[type, ...] = ()) -> list[Exp
         elif node not in seen:
             pending += [(node, True), *((child, False) for child in reversed(node.children))]
     return list(seen)
+
+
+def reduces(roots: Iterable[Expr]) -> bool:
+    return any(isinstance(node, Reduce) for node in nodes(roots, stop=Reduce))

@@ -69,5 +69,6 @@ class Limits:
     unroll: int  # Arrays and reductions of at most this many elements become straight-line code.
     keep_bytes: int  # A larger tile is recomputed wherever it is used, not stored.
     specialise: bool  # Whether costly blocks in which no step is skipped get their own copy of the code.
+    keep_reduced_bytes: int = 0  # A tile that holds a reduction, and so is dear to recompute, may be this large.
     padding: int = 1  # The last dimension of a local buffer is rounded up to a multiple of this.
     keep_widened: bool = True  # Whether a 16-bit factor of a contraction is stored again as float32.

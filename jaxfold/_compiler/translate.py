@@ -14,7 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxfold._compiler import algebra, elementwise, reductions, shapes
 from jaxfold._compiler.builder import COSTLY, Builder
-from jaxfold._compiler.ir import Expr, Index, Reduce, axes_of, is_complex, nodes
+from jaxfold._compiler.ir import Expr, Index, axes_of, is_complex, reduces
 from jaxfold._compiler.values import Value
 from jaxfold._errors import UnsupportedError
 from jaxfold._loop.inline import aval_of
@@ -125,8 +125,7 @@ class Translator:
         return self._stored(Value(shapes.without(x.shape, dims), x.dtype, formula))
 
     def _stored(self, value: Value) -> Value:
-        reduces = value.size and any(isinstance(node, Reduce) for node in nodes([value.tile], stop=Reduce))
-        return self.builder.kept(value) if reduces else value
+        return self.builder.kept(value) if value.size and reduces([value.tile]) else value
 
     def _cond(self, branches: Sequence[Any], which: Expr, inputs: list[Value]) -> list[Value]:
         builder = self.builder

@@ -20,6 +20,7 @@ from jaxfold._errors import UnsupportedError
 MOST_SCRATCH_BYTES = 2**32
 _ALIGNMENT = 64
 _REGISTER_BYTES = 1024  # Smaller local arrays go on the stack, from where LLVM can move them to registers.
+_MOST_STACK_BYTES = 2**17
 _POINTER = I8.as_pointer()
 
 
@@ -36,11 +37,14 @@ class _Phase:
         self.kernel = dataclasses.replace(kernel, body=body, lane=vectoriser.lane)
         buffers = self.kernel.buffers
         self.shared = [buffer for buffer in buffers if buffer.kind != "local"]
-        self.small = [buffer for buffer in buffers if buffer.kind == "local" and _bytes(buffer) <= _REGISTER_BYTES]
+        self.small: list[Buffer] = []
         self.offsets: dict[Buffer, int] = {}
-        self.scratch_bytes = 0
-        for buffer in buffers:
-            if buffer.kind == "local" and _bytes(buffer) > _REGISTER_BYTES:
+        self.scratch_bytes = stack_bytes = 0
+        for buffer in (buffer for buffer in buffers if buffer.kind == "local"):
+            if _bytes(buffer) <= min(_REGISTER_BYTES, _MOST_STACK_BYTES - stack_bytes):
+                self.small.append(buffer)
+                stack_bytes += _bytes(buffer)
+            else:
                 self.offsets[buffer] = self.scratch_bytes
                 self.scratch_bytes += _bytes(buffer)
 

@@ -180,5 +180,11 @@ def schedule_for(loop: Loop, lane: int | None, host: Host) -> Schedule:
         owners = min(threads(), ENOUGH_TASKS) // tasks() if loop.chunk is None else 1
         longest = max(loop.keyed, key=lambda axis: loop.grid[axis])
         tile[longest] = -(-loop.grid[longest] // max(1, owners))
-    limits = Limits(unroll=16, keep_bytes=8 * host.l2_bytes, specialise=True, padding=host.vector_bytes // 4)
+    limits = Limits(
+        unroll=16,
+        keep_bytes=8 * host.l2_bytes,
+        specialise=True,
+        keep_reduced_bytes=2**30,
+        padding=host.vector_bytes // 4,
+    )
     return Schedule(tile, lane, limits, host)

@@ -110,7 +110,7 @@ def with_products(kernel: Kernel) -> Kernel:
                 right, ends = cast(right, half), (node.axis, _own_axis(right, left, kernel.lane))
                 if not _is_fragment_source(right, ends, survey, rounded):
                     order = (*(axis for axis in right.axes if axis not in ends), *axes_of(ends))  # type: ignore[arg-type]
-                    buffer = Buffer(tuple(axis.extent for axis in order), half, "local", right.axes)
+                    buffer = Buffer(tuple(axis.extent for axis in order), half, "local")
                     copies.append(Assign((Store(buffer, order, right),)))
                     right = Load(buffer, order)
                 return Reduce("add", node.axis, select(mask, mul(left, Map("cast", [right], "float32")), 0), half)

@@ -171,10 +171,10 @@ class Storage:
             size = size_of(buffer.dtype, self.wide)
             pitches, length = _arrangement(shape, size, uses[buffer])
             full = tuple(layout.survey.full_dims(buffer))
-            memory = Memory(tuple(shape), buffer.dtype, "local", (), pitches, True, 0, 0, full, is_factor[buffer])
+            memory = Memory(tuple(shape), buffer.dtype, "local", pitches, True, 0, 0, full, is_factor[buffer])
             memory = self._first_fit(buffer, memory, length * size)
             if memory.stop > shared_limit and not is_factor[buffer]:
-                memory = Memory(buffer.shape, buffer.dtype, "local", (), tuple(buffer.strides), is_shared=False)
+                memory = Memory(buffer.shape, buffer.dtype, "local", tuple(buffer.strides), is_shared=False)
                 memory = self._first_fit(buffer, memory, buffer.size * size)
             self.memories[buffer] = memory
 
@@ -253,7 +253,7 @@ def _arrangement(shape: Sequence[int], size: int, uses: Sequence[tuple[Access, f
             pitches[dim], length = length, length * shape[dim]
             if dim == order[-1] and len(order) > 1:
                 length += -length % (4 // size or 1) + padding // size
-        memory = Memory(tuple(shape), "uint8", "local", (), tuple(pitches))
+        memory = Memory(tuple(shape), "uint8", "local", tuple(pitches))
         cost = sum(turns * _passes(access, memory, size) for access, turns in uses)
         options.append((cost * (1 + length / math.prod(shape) / 8), tuple(pitches), length))
     return min(options, key=lambda option: option[0])[1:]

@@ -90,4 +90,4 @@ def _looped(long: Axis, statement: Assign, product: Reduce) -> For:
 
 
 def _buffer(axes: tuple[Axis, ...], dtype: str) -> Buffer:
-    return Buffer(tuple(axis.extent for axis in axes), dtype, "local", axes)
+    return Buffer(tuple(axis.extent for axis in axes), dtype, "local")

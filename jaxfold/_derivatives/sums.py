@@ -40,7 +40,6 @@ def as_sum(loop: Loop, term: Function, avals: Sequence[Any]) -> Loop:
         step=lambda views, state: add(views, state, widen(term(views))),
         identity=nothing,
         combine=add,
-        commutative=True,
         lift=lambda views: widen(term(views)),
         share=lambda views, part, total: part,
     )

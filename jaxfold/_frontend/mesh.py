@@ -103,7 +103,6 @@ def _any_step(loop: Loop) -> Loop:
         identity=lambda views: [jnp.zeros((), bool)],
         step=lambda views, state: [jnp.ones((), bool)],
         combine=lambda views, first, second: [first[0] | second[0]],
-        commutative=True,
         leave=keep_state,
         final_dims=None,
     )

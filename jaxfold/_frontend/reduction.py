@@ -55,7 +55,6 @@ class Reduction:
             step=self.step,
             identity=lambda views: reducer.identity(),
             combine=lambda views, first, second: reducer.combine(first, second),
-            commutative=reducer.commutative,
         )
         # Positions start again in a resumed call, so they no longer tell the parts of a total apart.
         if not reducer.has_share or (reducer.positional and self._init is not None):

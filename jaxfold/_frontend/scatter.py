@@ -141,7 +141,6 @@ class _Scatter:
             leave=leave,
             identity=lambda views: reducer.identity(),
             combine=lambda views, first, second: reducer.combine(first, second),
-            commutative=True,
         ).bind()
 
     def _with_casts(self, name: str, updates: list[jax.Array]) -> list[Any]:

@@ -115,7 +115,6 @@ class Loop:
     # where `b` comes from running those steps, at least one, from `identity(views)`.
     identity: Function | None = None
     combine: Function | None = None
-    commutative: bool = False
     # Present only without stacked outputs, if `step` is `combine(views, state, lift(views))` and the final state
     # follows from each `share(views, part, total)`, where a part is a lifted element or the entered state:
     # - The leaves of `total` that `share` does not read are the sums of the shares. So are those that it reads, if
@@ -151,7 +150,7 @@ class Loop:
         return self.replace(operands=self.operands + operands)
 
     def without_combine(self) -> Loop:
-        return self.replace(identity=None, combine=None, lift=None, share=None, commutative=False)
+        return self.replace(identity=None, combine=None, lift=None, share=None)
 
     def counter(self, axis: int, dtype: Any) -> Operand:
         """An operand whose view is the index along `axis`; `len(grid)` is the loop axis."""

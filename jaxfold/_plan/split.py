@@ -86,4 +86,4 @@ def _merged(loop: Loop, partials: Sequence[Any], dims: Dims) -> list[Any]:
     ).bind()
 
 
-_KEPT_BY_MERGE = ("enter", "leave", "identity", "combine", "share", "commutative", "reverse", "final_dims")
+_KEPT_BY_MERGE = ("enter", "leave", "identity", "combine", "share", "reverse", "final_dims")
