@@ -1,6 +1,7 @@
 """Timing, peak memory, and the machine's own limits."""
 
 import functools
+import random
 import statistics
 import time
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-_PAUSE = 0.01  # Lets a rival's threads stop spinning.
+_PAUSE = 0.005
 
 
 def seconds(call):
@@ -17,13 +18,22 @@ def seconds(call):
     return time.perf_counter() - start
 
 
-def interleaved(calls, rounds, pause=_PAUSE):
-    """The median time of each call in a dictionary, taking turns."""
-    times = {name: [] for name in calls}
+def wait_until_idle():
+    """After a call returns, its threads may still be spinning, or handing back gigabytes of temporaries."""
+    for _ in range(200):
+        before = time.process_time()
+        time.sleep(_PAUSE)
+        if time.process_time() - before < _PAUSE / 5:
+            return
+
+
+def interleaved(calls, rounds):
+    """The median time of each call in a dictionary. They take turns in shuffled order, since each leaves its mark."""
+    times, order = {name: [] for name in calls}, random.Random(0)
     for _ in range(rounds):
-        for name, call in calls.items():
-            time.sleep(pause)
-            times[name].append(seconds(call))
+        for name in order.sample(list(calls), len(calls)):
+            wait_until_idle()
+            times[name].append(seconds(calls[name]))
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 

@@ -80,7 +80,7 @@ def run(names):
                 arguments = make()
                 calls = {n: functools.partial(jax.jit(f), *arguments) for n, f in dict(ours=ours, jax=plain).items()}
                 table.check_values(label, calls["ours"](), calls["jax"](), 5e-2 if dtype == jnp.bfloat16 else 2e-3)
-                times = measure.interleaved(calls, 5, pause=0)
+                times = measure.interleaved(calls, 5)
                 ratio = times["jax"] / times["ours"]
                 ratios |= {label: ratio} if times["ours"] > SHORTEST_CALL else {}
                 verdict = " MISSES" * (ratios.get(label, 1) < LEAST_RATIO)
