@@ -17,5 +17,5 @@ def draw(figures, path):
     axes.minorticks_off()
     axes.axvline(1, color="0.3", linewidth=1)
     axes.grid(color="0.92")
-    axes.legend(loc="lower right")
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
     figure.savefig(path, dpi=110)
