@@ -14,7 +14,7 @@ import dataclasses
 import itertools
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 import jax.numpy as jnp
@@ -256,6 +256,16 @@ def statements(body: Sequence[Statement]) -> Iterator[Statement]:
     for statement in body:
         yield statement
         yield from statements(getattr(statement, "body", ()))
+
+
+def rewritten(body: Sequence[Statement], change: Callable[[Statement], Sequence[Statement]]) -> list[Statement]:
+    """Replaces each statement, inner ones first, by those that `change` returns."""
+    result: list[Statement] = []
+    for statement in body:
+        if not isinstance(statement, Assign):
+            statement = dataclasses.replace(statement, body=rewritten(statement.body, change))
+        result += change(statement)
+    return result
 
 
 def operands(statement: Statement) -> list[Expr]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Iterator
 
 from jaxfold._compiler import algebra
@@ -10,6 +9,7 @@ from jaxfold._compiler.algebra import TRUE, ZERO, add, both, cast, clamped, div,
 from jaxfold._compiler.ir import INDEX, Const, Expr
 from jaxfold._compiler.site import Site
 from jaxfold._compiler.values import Value
+from jaxfold._loop.blocks import expected_steps
 from jaxfold._loop.dims import index_dtype
 
 
@@ -64,14 +64,6 @@ def _range(site: Site) -> _Range:
     return _Range(origin, start, stop, room)
 
 
-def _expected_steps(site: Site) -> float:
-    loop = site.loop
-    if loop.ragged and loop.bounds:
-        sharing = math.prod(loop.grid[axis] for axis in loop.axes_of(loop.part("bounds")))
-        return max(1.0, loop.length / sharing)
-    return loop.chunk or loop.length
-
-
 @contextlib.contextmanager
 def blocks(site: Site) -> Iterator[Block]:
     """Emits the loop over the blocks in which some point of the tile may take a step or has an output to write."""
@@ -90,7 +82,7 @@ def blocks(site: Site) -> Iterator[Block]:
     steps = maximum(sub(last, first), 0)
     size = max(1, min(builder.schedule.block(loop, builder.outer), longest))
 
-    with builder.repeat(div(add(steps, size - 1), size), turns=max(1.0, _expected_steps(site) / size)) as turn:
+    with builder.repeat(div(add(steps, size - 1), size), turns=max(1.0, expected_steps(loop) / size)) as turn:
         count: Expr = Const(size, INDEX)
         if size > 1 and not (isinstance(steps, Const) and steps.value % size == 0):
             count = minimum(sub(steps, mul(turn, size)), size)

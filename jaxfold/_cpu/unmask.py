@@ -8,20 +8,14 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jaxfold._compiler.algebra import as_contraction, both, lt, mul, op, reduce_all, replacing, select
-from jaxfold._compiler.ir import Assign, Axis, Buffer, Expr, If, Load, Reduce, Statement, Store, points
+from jaxfold._compiler.ir import Assign, Axis, Buffer, Expr, If, Load, Reduce, Statement, Store, points, rewritten
 from jaxfold._cpu.costs import outer_reductions
 
 _LEAST_REUSE = 8
 
 
 def unmasked(body: Sequence[Statement], lane: Axis | None, width: int) -> list[Statement]:
-    result: list[Statement] = []
-    for statement in body:
-        if isinstance(statement, Assign):
-            result += _both_ways(statement, lane, width)
-        else:
-            result.append(dataclasses.replace(statement, body=unmasked(statement.body, lane, width)))
-    return result
+    return rewritten(body, lambda each: list(_both_ways(each, lane, width)) if isinstance(each, Assign) else [each])
 
 
 def _both_ways(statement: Assign, lane: Axis | None, width: int) -> Iterator[Statement]:

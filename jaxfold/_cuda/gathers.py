@@ -3,8 +3,8 @@
 import dataclasses
 
 from jaxfold._compiler.algebra import both, is_op, neutral, rebuilt, stride
-from jaxfold._compiler.ir import Expr, Kernel, Load, Reduce
-from jaxfold._cuda.survey import replaced, rewritten, with_loads
+from jaxfold._compiler.ir import Expr, Kernel, Load, Reduce, rewritten
+from jaxfold._cuda.survey import replaced, with_loads
 
 
 def with_masked_gathers(kernel: Kernel) -> Kernel:

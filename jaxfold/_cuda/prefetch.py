@@ -18,9 +18,10 @@ from jaxfold._compiler.ir import (
     Store,
     Var,
     nodes,
+    rewritten,
     statements,
 )
-from jaxfold._cuda.survey import Survey, loads_of, replaced, rewritten, stores_of
+from jaxfold._cuda.survey import Survey, loads_of, replaced, stores_of
 
 ASYNC = "async"  # The mode of a store whose value is a load from global memory, and lands by the next `Wait`.
 

@@ -26,8 +26,9 @@ from jaxfold._compiler.ir import (
     nodes,
     operands,
     points,
+    rewritten,
 )
-from jaxfold._cuda.survey import Survey, is_plain, replaced, rewritten, stores_of
+from jaxfold._cuda.survey import Survey, is_plain, replaced, stores_of
 
 LEAST_EXTENT = 8
 MOST_FACTOR_BYTES = 48 << 10

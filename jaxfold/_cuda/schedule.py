@@ -10,6 +10,7 @@ from jaxfold._compiler.target import Limits
 from jaxfold._cuda.layout import bits_for
 from jaxfold._cuda.storage import Budget
 from jaxfold._cuda.strips import LONGEST
+from jaxfold._loop.blocks import expected_steps
 from jaxfold._loop.dims import Dims, mapped
 from jaxfold._loop.inline import aval_of, equations
 from jaxfold._loop.spec import Loop
@@ -111,12 +112,6 @@ class Tiling:
         return in_step and bool(access.axes) and size <= max(self.profile.width, LIMITS.unroll)
 
 
-def _expected_steps(loop: Loop) -> int:
-    if loop.ragged and loop.bounds:
-        return -(-loop.length // math.prod(loop.grid[axis] for axis in loop.axes_of(loop.part("bounds"))))
-    return loop.chunk or loop.length
-
-
 def _steps(loop: Loop, shape: Profile, tile: int) -> int:
     if shape.kind == "product":
         most = min(_PRODUCT_TILE * (2 if tile < 16 else 1), _at_most(2 * TILE_ELEMENTS / shape.width))
@@ -128,7 +123,7 @@ def _steps(loop: Loop, shape: Profile, tile: int) -> int:
         most = _at_most(TILE_ELEMENTS / (tile * max(load, 1)))
         # Shorter rows would waste most of each sector.
         most = max(most, _SECTOR_ELEMENTS // _at_most(shape.width) if shape.is_serial else 1)
-    return min(most, _at_least(max(_expected_steps(loop), 1)))
+    return min(most, _at_least(max(expected_steps(loop), 1)))
 
 
 def _tile_range(loop: Loop, shape: Profile) -> tuple[int, int]:
@@ -140,8 +135,8 @@ def _tile_range(loop: Loop, shape: Profile) -> tuple[int, int]:
     if shape.kind == "steps":
         # Rows that the finals read again should still be in the cache by then.
         fewest = 1 if any(view.size >= loop.length for view in loop.out_views[: loop.final_count]) else 4
-        return 1, max(fewest, TILE_ELEMENTS // _at_least(_expected_steps(loop) * shape.width) // 2)
-    is_light = not shape.shares_steps and shape.width == 1 and _expected_steps(loop) < 32
+        return 1, max(fewest, TILE_ELEMENTS // _at_least(expected_steps(loop) * shape.width) // 2)
+    is_light = not shape.shares_steps and shape.width == 1 and expected_steps(loop) < 32
     return _SECTOR_ELEMENTS, THREADS * (4 if is_light else 1)
 
 

@@ -21,8 +21,9 @@ from jaxfold._compiler.ir import (
     nodes,
     operands,
     points,
+    rewritten,
 )
-from jaxfold._cuda.survey import replaced, rewritten, with_loads
+from jaxfold._cuda.survey import replaced, with_loads
 
 LONGEST = 512
 _STRIP = 64

@@ -1,7 +1,6 @@
 """Facts about a kernel that do not depend on how it is spread over threads."""
 
 import collections
-import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -135,16 +134,6 @@ class Survey:
         multiples = [scale * (1 if term is None else self.multiple(term)) for term, scale in terms.items()]
         multiples += [self.multiple(axis.count)] if axis.count else []
         return math.gcd(VECTOR_BYTES // itemsize(access.buffer.dtype), axis.extent, *multiples)
-
-
-def rewritten(body: Sequence[Statement], change: Callable[[Statement], Sequence[Statement]]) -> list[Statement]:
-    """Replaces each statement, inner ones first, by those that `change` returns."""
-    result: list[Statement] = []
-    for statement in body:
-        if not isinstance(statement, Assign):
-            statement = dataclasses.replace(statement, body=rewritten(statement.body, change))
-        result += change(statement)
-    return result
 
 
 def replaced(statement: Statement, replace: Callable[[Expr, list[Expr]], Expr]) -> Statement:

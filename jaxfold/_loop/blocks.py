@@ -22,6 +22,13 @@ def is_costly(part: Part) -> bool:
     return any(eqn.primitive.name in _CONTROL or reduced_size(eqn) > 4 for eqn in equations(part.jaxpr))
 
 
+def expected_steps(loop: Loop) -> int:
+    """How many steps a point takes, on average."""
+    if loop.ragged and loop.bounds:
+        return -(-loop.length // math.prod(loop.grid[axis] for axis in loop.axes_of(loop.part("bounds"))))
+    return loop.chunk or loop.length
+
+
 def reduced_size(eqn: JaxprEqn) -> int:
     """How many terms go into each element of the result of a dot or a reduction; 1 for other equations."""
     name, first = eqn.primitive.name, eqn.invars[0] if eqn.invars else None
