@@ -11,6 +11,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <cstdlib>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -18,6 +19,7 @@
 #include <string>
 #include <string_view>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #if defined(__x86_64__)
@@ -179,17 +181,46 @@ class Job {
 
 // Buffers
 
-// Faulting in a fresh result page by page can cost more than computing it. This is only advice, as NumPy gives it.
-void PreferHugePages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+// Faulting in a fresh result page by page can cost more than computing it, so a call asks for huge pages. The advice
+// ends with the call: left on the heap, it would make the system refill the memory after it is freed.
+class HugePages {
+ public:
+  HugePages() = default;
+  HugePages(const HugePages&) = delete;
+  ~HugePages() {
+    for (auto [first, last] : ranges_) Advise(first, last, false);
+  }
+
+  void Prefer(void* data, size_t bytes) {
+    if (bytes < 2 * kHugePageBytes || !OnlyOnAdvice()) return;
+    uintptr_t address = reinterpret_cast<uintptr_t>(data);
+    uintptr_t first = (address + kHugePageBytes - 1) & -kHugePageBytes, last = (address + bytes) & -kHugePageBytes;
+    ranges_.emplace_back(first, last);
+    Advise(first, last, true);
+  }
+
+ private:
+  // Advice can be reversed but not removed. In this mode of the system the two are the same; the others need none.
+  static bool OnlyOnAdvice() {
+    static const bool answer = [] {
+      std::string modes;
+      std::getline(std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"), modes);
+      return modes.find("[madvise]") != std::string::npos;
+    }();
+    return answer;
+  }
+
+  static void Advise([[maybe_unused]] uintptr_t first, [[maybe_unused]] uintptr_t last, [[maybe_unused]] bool huge) {
 #ifdef MADV_HUGEPAGE
-  uintptr_t address = reinterpret_cast<uintptr_t>(data);
-  uintptr_t first = (address + kHugePageBytes - 1) & -kHugePageBytes, last = (address + bytes) & -kHugePageBytes;
-  madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+    madvise(reinterpret_cast<void*>(first), last - first, huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 #endif
-}
+  }
+
+  std::vector<std::pair<uintptr_t, uintptr_t>> ranges_;
+};
 
 ffi::Error Collect(const Kernel& kernel, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                   std::vector<void*>& buffers) {
+                   std::vector<void*>& buffers, HugePages& pages) {
   size_t count = kernel.buffer_bytes.size();
   if (operands.size() != kernel.operand_count || operands.size() + results.size() != count) {
     return ffi::Error::InvalidArgument("jaxfold: the kernel was built for " + std::to_string(kernel.operand_count) +
@@ -210,9 +241,7 @@ ffi::Error Collect(const Kernel& kernel, ffi::RemainingArgs operands, ffi::Remai
     }
     void* data = buffer.untyped_data();
     // A result that is updated in place already has its pages.
-    if (is_result && bytes >= 2 * kHugePageBytes && std::find(buffers.begin(), buffers.end(), data) == buffers.end()) {
-      PreferHugePages(data, bytes);
-    }
+    if (is_result && std::find(buffers.begin(), buffers.end(), data) == buffers.end()) pages.Prefer(data, bytes);
     buffers.push_back(data);
   }
   return ffi::Error::Success();
@@ -232,7 +261,8 @@ ffi::Error Execute(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remai
   const Kernel* kernel = Find(name);
   if (!kernel) return Missing(name);
   std::vector<void*> buffers;
-  if (ffi::Error error = Collect(*kernel, operands, results, buffers); error.failure()) return error;
+  HugePages pages;
+  if (ffi::Error error = Collect(*kernel, operands, results, buffers, pages); error.failure()) return error;
   Scratch scratch(kernel->scratch_bytes);
   if (!scratch.data()) {
     return ffi::Error(ffi::ErrorCode::kResourceExhausted,

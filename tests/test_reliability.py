@@ -132,10 +132,8 @@ def test_the_guard_pages_catch_one_element_too_many():
         processes.call(read_past_the_end)
 
 
-@linux_only
-@pytest.mark.parametrize(("shape", "calls"), [((3, 5), 100_000), ((300, 1001), 5000)], ids=["inline", "on the pool"])
-def test_memory_does_not_grow(shape, calls):
-    function, xs = jax.jit(row_sums), jnp.ones(shape)
+def check_resident_memory(rows, columns, calls):
+    function, xs = jax.jit(row_sums), jnp.ones((int(rows), int(columns)))
 
     def resident_after(calls):
         for _ in range(calls):
@@ -143,7 +141,32 @@ def test_memory_does_not_grow(shape, calls):
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
 
     before = resident_after(2000)
-    assert resident_after(calls) - before < 1 << 20
+    assert resident_after(int(calls)) - before < 1 << 20
+
+
+@linux_only
+@pytest.mark.parametrize("sizes", [(3, 5, 100_000), (300, 1001, 5000)], ids=["inline", "on the pool"])
+def test_memory_does_not_grow(sizes):
+    # After other tests, even calls of plain XLA add megabytes, by touching heap that was freed and trimmed.
+    processes.call(check_resident_memory, *sizes)
+
+
+def check_advised_mappings():
+    def advised():
+        return [
+            line for line in Path("/proc/self/smaps").read_text().splitlines() if " hg" in line and "VmFlags" in line
+        ]
+
+    xs = jnp.ones((4096, 1024)).block_until_ready()
+    function = jax.jit(lambda xs: jf.accumulate(reducers.sum, xs, axis=1, **KERNEL)).lower(xs).compile()
+    before, result = advised(), function(xs).block_until_ready()
+    assert advised() == before
+    assert result[-1, -1] == 1024
+
+
+@linux_only
+def test_the_advice_to_use_huge_pages_ends_with_the_call():
+    processes.call(check_advised_mappings)
 
 
 def test_a_donated_operand_is_updated_where_it_lies():
