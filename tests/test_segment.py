@@ -38,6 +38,28 @@ def test_one_segment_holds_nearly_everything(is_sorted):
     assert_close(actual, hashes(xs, ids, 300, where))
 
 
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize(("length", "row", "count"), [(90_001, (), 400_003), (20_011, (3,), 50_021), (70_001, (), 7)])
+def test_many_short_segments_and_few_long_ones(length, row, count, is_sorted):
+    xs, where = words(2, (length, *row)), coins(3, length, 0.9)
+    ids = integers(2, -count // 9, count + count // 9 + 1, length)
+    ids, small = np.sort(ids) if is_sorted else ids, (xs % 64).astype(np.float32)
+    run = lambda reducer, xs, where: jf.segment_reduce(
+        reducer, xs, ids, count, where=where, indices_are_sorted=is_sorted, **KERNEL
+    )
+    assert_close(run(HASH, xs, where), hashes(xs, ids, count, where))
+    assert_close(run(reducers.sum, small, None), oracles.scatter(np.zeros((count, *row)), (ids,), small, np.add))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16])
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_more_segments_than_the_ids_can_name(dtype, is_sorted):
+    ids = integers(3, np.iinfo(dtype).min, np.iinfo(dtype).max + 1, 3001).astype(dtype)
+    ids, xs = np.sort(ids) if is_sorted else ids, words(3, 3001)
+    actual = jf.segment_reduce(HASH, xs, ids, 70_001, indices_are_sorted=is_sorted, **KERNEL)
+    assert_close(actual, hashes(xs, ids.astype(int), 70_001))
+
+
 def test_ids_are_not_narrowed():
     ids = np.array([2**32, 1, 2**32 + 1, -(2**32), 2**63 - 1])
     assert_close(jf.segment_reduce(reducers.count, np.ones(5), ids, 2, **KERNEL), np.array([0, 1]))

@@ -73,6 +73,8 @@ def _simplified(name: str, args: list[Expr], dtype: str) -> Expr | None:
             return Const(not values[0], dtype)
     if len(args) != 2:
         return None
+    if name == "sub" and dtype == INDEX and is_op(args[0], "add") and args[0].children[0] is args[1]:
+        return args[0].children[1]
     for (same, value), other in zip(zip(args, values), reversed(args)):
         if value is None:
             continue

@@ -97,7 +97,7 @@ _REAL: dict[str, Rule] = {
     "ge": lambda x, y: le(y, x),
     "pow": lambda x, y: op("pow", x, cast(y, x.dtype)),
     "clamp": lambda low, x, high: op("min", op("max", x, low), high),
-    "is_finite": lambda x: lt(op("abs", x), math.inf),
+    "is_finite": lambda x: le(op("abs", x), jnp.finfo(x.dtype).max),  # LLVM would test `< inf` in integer registers.
     "log2": lambda x: div(op("log", x), math.log(2)),
     "sign": _sign,
     "round": _round,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jaxfold._compiler.algebra import ZERO, add, div, minimum, mul, new_axis, rem, sub, substitution
 from jaxfold._compiler.builder import Builder
 from jaxfold._compiler.ir import Axis, Expr, Index, Kernel, axes_of
-from jaxfold._compiler.keyed import visit_places
+from jaxfold._compiler.keyed import Owned, local_tables, visit_places
 from jaxfold._compiler.shapes import without
 from jaxfold._compiler.site import Site
 from jaxfold._compiler.steps import take_steps
@@ -20,7 +20,7 @@ from jaxfold._loop.spec import Loop
 
 
 def emit(loop: Loop, operands: Sequence[Value], outputs: Sequence[Place], schedule: Schedule) -> Kernel:
-    """A loop with a key is either `in_place`, or its tile holds all the places."""
+    """With a key, each task takes the steps of the places in its tile. Their tables are local unless `in_place`."""
     builder = Builder(schedule)
     task = builder.now()
     tile = [min(size, extent) for size, extent in zip(schedule.tile, loop.grid, strict=True)]
@@ -40,17 +40,16 @@ def emit(loop: Loop, operands: Sequence[Value], outputs: Sequence[Place], schedu
         builder.lane = lane
     translator = Translator(builder, lambda inner, values: _nested(translator, inner, values))
     site = Site(translator, loop, operands, tuple(map(add, origins, offsets)), axes_of(offsets))
+    owned = {axis: (origins[axis], tile[axis]) for axis in loop.keyed if counts[axis] > 1}
     with builder.within(offsets):
         if not loop.in_place:
-            finals = _run(site, outputs[loop.final_count :])
+            finals = _run(site, outputs[loop.final_count :], owned)
             places = [site.place(output, dims) for output, dims in zip(outputs, loop.final_dims or ())]
             staged = [site.staged(place) for place in places]
             builder.assign(list(zip(staged, finals)))
             site.copy_out(places, staged)
         elif loop.length:
-            owned = {axis: (origins[axis], tile[axis]) for axis in loop.keyed}
-            with blocks(site) as block:
-                visit_places(block, list(zip(outputs, loop.out_dims)), owned)
+            visit_places(site, list(zip(outputs, loop.out_dims)), owned)
         block_size = min(schedule.block(loop, builder.outer), loop.chunk or loop.length)
     summary = f"parallel axes {loop.grid} in tiles of {tuple(tile)}, {loop.length} steps in blocks of {block_size}"
     return Kernel(task, math.prod(counts), builder.lane, builder.body, summary)
@@ -66,23 +65,21 @@ def _fastest_first(loop: Loop) -> list[int]:
     return sorted(reversed(range(len(loop.grid))), key=distance)
 
 
-def _run(site: Site, stacked: Sequence[Place]) -> list[Value]:
+def _run(site: Site, stacked: Sequence[Place], owned: Owned) -> list[Value]:
     """Walks the loop axis, writing the stacked outputs, and returns the finals."""
     builder, loop = site.builder, site.loop
     entered = site.call("enter")
     if not loop.length or not (entered or stacked):
         return site.call("leave", entered)
     outputs = list(zip(stacked, loop.stacked_dims or ()))
-    keyed = [site.point[axis] for axis in loop.keyed]
-    free, extents = [axis for axis in site.axes if axis not in keyed], [loop.grid[axis] for axis in loop.keyed]
-    tables = [builder.allocate((*extents, *value.shape), value.dtype, free) for value in entered]
+    tables = local_tables(site, entered, owned)
     dims = leading(loop.keyed, len(loop.extents))
     state = [site.place(table, dims) for table in tables]
     builder.assign(list(zip(state, entered)))
-    with blocks(site) as block:
-        if loop.key:
-            visit_places(block, [*((table, dims) for table in tables), *outputs], {})
-        else:
+    if loop.key:
+        visit_places(site, [*((table, dims) for table in tables), *outputs], owned)
+    else:
+        with blocks(site) as block:
             take_steps(block, state, [block.site.place(*output) for output in outputs])
     return site.call("leave", [builder.read(place) for place in state])
 
@@ -96,7 +93,7 @@ def _nested(translator: Translator, loop: Loop, operands: Sequence[Value]) -> li
     outer = axes_of(axis for value in operands for axis in value.outer_axes)
     stacked = [builder.allocate(aval.shape, dtype_name(aval), outer) for aval in loop.out_avals[loop.final_count :]]
     with builder.within(point):
-        finals = _run(Site(translator, loop, operands, point, axes_of([*outer, *point])), stacked)
+        finals = _run(Site(translator, loop, operands, point, axes_of([*outer, *point])), stacked, {})
     wholes = [
         Value(aval.shape, view.dtype, functools.partial(_element, view, point, dims))
         for view, aval, dims in zip(finals, loop.out_avals, loop.out_dims)

@@ -21,6 +21,9 @@ import jax.numpy as jnp
 
 INDEX = "index"
 HALVES = ("float16", "bfloat16")
+# A mode of stores. The value is an axis, whose points under the mask are listed in order from `buffer[index]` on.
+# The index is a local scalar, and advances. The list needs room for all the points, rounded up to the padding.
+LIST = "list"
 
 _numbers = itertools.count()
 
@@ -170,7 +173,7 @@ class Kept(Expr):
 
 @dataclasses.dataclass(frozen=True)
 class Store:
-    """Writes `value` where `mask` holds. Another `mode` than "set" is that operation, done atomically."""
+    """Writes `value` where `mask` holds. Another `mode` than "set" is that operation, done atomically, or `LIST`."""
 
     buffer: Buffer
     index: Index

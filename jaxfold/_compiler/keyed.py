@@ -1,23 +1,80 @@
 """The steps of a loop with a key, each of which updates one place of the state's tables."""
 
+import dataclasses
+import functools
+import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from jaxfold._compiler import algebra
-from jaxfold._compiler.algebra import TRUE, ZERO, add, both, cast, clamped, in_range, le, sub, substitution
-from jaxfold._compiler.ir import INDEX, Expr
+from jaxfold._compiler.algebra import TRUE, ZERO, add, both, cast, clamped, le, lt, minimum, sub, substitution
+from jaxfold._compiler.ir import INDEX, LIST, Buffer, Const, Expr, Index, axes_of, itemsize
 from jaxfold._compiler.site import Site
 from jaxfold._compiler.translate import chosen, zeros
 from jaxfold._compiler.values import Place, Value
-from jaxfold._compiler.walk import Block
+from jaxfold._compiler.walk import Block, Run, blocks
 from jaxfold._loop.blocks import step_operations
 from jaxfold._loop.dims import Dims
 
-# For each keyed axis, the first place that this task owns and how many it owns.
+# For each keyed axis that tasks share out, the first place that this one owns and how many it owns.
 Owned = Mapping[int, tuple[Expr, int]]
 
 
-def visit_places(block: Block, outputs: Sequence[tuple[Place, Dims]], owned: Owned) -> None:
+def visit_places(site: Site, outputs: Sequence[tuple[Place, Dims]], owned: Owned) -> None:
     """`outputs` are a table for each leaf of the state, and then the stacked outputs."""
+    loop = site.loop
+    is_run = bool(owned) and loop.sorted and len(loop.keyed) == 1
+    with blocks(site, _own_run(site, *owned[loop.keyed[0]]) if is_run else None) as block:
+        _visit_block(block, outputs, owned, skips_many=loop.guard is not None or (bool(owned) and not is_run))
+
+
+def local_tables(site: Site, leaves: Sequence[Value], owned: Owned) -> list[Place]:
+    """Room for each leaf of the state, with any keyed axes leading. Only the places that this task owns exist."""
+    loop, keyed = site.loop, axes_of(site.point[axis] for axis in site.loop.keyed)
+    parts = [owned.get(axis, (ZERO, loop.grid[axis])) for axis in loop.keyed]
+    origins, sizes = [origin for origin, _ in parts], [size for _, size in parts]
+    free, extents = [axis for axis in site.axes if axis not in keyed], [loop.grid[axis] for axis in loop.keyed]
+    # The scalars of a place that is visited at random lie side by side, so that a visit takes one cache line.
+    are_scattered = loop.keyed and not loop.sorted and not free
+    records: dict[Any, list[int]] = {}
+    for number, leaf in enumerate(leaves):
+        records.setdefault(leaf.dtype if are_scattered and not leaf.shape else number, []).append(number)
+
+    def locate(whole: Place, slot: Index, index: Index) -> list[tuple[Buffer, Index]]:
+        return whole.locate((*map(sub, index, origins), *index[len(origins) :], *slot))
+
+    tables = {}
+    for numbers in records.values():
+        leaf, record = leaves[numbers[0]], [len(numbers)] * (len(numbers) > 1)
+        whole = site.builder.allocate((*sizes, *leaf.shape, *record), leaf.dtype, free, padded=not record)
+        for slot, number in enumerate(numbers):
+            within = (Const(slot, INDEX),) * len(record)
+            tables[number] = Place((*extents, *leaf.shape), leaf.dtype, functools.partial(locate, whole, within))
+    return [tables[number] for number in range(len(leaves))]
+
+
+def _own_run(site: Site, origin: Expr, size: int) -> Run:
+    """Where the steps of these places lie among sorted keys."""
+    builder, loop = site.builder, site.loop
+    places = loop.grid[loop.keyed[0]]
+    edges, bits = [origin, minimum(add(origin, size), places)], loop.length.bit_length()
+    before = [builder.allocate((), INDEX, ()) for _ in edges]
+    builder.assign([(count, Value.of(ZERO)) for count in before])
+
+    def advanced(count: Expr, stride: Expr, edge: Expr) -> Value:
+        further = add(count, stride)
+        (key,) = site.at(position=sub(minimum(further, loop.length), 1), staging=False).call("key")
+        is_before = both(le(further, loop.length), lt(clamped(key.at(), places), edge))
+        return Value.of(algebra.select(is_before, further, count))
+
+    with builder.repeat(Const(bits, INDEX), turns=bits) as turn:
+        stride = algebra.op("shr", 1 << bits - 1, turn)
+        builder.assign([(n, advanced(builder.read(n).at(), stride, edge)) for n, edge in zip(before, edges)])
+    start, stop = (builder.read(count).at() for count in before)
+    return Run(start, stop, size / places)
+
+
+def _visit_block(block: Block, outputs: Sequence[tuple[Place, Dims]], owned: Owned, skips_many: bool) -> None:
     site, builder = block.site.at(staging=False), block.site.builder
     live = both(block.live, _locate(site, block.live, owned)[1])
 
@@ -27,23 +84,19 @@ def visit_places(block: Block, outputs: Sequence[tuple[Place, Dims]], owned: Own
         with builder.without(block.axis):
             _visit(site.at(position=now(site.position), inside=site.inside and now(site.inside)), outputs, now(live))
 
-    skips_many = site.loop.guard or any(size < site.loop.grid[axis] for axis, (_, size) in owned.items())
-    if not (skips_many and builder.limits.specialise and live.axes == (block.axis,) and not site.loop.stacked_dims):
+    if not (skips_many and builder.limits.lists and live.axes == (block.axis,) and not site.loop.stacked_dims):
         with builder.repeat(block.count, turns=block.turns) as turn:
             visit(block.nth(turn), live)
         return
     # Listing the steps that run takes no branch, where skipping them one by one would be mispredicted.
-    listed, found = builder.allocate((), INDEX, [block.axis]), builder.allocate((), INDEX, ())
-    flags = builder.allocate((), "bool", [block.axis])
-    builder.assign([(found, Value.of(ZERO)), (flags, Value.of(live))])
-    some = algebra.reduce("or", block.axis, builder.read(flags).at())
-    with builder.when(some), builder.repeat(block.count, turns=block.turns) as turn:
-        end, index = builder.read(found).at(), block.nth(turn)
-        runs = builder.read(flags.substituted(substitution({block.axis: index}))).at()
-        slot = listed.substituted(substitution({block.axis: end}))
-        builder.assign([(slot, Value.of(index)), (found, Value.of(add(end, cast(runs, INDEX))))])
-    with builder.repeat(builder.read(found).at(), turns=block.turns) as turn:
-        visit(builder.read(listed.substituted(substitution({block.axis: turn}))).at(), TRUE)
+    listed, found = builder.allocate((block.turns,), "int32", ()), builder.allocate((), INDEX, ())
+    builder.assign([(found, Value.of(ZERO))])
+    end = Place((), "int32", lambda _: listed.locate((builder.read(found).at(),)), live)
+    builder.assign([(end, Value.of(block.axis))], mode=LIST)
+    runs = dataclasses.replace(block, count=builder.read(found).at())
+    share = math.prod(size / site.loop.grid[axis] for axis, (_, size) in owned.items())
+    with builder.repeat(runs.count, turns=block.turns * share) as turn:
+        visit(cast(builder.read(listed).at((runs.nth(turn),)), INDEX), TRUE)
 
 
 def _locate(site: Site, live: Expr, owned: Owned) -> tuple[Site, Expr]:
@@ -51,11 +104,13 @@ def _locate(site: Site, live: Expr, owned: Owned) -> tuple[Site, Expr]:
     loop, point, hits = site.loop, list(site.point), []
     with site.builder.within(active=live):
         keys = site.call("key")
-    for axis, key in zip(loop.keyed, keys):
-        point[axis] = clamped(key.at(), loop.grid[axis] - 1)
-        hits.append(in_range(key.at(), loop.grid[axis]))
-        if axis in owned and owned[axis][1] < loop.grid[axis]:
-            hits.append(in_range(sub(point[axis], owned[axis][0]), owned[axis][1]))
+    for axis, value in zip(loop.keyed, keys):
+        # Without its sign, a key that lies before a range is far past it, which saves a comparison.
+        places = loop.grid[axis]
+        key = cast(value.at(), "uint32" if itemsize(value.dtype) <= 4 and places < 2**31 else "uint64")
+        point[axis] = cast(minimum(key, places - 1), INDEX) if places > 1 else ZERO
+        origin, size = owned.get(axis, (ZERO, places))
+        hits.append(lt(sub(key, cast(origin, key.dtype)), cast(minimum(sub(places, origin), size), key.dtype)))
     return site.at(point=tuple(point)), both(*hits)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from jaxfold._compiler import algebra
 from jaxfold._compiler.algebra import TRUE, ZERO, add, both, cast, clamped, div, le, lt, maximum, minimum, mul, sub
@@ -29,6 +30,14 @@ class Block:
     @property
     def turns(self) -> int:
         return getattr(self.axis, "extent", 1)
+
+
+class Run(NamedTuple):
+    """The positions outside which a task has nothing to do."""
+
+    start: Expr
+    stop: Expr
+    share: float  # The part of the loop axis to expect.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +74,7 @@ def _range(site: Site) -> _Range:
 
 
 @contextlib.contextmanager
-def blocks(site: Site) -> Iterator[Block]:
+def blocks(site: Site, run: Run | None = None) -> Iterator[Block]:
     """Emits the loop over the blocks in which some point of the tile may take a step or has an output to write."""
     builder, loop, span = site.builder, site.loop, _range(site)
     longest = loop.chunk or loop.length
@@ -78,11 +87,14 @@ def blocks(site: Site) -> Iterator[Block]:
     narrow = index_dtype(longest).name
     start, stop, room = (algebra.keep(cast(limit, narrow)) for limit in (span.start, span.stop, span.room))
     starts_late, stops_early = span.start is not first, span.stop is not last
+    expected = expected_steps(loop) * (run.share if run else 1)
+    if run:
+        first, last = maximum(first, sub(run.start, span.origin)), minimum(last, sub(run.stop, span.origin))
     first, last = builder.uniform(first), builder.uniform(last)
     steps = maximum(sub(last, first), 0)
     size = max(1, min(builder.schedule.block(loop, builder.outer), longest))
 
-    with builder.repeat(div(add(steps, size - 1), size), turns=max(1.0, expected_steps(loop) / size)) as turn:
+    with builder.repeat(div(add(steps, size - 1), size), turns=max(1.0, expected / size)) as turn:
         count: Expr = Const(size, INDEX)
         if size > 1 and not (isinstance(steps, Const) and steps.value % size == 0):
             count = minimum(sub(steps, mul(turn, size)), size)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from jaxfold._compiler.algebra import MATHS, as_contraction, div, mul, rem, stride, substitution
 from jaxfold._compiler.ir import (
     INDEX,
+    LIST,
     Assign,
     Axis,
     Expr,
@@ -127,6 +128,9 @@ def cycles(body: Sequence[Statement], width: int) -> float:
             total += statement.turns * max(cycles(statement.body, width), _LATENCY)
         elif not isinstance(statement, Assign):
             total += cycles(statement.body, width)
+        elif (store := statement.stores[0]).mode == LIST and store.mask is not None:
+            (axis,) = statement.axes
+            total += math.ceil(axis.extent / width) * (_evaluation([store.mask], axis, width) + 2)
         elif axes := transposition(flattened(statement), width):
             padded = math.prod(math.ceil(axis.extent / width) * width / axis.extent for axis in axes)
             total += _TRANSPOSED * points(statement.axes) * padded

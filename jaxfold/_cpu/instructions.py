@@ -64,6 +64,24 @@ def intrinsic(builder: ir.IRBuilder, name: str, *arguments: Any) -> Any:
     return call(builder, f"llvm.{name}.{mangled(arguments[0].type)}", arguments[0].type, arguments)
 
 
+def lane_bits(builder: ir.IRBuilder, flags: Any) -> Any:
+    return builder.zext(builder.bitcast(flags, ir.IntType(flags.type.count)), I32)
+
+
+def true_lanes(builder: ir.IRBuilder, flags: Any) -> Any:
+    """Vectors of 16 lanes have an instruction for this, and narrower ones look the answer up."""
+    width, kind = flags.type.count, like(flags, I32)
+    if width > 8:
+        return intrinsic(builder, "experimental.vector.compress", kind(list(range(width))), flags, kind(None))
+    row, name = like(flags, I8), f"true_lanes.{width}"
+    if name not in builder.module.globals:
+        rows = [row(sorted(range(width), key=lambda lane: not bits >> lane & 1)) for bits in range(2**width)]
+        table = ir.GlobalVariable(builder.module, ir.ArrayType(row, len(rows)), name)
+        table.global_constant, table.initializer = True, table.value_type(rows)
+    found = builder.gep(builder.module.globals[name], [I32(0), lane_bits(builder, flags)])
+    return builder.zext(builder.load(found), kind)
+
+
 def apply(builder: ir.IRBuilder, node: Map, values: Sequence[Any]) -> Any:
     """`values` are all scalars or all vectors, except that the condition of a select may be a scalar."""
     name, dtype = node.op, node.children[0].dtype

@@ -19,6 +19,7 @@ ENOUGH_TASKS = 8
 PARALLEL_WORK = 2**16  # Fewer elements are not worth a second thread.
 _LONG_RUN = 4096  # Bytes that a stream should read in one piece.
 _SMALL_VIEW = 256
+_LOCAL_TABLES = 2**22  # Bytes. A thread keeps this much scratch memory from call to call.
 
 
 def threads() -> int:
@@ -83,7 +84,7 @@ class Schedule:
 
     def block(self, loop: Loop, outer: Sequence[Axis]) -> int:
         if loop.key:
-            return 1024
+            return 8192  # Even a small share of the steps should make a list long enough to prefetch along.
         around, elements = points(outer), step_elements(loop)
         if has_dot(loop):
             return _power_of_two(min(64, self.host.l2_bytes // 16 // max(around, elements)))
@@ -143,6 +144,32 @@ def lane_tile(loop: Loop, lane: int, host: Host) -> int:
     return max(1, vectors) * width
 
 
+def _table_bytes(loop: Loop, host: Host) -> int:
+    """Of the local tables of all places, for one tile of the other axes."""
+    lane, width = contiguous_axis(loop), width_for(loop, host)
+    row = 1 if lane is None else -(-min(lane_tile(loop, lane, host), loop.grid[lane]) // width) * width
+    state = sum(aval.size * aval.dtype.itemsize for aval in loop.state_avals)
+    return math.prod(loop.grid[axis] for axis in loop.keyed) * row * state
+
+
+def local_owners(loop: Loop, host: Host, least: int) -> int:
+    """How many tasks share out the places, if each has local tables. They should fit the cache.
+
+    The order at each place, and so the result, is the same for any number.
+    """
+    size, places = _table_bytes(loop, host), math.prod(loop.grid[axis] for axis in loop.keyed)
+    if loop.sorted:
+        return max(least, size // (2 * host.l1_bytes))
+    # Each owner reads all the keys, which must stay a small part of the work.
+    most = 4 * (1 + size // places // 32) + size // (8 * loop.length)
+    return least * max(1, min(-(-size // host.l2_bytes), most) // least)
+
+
+def tables_fit(loop: Loop, host: Host) -> bool:
+    owners = min(local_owners(loop, host, 1), max(loop.grid[axis] for axis in loop.keyed))
+    return _table_bytes(loop, host) <= owners * _LOCAL_TABLES
+
+
 def schedule_for(loop: Loop, lane: int | None, host: Host) -> Schedule:
     width, tile = width_for(loop, host), [1] * len(loop.grid)
     free = free_axes(loop)
@@ -175,15 +202,16 @@ def schedule_for(loop: Loop, lane: int | None, host: Host) -> Schedule:
             tile[axis] = size if tasks() >= wanted or (loop.grid[axis] <= 4 and shares) else 1
     for axis in loop.keyed:
         tile[axis] = loop.grid[axis]
-    if loop.keyed and not loop.stacked_dims and work >= PARALLEL_WORK:
-        # Each owner reads all the keys. The order at each place, and so the result, is the same for any number.
-        owners = min(threads(), ENOUGH_TASKS) // tasks() if loop.chunk is None else 1
+    if loop.keyed and not loop.stacked_dims and loop.chunk is None:
+        owners = min(threads(), ENOUGH_TASKS) // tasks() if work >= PARALLEL_WORK else 1
+        owners = max(1, owners) if loop.in_place else local_owners(loop, host, max(1, owners))
         longest = max(loop.keyed, key=lambda axis: loop.grid[axis])
-        tile[longest] = -(-loop.grid[longest] // max(1, owners))
+        tile[longest] = -(-loop.grid[longest] // owners)
     limits = Limits(
         unroll=16,
         keep_bytes=8 * host.l2_bytes,
         specialise=True,
+        lists=True,
         keep_reduced_bytes=2**30,
         padding=host.vector_bytes // 4,
     )

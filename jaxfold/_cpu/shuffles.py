@@ -20,15 +20,24 @@ class Shuffle(Expr):
         return cls._make((first, second, tuple(pattern)), first.dtype, (first, second), **fields)
 
 
-class AnyLane(Expr):
-    def __new__(cls, flags: Expr) -> AnyLane:
-        return cls._make(flags, "bool", (flags,), axes=())
+class LaneBits(Expr):
+    """A scalar with a bit for each lane of a vector of booleans."""
+
+    def __new__(cls, flags: Expr) -> LaneBits:
+        return cls._make(flags, "uint32", (flags,), axes=())
+
+
+class TrueLanes(Expr):
+    """The numbers of the lanes that hold true, in order, and then anything."""
+
+    def __new__(cls, flags: Expr) -> TrueLanes:
+        return cls._make(flags, "int32", (flags,))
 
 
 def across(name: str, vector: Expr, width: int) -> Expr:
     """Reduces the lanes of a vector to a scalar."""
     if vector.dtype == "bool" and name in ("or", "and"):
-        return AnyLane(vector) if name == "or" else op("not", AnyLane(op("not", vector)))
+        return op("ne", LaneBits(vector), 0) if name == "or" else op("eq", LaneBits(vector), 2**width - 1)
     distance = width
     while distance := distance // 2:
         vector = op(name, vector, Shuffle(vector, vector, [lane ^ distance for lane in range(width)]))

@@ -11,6 +11,7 @@ from jaxfold._cpu import costs, launch, schedule, toolchain
 from jaxfold._cpu.render import render
 from jaxfold._cpu.schedule import ENOUGH_TASKS, PARALLEL_WORK, step_elements
 from jaxfold._loop.inline import aval_of, equations
+from jaxfold._loop.rewrite import without_dead_state
 from jaxfold._loop.spec import Loop
 from jaxfold._plan import ranges, tables
 from jaxfold._plan.calls import as_kernel
@@ -59,6 +60,9 @@ class Cpu:
         if loop.chunk is not None:
             return as_kernel(sequential(loop))  # Each piece's tables are in its thread's own scratch.
         places = math.prod(loop.grid[axis] for axis in loop.keyed)
+        is_narrow = math.prod(loop.grid) * step_elements(loop) <= 2 * schedule.width_for(loop, self.host)
+        if not loop.stacked_dims and (places == 1 or (loop.share and is_narrow and not loop.sorted)):
+            return tables.as_guard(loop)
         # A range has a fixed cost, which very short ones of small elements do not repay.
         if ranges.has_ranges(loop) and loop.length * math.prod(loop.grid) * step_elements(loop) >= 32 * places**2:
             return ranges.as_ranges(loop, _HOT_RANGE if loop.length >= 4 * _HOT_RANGE else None)
@@ -68,7 +72,9 @@ class Cpu:
                 return tables.walked_in_chunks(loop, chunk)
             if loop.combine and not loop.stacked_dims and 8 * places <= chunk:
                 return split(loop, chunk)
-        return tables.walked(loop)
+        if loop.stacked_dims or loop.covers or tables.is_in_place(loop) or not schedule.tables_fit(loop, self.host):
+            return tables.walked(loop)
+        return as_kernel(without_dead_state(loop.without_combine()))
 
     def kernel(self, loop: Loop, emit: Callable[[Schedule], Kernel]) -> Kernel:
         def duration(kernel: Kernel) -> float:

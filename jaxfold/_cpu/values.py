@@ -9,7 +9,7 @@ from jaxfold._compiler.algebra import is_op, offset_terms, stride
 from jaxfold._compiler.ir import Axis, Buffer, Const, Expr, Index, Load, Map, Store, Var, is_float, itemsize, nodes
 from jaxfold._cpu import instructions, maths
 from jaxfold._cpu.instructions import I1, I8, I32, I64, call, filled, intrinsic, like, mangled, scalar_type
-from jaxfold._cpu.shuffles import AnyLane, Shuffle
+from jaxfold._cpu.shuffles import LaneBits, Shuffle, TrueLanes
 
 _LINE = 64
 _STEPS_AHEAD = 16  # Enough to cover the latency of memory at a few nanoseconds a step.
@@ -85,9 +85,10 @@ class Values:
                 return ir.VectorType(I64, node.extent)(list(range(node.extent)))
             case Load():
                 return self._load(node)
-            case AnyLane():
-                bits = self.builder.bitcast(self._vector(self[node.children[0]]), ir.IntType(self.lane.extent))
-                return self.builder.icmp_unsigned("!=", bits, bits.type(0))
+            case LaneBits():
+                return instructions.lane_bits(self.builder, self._vector(self[node.children[0]]))
+            case TrueLanes():
+                return instructions.true_lanes(self.builder, self._vector(self[node.children[0]]))
             case Shuffle(pattern=[lane]):
                 return self.builder.extract_element(self._vector(self[node.children[0]]), I32(lane))
             case Shuffle():

@@ -9,6 +9,7 @@ from jaxfold._compiler import algebra
 from jaxfold._compiler.algebra import ZERO, add, both, cast, div, eq, lt, mul, op, rebuilt, stride, sub, substitution
 from jaxfold._compiler.ir import (
     INDEX,
+    LIST,
     Assign,
     Axis,
     Buffer,
@@ -26,7 +27,7 @@ from jaxfold._compiler.ir import (
 )
 from jaxfold._cpu import costs
 from jaxfold._cpu.costs import Machine
-from jaxfold._cpu.shuffles import across, transposed
+from jaxfold._cpu.shuffles import LaneBits, TrueLanes, across, transposed
 
 Exprs = list[Expr]
 
@@ -40,6 +41,8 @@ class Vectoriser:
         with self._nested() as result:
             for statement in body:
                 match statement:
+                    case Assign([Store(mode=mode) as store]) if mode == LIST:
+                        self._list(store)
                     case Assign():
                         self._assign(costs.flattened(statement))
                     case For(counter, count, inner, turns):
@@ -165,6 +168,16 @@ class Vectoriser:
     def _store(self, roots: Sequence[Expr]) -> None:
         pairs = zip(roots[::2], roots[1::2])
         self._body.append(Assign(tuple(Store(to.buffer, to.index, value, to.mask) for to, value in pairs)))  # type: ignore[attr-defined]
+
+    def _list(self, store: Store) -> None:
+        axis, (end,) = store.value, store.index
+        assert isinstance(axis, Axis) and store.mask is not None
+        for ((start, overhangs),) in self._groups(axis, 1, self.width, [store.mask], exact=True):
+            wanted = both(store.mask, _inside(axis) if overhangs else None)
+            (flags,) = self._without_reductions(self._copy([wanted], axis, start, True, overhangs))
+            more = cast(op("popcount", LaneBits(flags)), INDEX)
+            slots = Load(store.buffer, (add(end, self.lane),))
+            self._store([slots, add(TrueLanes(flags), cast(start, "int32")), end, add(end, more)])
 
     def _transpose(self, roots: Exprs, order: Sequence[Axis], source_axis: Axis, target_axis: Axis) -> None:
         """Copies square blocks: rows are loaded, exchanged in registers, and stored as columns."""

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxfold._loop.dims import clamp, index_dtype, leading
 from jaxfold._loop.grid import tabulate
-from jaxfold._loop.rewrite import search
+from jaxfold._loop.rewrite import search, with_guard
 from jaxfold._loop.spec import Function, Loop, Operand
 
 
@@ -43,11 +43,6 @@ def with_level_bounds(
 
     position = len(loop.operands)
     return with_guard(loop.with_operands(loop.counter(along, index_dtype(loop.length))), is_inside), found
-
-
-def with_guard(loop: Loop, condition: Any) -> Loop:
-    """Also skips the steps at which `condition(views)` is false."""
-    return loop.replace(guard=lambda views: [condition(views) & (loop.guard(views)[0] if loop.guard else True)])
 
 
 def overall_bounds(loop: Loop) -> list[Any]:

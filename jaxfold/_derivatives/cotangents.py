@@ -11,13 +11,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxfold._derivatives.bounds import with_guard
 from jaxfold._derivatives.calculus import Terms, pick, pullback, size_in_bytes
 from jaxfold._derivatives.flow import any_result_sources, copy_among, own_sources
 from jaxfold._derivatives.reads import Read, reads_of
 from jaxfold._derivatives.sums import as_views, derived, index_axes, summed_over
 from jaxfold._loop.dims import Dims, clamp, in_range, index_dtype, leading, take, view_dimensions
-from jaxfold._loop.rewrite import with_grid_axis
+from jaxfold._loop.rewrite import with_grid_axis, with_guard
 from jaxfold._loop.spec import Function, Loop, Operand
 
 # The cotangents of the slices read from a table are summed and stored first if they take at most this many bytes.

@@ -32,6 +32,11 @@ def leave_of(loop: Loop, state: Sequence[Any]) -> Loop:
     ).traced()
 
 
+def with_guard(loop: Loop, condition: Any) -> Loop:
+    """Also skips the steps at which `condition(views)` is false."""
+    return loop.replace(guard=lambda views: [condition(views) & (loop.guard(views)[0] if loop.guard else True)])
+
+
 def with_grid_axis(loop: Loop, extent: int) -> Loop:
     """Appends a grid axis that no operand or output has yet."""
 

@@ -1,11 +1,14 @@
 """Runs a loop with a key by updating tables in place: one loop fills them, one walks, and one reads them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+
 from jaxfold._loop.blocks import source
-from jaxfold._loop.dims import Dims, leading, mapped
-from jaxfold._loop.rewrite import like, without_dead_state
+from jaxfold._loop.dims import Dims, in_range, leading, mapped
+from jaxfold._loop.rewrite import like, with_guard, without_dead_state
 from jaxfold._loop.spec import Loop, Operand, Part, keep_state
 from jaxfold._plan.calls import as_kernel
 from jaxfold._plan.split import in_chunks
@@ -34,6 +37,19 @@ def walked(loop: Loop, spread: Callable[[Loop], Loop] | None = None) -> list[Any
 def walked_in_chunks(loop: Loop, chunk: int) -> list[Any]:
     """Pieces of `chunk` steps run at once, which needs `unique` or `atomic`."""
     return walked(loop, lambda walk: in_chunks(walk, chunk))
+
+
+def as_guard(loop: Loop) -> list[Any]:
+    """For very few places, which need no tables: each goes through all the steps, and skips those of the others."""
+    first, key = len(loop.operands), loop.part("key")
+
+    def is_own(views: Sequence[Any]) -> Any:
+        triples = zip(key(views), views[first:], loop.keyed)
+        tests = [in_range(index, loop.grid[axis]) & (index.astype(own.dtype) == own) for index, own, axis in triples]
+        return functools.reduce(jnp.logical_and, tests)
+
+    guarded = with_guard(loop.with_operands(*(loop.counter(axis, jnp.int32) for axis in loop.keyed)), is_own)
+    return guarded.replace(key=None, keyed=(), sorted=False, unique=False, covers=False).bind()
 
 
 def is_in_place(loop: Loop) -> bool:
