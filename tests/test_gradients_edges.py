@@ -1,13 +1,17 @@
 """Derivatives at the edges: skipped NaNs, ties, narrow floats, empty axes, and JAX's less common transformations."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
+from oracles import KERNEL, assert_gradients_close, normal
 from test_gradients import TEXTBOOK_SOFTMAX, accumulate, fold, random_like, reduce, scan, scatter, segment_reduce
 
+import jaxfold as jf
 from jaxfold import reducers
 
 
@@ -93,3 +97,21 @@ def test_printing_is_not_repeated():
     jax.grad(lambda x: fold(step, 1.0, x, implementation="xla"))(jnp.arange(3.0)).block_until_ready()
     jax.effects_barrier()
     assert len(seen) == 3
+
+
+@pytest.mark.parametrize(("steps", "batch", "width"), [(19, 11, 37), (150, 1, 35)])
+def test_the_weights_of_a_gated_network(steps, batch, width):
+    def network(scan):
+        def run(weights, bias, xs):
+            def step(state, x):
+                keep, write, show, new = jnp.split(jnp.matmul(state[0], weights, precision="highest") + bias, 4, -1)
+                cell = jax.nn.sigmoid(keep) * state[1] + jax.nn.sigmoid(write) * jnp.tanh(new + x)
+                hidden = jax.nn.sigmoid(show) * jnp.tanh(cell)
+                return (hidden, cell), hidden
+
+            return scan(step, (xs[0], xs[1]), xs)[1]
+
+        return run
+
+    weights, bias, xs = normal(8, (width, 4 * width), (4 * width,), (steps, batch, width))
+    assert_gradients_close(network(functools.partial(jf.scan, **KERNEL)), network(jax.lax.scan), weights / 8, bias, xs)

@@ -129,3 +129,18 @@ def test_shapes_and_indexing(rows, columns):
     }
     x, i = random.normal(size=(13, rows, columns)).astype(np.float32), random.integers(-3, 14, (13, 9), np.int32)
     assert_matches_xla(functions, x, i, rtol=2e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("count", [1, 37])
+def test_long_pieces_meet_at_their_seams(count):
+    def add_joined(total, x):
+        return total * 0.5 + jnp.concatenate([x[:45] * x[1:46], x[7:8], jnp.tanh(x[::-1]), x[3:22]]), ()
+
+    functions = {
+        "pad": lambda x: jnp.pad(x, (19, 33), constant_values=2.0) + jnp.pad(x[5:], (56, 1)),
+        "rows": lambda x: jnp.concatenate([x[:21, None] * x[:3], x[21:, None] + x[:3]]),
+        "nearly whole": lambda x: jnp.concatenate([x[:61], x[:1] * 3]),
+        "running": lambda x: lax.scan(add_joined, jnp.ones(132), jnp.stack([x, 1 - x, x * x]))[0],
+    }
+    x = np.random.default_rng(0).normal(size=(count, 67)).astype(np.float32)
+    assert_matches_xla(functions, x, rtol=2e-5, atol=1e-6)

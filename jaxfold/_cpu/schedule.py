@@ -10,13 +10,14 @@ from jaxfold._compiler.ir import Axis, Kernel, Load, points
 from jaxfold._compiler.target import Limits
 from jaxfold._cpu.costs import Machine
 from jaxfold._cpu.toolchain import Host
-from jaxfold._loop.blocks import is_costly, looked_up, pivots
+from jaxfold._loop.blocks import is_costly, looked_up, nested_steps, pivots
 from jaxfold._loop.dims import mapped
 from jaxfold._loop.inline import equations
 from jaxfold._loop.spec import Loop, Operand
 
 ENOUGH_TASKS = 8
 PARALLEL_WORK = 2**16  # Fewer elements are not worth a second thread.
+LARGE_STATE = 2**12  # Elements.
 _LONG_RUN = 4096  # Bytes that a stream should read in one piece.
 _SMALL_VIEW = 256
 _LOCAL_TABLES = 2**22  # Bytes. A thread keeps this much scratch memory from call to call.
@@ -87,6 +88,10 @@ class Schedule:
             return 8192  # Even a small share of the steps should make a list long enough to prefetch along.
         around, elements = points(outer), step_elements(loop)
         if has_dot(loop):
+            if not loop.combine or nested_steps(loop.part("step")) > 1:  # Each step stores arrays of its own.
+                elements *= 4 * around
+            elif loop.share:  # The state is updated once for the whole block.
+                elements = max([1, *(array.view.size for array in walked(loop))])
             return _power_of_two(min(64, self.host.l2_bytes // 16 // max(around, elements)))
         steps = self.host.l1_bytes // 8 // (around * max([1, *(array.view.size for array in walked(loop))]))
         steps = max(steps, 16) if loop.share and pivots(loop) and elements <= _LONG_RUN else steps  # A merge is dear.
@@ -152,21 +157,19 @@ def _table_bytes(loop: Loop, host: Host) -> int:
     return math.prod(loop.grid[axis] for axis in loop.keyed) * row * state
 
 
-def local_owners(loop: Loop, host: Host, least: int) -> int:
-    """How many tasks share out the places, if each has local tables. They should fit the cache.
-
-    The order at each place, and so the result, is the same for any number.
-    """
+def _local_owners(loop: Loop, host: Host, most_threads: int) -> int:
+    """How many tasks share out the places, if each has local tables. These should fit the cache."""
     size, places = _table_bytes(loop, host), math.prod(loop.grid[axis] for axis in loop.keyed)
     if loop.sorted:
-        return max(least, size // (2 * host.l1_bytes))
+        return max(most_threads, size // (2 * host.l1_bytes))
     # Each owner reads all the keys, which must stay a small part of the work.
     most = 4 * (1 + size // places // 32) + size // (8 * loop.length)
+    least = _power_of_two(min(most_threads, most // 2))
     return least * max(1, min(-(-size // host.l2_bytes), most) // least)
 
 
 def tables_fit(loop: Loop, host: Host) -> bool:
-    owners = min(local_owners(loop, host, 1), max(loop.grid[axis] for axis in loop.keyed))
+    owners = min(_local_owners(loop, host, 1), max(loop.grid[axis] for axis in loop.keyed))
     return _table_bytes(loop, host) <= owners * _LOCAL_TABLES
 
 
@@ -198,13 +201,16 @@ def schedule_for(loop: Loop, lane: int | None, host: Host) -> Schedule:
         )
         size = min(loop.grid[axis], 16 if lane is None else 4)
         if (between or shares) if lane is None else size == loop.grid[axis] and (shares or not has_dot(loop)):
-            tile[axis] = size
-            tile[axis] = size if tasks() >= wanted or (loop.grid[axis] <= 4 and shares) else 1
+            tile[axis] = size = 1 if sum(aval.size for aval in loop.state_avals) > host.l2_bytes // 32 else size
+            # Four points that share each load are worth having fewer tasks.
+            while size > 1 and tasks() < (wanted if size > 4 or not shares else min(wanted, 2, loop.grid[axis] // 4)):
+                tile[axis] = size = -(-size // 2)
     for axis in loop.keyed:
         tile[axis] = loop.grid[axis]
     if loop.keyed and not loop.stacked_dims and loop.chunk is None:
-        owners = min(threads(), ENOUGH_TASKS) // tasks() if work >= PARALLEL_WORK else 1
-        owners = max(1, owners) if loop.in_place else local_owners(loop, host, max(1, owners))
+        spare = max(1, ENOUGH_TASKS // tasks()) if work >= PARALLEL_WORK else 1
+        # In place, owners change only which steps a task skips, so their number may follow the threads.
+        owners = min(spare, max(1, threads() // tasks())) if loop.in_place else _local_owners(loop, host, spare)
         longest = max(loop.keyed, key=lambda axis: loop.grid[axis])
         tile[longest] = -(-loop.grid[longest] // owners)
     limits = Limits(

@@ -10,6 +10,8 @@ from jaxfold._compiler.target import Schedule
 from jaxfold._cpu import costs, launch, schedule, toolchain
 from jaxfold._cpu.render import render
 from jaxfold._cpu.schedule import ENOUGH_TASKS, PARALLEL_WORK, step_elements
+from jaxfold._cpu.seams import cut_at_seams
+from jaxfold._loop.blocks import nested_steps
 from jaxfold._loop.inline import aval_of, equations
 from jaxfold._loop.rewrite import without_dead_state
 from jaxfold._loop.spec import Loop
@@ -19,6 +21,7 @@ from jaxfold._plan.simplify import sequential
 from jaxfold._plan.split import split
 
 _HOT_RANGE = 2**14
+_PARTIAL_ELEMENTS = 2**22
 
 
 def for_host() -> "Cpu":
@@ -40,6 +43,11 @@ class Cpu:
         points, width = math.prod(loop.grid), schedule.width_for(loop, self.host)
         if points * loop.length * step_elements(loop) < PARALLEL_WORK // 4:
             return None
+        state = sum(aval.size for aval in loop.state_avals)
+        if state >= schedule.LARGE_STATE and not loop.stacked_dims:
+            # Such a state fills the vectors by itself, and each piece has to store and merge one.
+            pieces = min(-(-ENOUGH_TASKS // points), max(2, _PARTIAL_ELEMENTS // (points * state)))
+            return max(-(-loop.length // pieces), -(-64 // nested_steps(loop.part("step"))))
         contiguous = schedule.contiguous_axis(loop)
         # Without whole blocks or arrays to fill the vectors, the points must.
         needs_lanes = not loop.share and bool(loop.state_avals) and step_elements(loop) < width
@@ -81,8 +89,12 @@ class Cpu:
             cycles = costs.cycles(kernel.body, schedule.machine_for(kernel, self.host).width) + 10
             return kernel.tasks * cycles / math.sqrt(min(kernel.tasks, 4))
 
-        options = schedule.lane_options(loop, schedule.width_for(loop, self.host))
-        return min((emit(schedule.schedule_for(loop, lane, self.host)) for lane in options), key=duration)
+        def candidate(lane: int | None) -> Kernel:
+            kernel = emit(schedule.schedule_for(loop, lane, self.host))
+            body = cut_at_seams(kernel.body, schedule.machine_for(kernel, self.host).width)
+            return dataclasses.replace(kernel, body=body)
+
+        return min(map(candidate, schedule.lane_options(loop, schedule.width_for(loop, self.host))), key=duration)
 
     def call(
         self,

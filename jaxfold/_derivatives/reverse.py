@@ -24,6 +24,8 @@ from jaxfold._derivatives.prepare import with_forward_rules
 from jaxfold._loop.dims import Dims, index_dtype, leading, take, view_dimensions
 from jaxfold._loop.spec import Function, Loop, Operand
 
+_LONG_ROW = 32  # A shorter one leaves vectors, or warps, to be filled by the points of the grid.
+
 
 class Backward(NamedTuple):
     loop: Loop  # It has no finals, and only the stacked outputs that have cotangents.
@@ -141,13 +143,14 @@ def _with_arrays(loop: Loop, arrays: Sequence[Any], dims: Sequence[Dims]) -> tup
 
 
 def _stacked_dims(loop: Loop, aval: Any) -> Dims:
-    """A layout for a state leaf at every step: that of an operand, or else one in which points are neighbours."""
+    """A layout for a state leaf at every step: that of an operand, or else one in which neighbours fill vectors."""
     free = [axis for axis in range(len(loop.extents)) if axis not in loop.keyed]
     for value, dims in loop.operands:
         order = [dim for dim in pick(dims, free) if dim is not None and dim >= 0]
         if aval.ndim == 0 and len(order) == len(free) == value.ndim:
             return dims
-    grid = [None if axis in loop.keyed else 1 + aval.ndim + free.index(axis) for axis in range(len(loop.grid))]
+    first = 1 if aval.ndim and aval.shape[-1] >= _LONG_ROW else 1 + aval.ndim
+    grid = [None if axis in loop.keyed else first + free.index(axis) for axis in range(len(loop.grid))]
     return (*grid, 0)
 
 

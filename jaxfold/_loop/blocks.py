@@ -22,6 +22,12 @@ def is_costly(part: Part) -> bool:
     return any(eqn.primitive.name in _CONTROL or reduced_size(eqn) > 4 for eqn in equations(part.jaxpr))
 
 
+def nested_steps(part: Part) -> int:
+    """How many steps the longest chain of loops inside the function takes; 1 if it has none."""
+    loops = (eqn.params["loop"] for eqn in equations(part.jaxpr) if eqn.primitive in (fold_p, scatter_p))
+    return max([1, *(loop.length * nested_steps(loop.part("step")) for loop in loops)])
+
+
 def expected_steps(loop: Loop) -> int:
     """How many steps a point takes, on average."""
     if loop.ragged and loop.bounds:

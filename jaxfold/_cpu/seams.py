@@ -1,0 +1,79 @@
+"""Cuts statements at the seams of concatenated and padded arrays.
+
+Across a seam, each point computes all the pieces at clamped indices and picks one. Between seams it computes just its
+own, from neighbouring elements.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from jaxfold._compiler.algebra import FALSE, TRUE, add, is_op, new_axis, rebuilt, substitution
+from jaxfold._compiler.ir import INDEX, Assign, Axis, Const, Expr, Map, Statement, Store, nodes, rewritten
+
+_MOST_PIECES = 12
+
+
+def cut_at_seams(body: Sequence[Statement], width: int) -> list[Statement]:
+    return rewritten(body, lambda each: _pieces(each, width) if isinstance(each, Assign) else [each])
+
+
+def _pieces(statement: Assign, width: int) -> Sequence[Statement]:
+    if any(store.mode != "set" for store in statement.stores):
+        return [statement]
+    tests = [node for node in nodes(statement.expressions) if is_op(node, "lt") or is_op(node, "le")]
+    for axis in (axis for axis in statement.axes if axis.count is None):
+        seams = {seam for test in tests if test.axes == (axis,) and 0 < (seam := _seam(test)) < axis.extent}
+        if seams and min(seams) >= width and len(seams) < _MOST_PIECES:
+            # The first piece must end with a whole vector: what follows it in a local array is not padding.
+            edges = sorted({0, min(seams) // width * width, *seams, axis.extent})
+            return [_between(statement, axis, *pair) for pair in itertools.pairwise(edges)]
+    return [statement]
+
+
+def _shift(expr: Expr) -> int | None:
+    """`n`, if the index is an axis plus `n`."""
+    if (is_op(expr, "add") or is_op(expr, "sub")) and isinstance(number := expr.children[1], Const):
+        inner = _shift(expr.children[0])
+        return None if inner is None else inner + number.value * (1 if is_op(expr, "add") else -1)
+    return 0 if isinstance(expr, Axis) else None
+
+
+def _seam(test: Expr) -> int:
+    """The first point at which a comparison of an axis with a constant changes its answer; 0 for any other."""
+    for side, (index, limit) in enumerate([test.children, test.children[::-1]]):
+        if isinstance(limit, Const) and (shift := _shift(index)) is not None:
+            return limit.value - shift + (is_op(test, "le") != side)
+    return 0
+
+
+def _between(statement: Assign, axis: Axis, start: int, stop: int) -> Assign:
+    part = new_axis(stop - start)
+    there = substitution({axis: add(part, start)})
+
+    def span(index: Expr) -> tuple[float, float]:
+        if isinstance(index, Const):
+            return index.value, index.value
+        shift = _shift(index) if index.axes == (part,) else None
+        return (-math.inf, math.inf) if shift is None else (shift, shift + stop - start - 1)
+
+    def decided(node: Expr) -> Expr:
+        if not (isinstance(node, Map) and node.op in ("lt", "le", "min", "max") and node.children[0].dtype == INDEX):
+            return node
+        first, second = node.children
+        (low, high), (least, most) = span(first), span(second)
+        if node.op in ("min", "max"):
+            ordered = (first, second) if high <= least else (second, first) if most <= low else (node, node)
+            return ordered[node.op == "max"]
+        strict = node.op == "lt"
+        return TRUE if high + strict <= least else FALSE if low + strict > most else node
+
+    done: dict[Expr, Expr] = {}
+    for node in nodes(map(there, statement.expressions)):
+        done[node] = decided(rebuilt(node, [done[child] for child in node.children]))
+
+    def moved(store: Store) -> Store:
+        index, mask = tuple(done[there(i)] for i in store.index), store.mask and done[there(store.mask)]
+        return Store(store.buffer, index, done[there(store.value)], None if mask is TRUE else mask)
+
+    return Assign(tuple(map(moved, statement.stores)))
