@@ -65,7 +65,10 @@ SPECIAL = [0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -2.5, 3.0, 0.3, -7.3, 100.0, 3e4
 def test_floats_at_special_values(dtype):
     functions = binary(lax, "add sub mul div rem min max lt le eq ne atan2 pow") | binary(jnp, "logaddexp copysign")
     functions |= unary(lax, "neg abs sign floor ceil round is_finite sqrt rsqrt cbrt exp expm1 log log1p logistic")
-    functions |= unary(lax, "tanh sin cos atan asinh erf erfc") | unary(jnp, "rint isnan") | unary(jax.nn, "softplus")
+    functions |= (
+        unary(lax, "tanh sin cos tan atan asinh erf erfc") | unary(jnp, "rint isnan")
+    functions |= unary(jax.nn, "softplus")
+    )
     functions |= casts("bool", "int8", "int32", "uint32", "bfloat16", "float16", "float32")
     with jax.enable_x64(dtype == "float64"):
         epsilon = float(jnp.finfo(dtype).eps)
@@ -83,20 +86,36 @@ def test_complex_numbers():
 def test_vector_maths_is_within_a_few_units_in_the_last_place(dtype):
     info, spread = np.finfo(dtype), np.random.default_rng(0).uniform(-1, 1, 3001)
     small = np.sign(spread) * 10 ** (-12 * np.abs(spread) + 1.3)
+    near_zeros, far = np.round(spread**3 * 90_000) * np.pi / 2, np.sign(spread) * 1e15 ** np.abs(spread)
     cases = {
         "exp": (spread * -np.log(info.tiny) * 0.99, np.exp),
-        "expm1": (small, np.expm1),
+        "expm1": (np.concatenate([small, spread / 2, spread * 80]), np.expm1),
         "log": (np.where(np.arange(3001) % 2, info.max.astype(float) ** (0.98 * spread), 1 + small / 25), np.log),
         "log1p": (small / 20.1, np.log1p),
-        "tanh": (small, np.tanh),
+        "tanh": (np.concatenate([small, spread / 4]), np.tanh),
+        "sin": (np.concatenate([small, near_zeros, far]), np.sin),
+        "cos": (np.concatenate([small, near_zeros, far]), np.cos),
+        "tan": (np.concatenate([small, near_zeros, far]), np.tan),
+        "atan": (np.concatenate([small, far]), np.arctan),
         "erf": (spread * 4, np.vectorize(math.erf)),
         "erfc": (spread * 6 + 3, np.vectorize(math.erfc)),
     }
     with jax.enable_x64(dtype == "float64"):
-        inputs = [x.astype(dtype) for x, _ in cases.values()]
+        inputs = [np.resize(x, 3 * 3001).astype(dtype) for x, _ in cases.values()]
         results = in_kernel(lambda *xs: [getattr(lax, name)(x) for name, x in zip(cases, xs)], *inputs)
     for (name, (_, exact)), x, result in zip(cases.items(), inputs, results):
         np.testing.assert_allclose(result, exact(x.astype(np.float64)), rtol=6 * info.eps, err_msg=name)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_powers_and_angles_are_within_a_few_units_in_the_last_place(dtype):
+    random, info = np.random.default_rng(0), np.finfo(dtype)
+    x, y = (random.normal(size=(2, 3001)) * 10 ** random.uniform(-2, 0.3, (2, 3001))).astype(dtype)
+    scale = (float(info.max) ** random.uniform(-0.8, 0.97, 3001)).astype(dtype)
+    with jax.enable_x64(dtype == "float64"):
+        power, angle = in_kernel(lambda x, y, s: (jnp.abs(x) ** y, jnp.arctan2(y * s, x * s)), x, y, scale)
+    np.testing.assert_allclose(power, np.abs(x).astype(float) ** y.astype(float), rtol=6 * info.eps)
+    np.testing.assert_allclose(angle, np.arctan2(y * scale, x * scale, dtype=float), rtol=6 * info.eps)
 
 
 def test_special_functions():

@@ -15,7 +15,7 @@ I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _FLOAT_METHODS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem", "neg": "fneg"}
 _INT_METHODS = {"add": "add", "sub": "sub", "mul": "mul", "and": "and_", "or": "or_", "xor": "xor"}
-_INTRINSICS = {"abs": "fabs", "fma": "fmuladd", "rint": "roundeven", "popcount": "ctpop"}
+_INTRINSICS = {"abs": "fabs", "fma": "fmuladd", "fused": "fma", "rint": "roundeven", "popcount": "ctpop"}
 
 
 def scalar_type(dtype: str) -> ir.Type:
@@ -48,16 +48,25 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Sequence[
     return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, signature, name), arguments)
 
 
-def call_out_of_line(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Sequence[Any]) -> Any:
-    """`call`, through a wrapper, for an intrinsic that expands to much code. Its one `i32` is a constant alignment."""
-    passed, wrapper_name = [argument for argument in arguments if argument.type != I32], f"wrapped.{name}"
-    if wrapper_name not in builder.module.globals:
-        wrapper = ir.Function(builder.module, ir.FunctionType(result, [value.type for value in passed]), wrapper_name)
+def _out_of_line(builder: ir.IRBuilder, name: str, result: ir.Type, values: Sequence[Any], emit: Any) -> Any:
+    """`emit(builder, *values)` in a function of its own, which all the callers that give this name share."""
+    if name not in builder.module.globals:
+        wrapper = ir.Function(builder.module, ir.FunctionType(result, [value.type for value in values]), name)
         wrapper.attributes.add("noinline")
-        inner, parameters = ir.IRBuilder(wrapper.append_basic_block()), iter(wrapper.args)
-        value = call(inner, name, result, [a if a.type == I32 else next(parameters) for a in arguments])
+        inner = ir.IRBuilder(wrapper.append_basic_block())
+        value = emit(inner, *wrapper.args)
         inner.ret_void() if isinstance(result, ir.VoidType) else inner.ret(value)
-    return builder.call(builder.module.globals[wrapper_name], passed)
+    return builder.call(builder.module.globals[name], values)
+
+
+def call_out_of_line(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Sequence[Any]) -> Any:
+    """`call`, for an intrinsic that expands to much code. Its one `i32` is a constant alignment."""
+
+    def emit(inner: ir.IRBuilder, *passed: Any) -> Any:
+        parameters = iter(passed)
+        return call(inner, name, result, [a if a.type == I32 else next(parameters) for a in arguments])
+
+    return _out_of_line(builder, f"wrapped.{name}", result, [a for a in arguments if a.type != I32], emit)
 
 
 def intrinsic(builder: ir.IRBuilder, name: str, *arguments: Any) -> Any:
@@ -98,7 +107,7 @@ def apply(builder: ir.IRBuilder, node: Map, values: Sequence[Any]) -> Any:
     if name in ("min", "max"):
         return _extreme(builder, node, *values)
     if name in MATHS:
-        return _from_libm(builder, name + "f" * (dtype == "float32"), values)
+        return _from_libm(builder, name, values)
     if name in _FLOAT_METHODS:
         return getattr(builder, _FLOAT_METHODS[name])(*values)
     return intrinsic(builder, _INTRINSICS.get(name, name), *values)
@@ -118,12 +127,30 @@ def _extreme(builder: ir.IRBuilder, node: Map, a: Any, b: Any) -> Any:
 
 def _from_libm(builder: ir.IRBuilder, name: str, values: Sequence[Any]) -> Any:
     kind = values[0].type
-    if not isinstance(kind, ir.VectorType):
+    element = getattr(kind, "element", kind)
+    name += "f" * isinstance(element, ir.FloatType)
+    if element is kind:
         return call(builder, name, kind, values)
-    result = ir.Constant(kind, None)
-    for lane in map(I32, range(kind.count)):
-        element = call(builder, name, kind.element, [builder.extract_element(value, lane) for value in values])
-        result = builder.insert_element(result, element, lane)
+
+    def each_lane(inner: ir.IRBuilder, *vectors: Any) -> Any:
+        result = ir.Constant(kind, None)
+        for lane in map(I32, range(kind.count)):
+            scalar = call(inner, name, element, [inner.extract_element(vector, lane) for vector in vectors])
+            result = inner.insert_element(result, scalar, lane)
+        return result
+
+    return _out_of_line(builder, f"{name}.{mangled(kind)}", kind, values, each_lane)
+
+
+def checked(builder: ir.IRBuilder, name: str, fast: Any, holds: Any, *arguments: Any) -> Any:
+    """`fast` where `holds`, and elsewhere the C library's answer, which is seldom asked for."""
+    bits = builder.bitcast(holds, ir.IntType(getattr(holds.type, "count", 1)))
+    before = builder.block
+    with builder.if_then(builder.icmp_signed("!=", bits, bits.type(-1)), likely=False):
+        mended, slow = builder.select(holds, fast, _from_libm(builder, name, arguments)), builder.block
+    result = builder.phi(fast.type)
+    result.add_incoming(fast, before)
+    result.add_incoming(mended, slow)
     return result
 
 

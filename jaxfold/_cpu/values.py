@@ -85,6 +85,8 @@ class Values:
                 return ir.VectorType(I64, node.extent)(list(range(node.extent)))
             case Load():
                 return self._load(node)
+            case maths.Checked():
+                return instructions.checked(self.builder, node.function, *self._operands(node, node.children))
             case LaneBits():
                 return instructions.lane_bits(self.builder, self._vector(self[node.children[0]]))
             case TrueLanes():
