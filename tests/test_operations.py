@@ -65,10 +65,8 @@ SPECIAL = [0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -2.5, 3.0, 0.3, -7.3, 100.0, 3e4
 def test_floats_at_special_values(dtype):
     functions = binary(lax, "add sub mul div rem min max lt le eq ne atan2 pow") | binary(jnp, "logaddexp copysign")
     functions |= unary(lax, "neg abs sign floor ceil round is_finite sqrt rsqrt cbrt exp expm1 log log1p logistic")
-    functions |= (
-        unary(lax, "tanh sin cos tan atan asinh erf erfc") | unary(jnp, "rint isnan")
-    functions |= unary(jax.nn, "softplus")
-    )
+    functions |= unary(lax, "tanh sin cos tan atan asinh erf erfc")
+    functions |= unary(jnp, "rint isnan") | unary(jax.nn, "softplus")
     functions |= casts("bool", "int8", "int32", "uint32", "bfloat16", "float16", "float32")
     with jax.enable_x64(dtype == "float64"):
         epsilon = float(jnp.finfo(dtype).eps)
@@ -163,3 +161,12 @@ def test_long_pieces_meet_at_their_seams(count):
     }
     x = np.random.default_rng(0).normal(size=(count, 67)).astype(np.float32)
     assert_matches_xla(functions, x, rtol=2e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8"])
+@pytest.mark.parametrize("row", [2, 3, 5, 8, 19])
+def test_short_rows_of_a_long_matrix(row, dtype):
+    x = np.random.default_rng(0).integers(-5, 5, (1003, row)).astype(dtype)
+    with jax.enable_x64(dtype == "float64"):
+        running = jax.vmap(lambda x: jf.scan(lambda a, b: (a + b,) * 2, x[-1], x, implementation="kernel")[1])(x)
+    np.testing.assert_array_equal(running, x.cumsum(1) + x[:, -1:])

@@ -71,15 +71,27 @@ def flattened(statement: Assign) -> Assign:
     return statement
 
 
-def transposition(statement: Assign, width: int) -> tuple[Axis, Axis] | None:
-    """For a plain copy, the different axes along which its source and its target are contiguous."""
+class Transposition(NamedTuple):
+    """A plain copy whose source and target are contiguous along different axes."""
+
+    source: Axis
+    target: Axis
+    short: Axis | None  # One of the two, if its rows are so short and so close that a vector holds several.
+
+
+def transposition(statement: Assign, width: int) -> Transposition | None:
     store = statement.stores[0]
     if len(statement.stores) > 1 or not isinstance(store.value, Load):
         return None
-    wide = [axis for axis in statement.axes if 2 * axis.extent > width]
-    source = [axis for axis in wide if stride(store.value.buffer, store.value.index, axis) == 1]
-    target = [axis for axis in wide if stride(store.buffer, store.index, axis) == 1]
-    return (source[0], target[0]) if source and target and source[0] is not target[0] else None
+    arrays = store.value, target_of(store)
+    found = [[axis for axis in statement.axes if stride(array.buffer, array.index, axis) == 1] for array in arrays]
+    if not all(found) or (source := found[0][0]) is (target := found[1][0]):
+        return None
+    for array, short, long in zip(arrays, (source, target), (target, source)):
+        is_packed = short.count is None and stride(array.buffer, array.index, long) == short.extent
+        if is_packed and 2 * long.extent > width and short.extent * (short.extent - 1) < width * math.log2(width):
+            return Transposition(source, target, short)
+    return Transposition(source, target, None) if 2 * min(source.extent, target.extent) > width else None
 
 
 def _evaluation(roots: Sequence[Expr], vector: Axis | None, width: int) -> float:
@@ -131,7 +143,8 @@ def cycles(body: Sequence[Statement], width: int) -> float:
         elif (store := statement.stores[0]).mode == LIST and store.mask is not None:
             (axis,) = statement.axes
             total += math.ceil(axis.extent / width) * (_evaluation([store.mask], axis, width) + 2)
-        elif axes := transposition(flattened(statement), width):
+        elif found := transposition(flattened(statement), width):
+            axes = (axis for axis in found[:2] if axis is not None and axis is not found.short)
             padded = math.prod(math.ceil(axis.extent / width) * width / axis.extent for axis in axes)
             total += _TRANSPOSED * points(statement.axes) * padded
         else:

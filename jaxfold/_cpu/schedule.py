@@ -103,7 +103,8 @@ class Schedule:
     def stages(self, access: Load, outer: Sequence[Axis], lane: Axis | None, in_step: bool) -> bool:
         view = points(axis for axis in access.axes if axis not in outer)
         if lane in access.axes and lane is not None:
-            return stride(access.buffer, access.index, lane) != 1 and (in_step or 1 < view <= _SMALL_VIEW)
+            has_rows = len(access.axes) > 1 and view <= _SMALL_VIEW
+            return stride(access.buffer, access.index, lane) != 1 and (in_step or has_rows)
         # Rows that lie far apart fall into few cache sets, so those that many lanes share are packed.
         spans = [stride(access.buffer, access.index, axis) or 0 for axis in access.axes]
         shared = points(axis for axis in outer if axis not in access.axes) >= self.host.vector_bytes

@@ -44,6 +44,17 @@ def across(name: str, vector: Expr, width: int) -> Expr:
     return Shuffle(vector, vector, [0])
 
 
+def picked(vectors: Sequence[Expr], places: Sequence[int]) -> Expr:
+    """The vector of the elements at these places, which are numbered through all the vectors."""
+    width = len(places)
+    result = vectors[places[0] // width]
+    result = Shuffle(result, result, [place % width for place in places])
+    for number in list(dict.fromkeys(place // width for place in places))[1:]:
+        pattern = [width + place % width if place // width == number else lane for lane, place in enumerate(places)]
+        result = Shuffle(result, vectors[number], pattern)
+    return result
+
+
 def transposed(rows: Sequence[Expr]) -> list[Expr]:
     """The columns of a square matrix."""
     width, vectors = len(rows), list(rows)

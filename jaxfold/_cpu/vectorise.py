@@ -6,7 +6,22 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jaxfold._compiler import algebra
-from jaxfold._compiler.algebra import ZERO, add, both, cast, div, eq, lt, mul, op, rebuilt, stride, sub, substitution
+from jaxfold._compiler.algebra import (
+    ZERO,
+    add,
+    both,
+    cast,
+    div,
+    eq,
+    lt,
+    mul,
+    op,
+    rebuilt,
+    rem,
+    stride,
+    sub,
+    substitution,
+)
 from jaxfold._compiler.ir import (
     INDEX,
     LIST,
@@ -27,7 +42,7 @@ from jaxfold._compiler.ir import (
 )
 from jaxfold._cpu import costs
 from jaxfold._cpu.costs import Machine
-from jaxfold._cpu.shuffles import LaneBits, TrueLanes, across, transposed
+from jaxfold._cpu.shuffles import LaneBits, TrueLanes, across, picked, transposed
 
 Exprs = list[Expr]
 
@@ -152,8 +167,10 @@ class Vectoriser:
             return axis in (pair or ()) or (panel is not None and axis in copies), axis is not panel, -distance
 
         def nest(axes: Sequence[Axis], roots: Exprs) -> None:
-            if pair and len(axes) == 2:
-                self._transpose(roots, axes, *pair)
+            if pair and pair.short and len(axes) == 2:
+                self._deal(roots, pair.short, axes[axes[0] is pair.short], pair.short is pair.source)
+            elif pair and len(axes) == 2:
+                self._transpose(roots, axes, pair.source, pair.target)
             elif not axes:
                 self._store(self._without_reductions(roots))
             else:
@@ -183,7 +200,7 @@ class Vectoriser:
         """Copies square blocks: rows are loaded, exchanged in registers, and stored as columns."""
         for first in self._groups(order[0], 1, self.width, roots):
             for second in self._groups(order[1], 1, self.width, roots):
-                starts = {order[0]: first[0], order[1]: second[0]}
+                starts = {axis: self._overlapping(axis, *group[0]) for axis, group in zip(order, (first, second))}
 
                 def lines(
                     access: Expr, along: Axis, other: Axis, starts: dict[Axis, tuple[Expr, bool]] = starts
@@ -194,6 +211,26 @@ class Vectoriser:
 
                 columns = transposed(lines(roots[1], source_axis, target_axis))
                 self._store([e for pair in zip(lines(roots[0], target_axis, source_axis), columns) for e in pair])
+
+    def _overlapping(self, axis: Axis, start: Expr, overhangs: bool) -> tuple[Expr, bool]:
+        """Copying some elements twice is faster than masking the last vector."""
+        moves = overhangs and axis.count is None and axis.extent >= self.width
+        return (Const(axis.extent - self.width, INDEX), False) if moves else (start, overhangs)
+
+    def _deal(self, roots: Exprs, short: Axis, long: Axis, from_rows: bool) -> None:
+        """Copies between short rows that follow each other and a vector for each of their columns."""
+        width, size = self.width, short.extent
+        for ((start, overhangs),) in self._groups(long, 1, width, roots):
+            target, source = self._guarded(roots, long) if overhangs else roots
+            packed, spread = (source, target) if from_rows else (target, source)
+            flats = [add(self.lane, number * width) for number in range(size)]
+            rows = [substitution({long: add(start, div(n, size)), short: rem(n, size)})(packed) for n in flats]
+            columns = [substitution({long: add(start, self.lane), short: Const(n, INDEX)})(spread) for n in range(size)]
+            order = [lane * size + column for column in range(size) for lane in range(width)]
+            if not from_rows:
+                rows, columns, order = columns, rows, sorted(range(len(order)), key=order.__getitem__)
+            values = [picked(rows, order[first : first + width]) for first in range(0, len(order), width)]
+            self._store([expr for pair in zip(columns, values) for expr in pair])
 
     # Reductions
 
