@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import re
+import resource
 from pathlib import Path
 
 import jax
@@ -141,9 +142,12 @@ def test_large_results_get_huge_pages():
     setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
     if not setting.exists() or "[never]" in setting.read_text():
         pytest.skip("no transparent huge pages")
-    result = run("halve", image(halve, F32, [(1 << 22, 1 << 22)]), jnp.ones(1 << 22)).block_until_ready()
-    middle = result.unsafe_buffer_pointer() + result.nbytes // 2
-    areas = re.findall(
-        r"^([0-9a-f]+)-([0-9a-f]+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
-    )
-    assert any(int(low, 16) <= middle < int(high, 16) and " hg" in flags for low, high, flags in areas)
+    kernel, x = image(halve, F32, [(1 << 25, 1 << 25)]), jnp.ones(1 << 25).block_until_ready()
+    function = jax.jit(lambda x: launch.call("halve", lambda: kernel, [x], [x], {})[0]).lower(x).compile()
+    refusals = lambda: re.findall(r"thp_fault_fallback \d+", Path("/proc/vmstat").read_text())
+    refused, before = refusals(), resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    function(x).block_until_ready()
+    faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+    if refusals() != refused:
+        pytest.skip("the system ran out of huge pages")
+    assert faults < x.nbytes // 4096 // 4

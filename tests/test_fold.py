@@ -1,5 +1,7 @@
 """`fold` and `scan`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -153,3 +155,25 @@ def test_scan_carries_random_keys():
     run = lambda scan: scan(walk, key, jax.random.split(key, 5))[1]
     with pytest.warns(jf.FallbackWarning):
         assert_close(run(jf.scan), run(lax.scan))
+
+
+@pytest.mark.parametrize("varies", ["data", "rate", "start", "stop"])
+def test_part_of_the_state_is_the_same_for_the_whole_batch(varies):
+    def run(fold, xs, rate, start, stop):
+        def step(state, x):
+            level, late, gain = state
+            return level + late[:3] * (x - level), gain[::-1], gain * jnp.cos(rate) ** 2 / (1 + gain.mean())
+
+        return fold(step, (start, jnp.ones(21), jnp.linspace(0.1, 0.9, 21)), xs, stop)
+
+    def plain(step, state, xs, stop):
+        return jax.lax.fori_loop(0, stop, lambda position, state: step(state, xs[position]), state)
+
+    ours = lambda step, state, xs, stop: jf.fold(step, state, xs, stop=stop, **KERNEL)
+    xs, rate, start = normal(9, (75, 13, 3), (75,), (75, 3))
+    given = dict(data=xs, rate=rate, start=start, stop=np.arange(75) % 14)
+    arguments = [array if name == varies else array[12] for name, array in given.items()]
+    axes = tuple(0 if name == varies else None for name in given)
+    assert_close(
+        *(jax.vmap(functools.partial(run, fold), axes)(*map(jnp.asarray, arguments)) for fold in (ours, plain))
+    )

@@ -33,9 +33,10 @@ def local_tables(site: Site, leaves: Sequence[Value], owned: Owned) -> list[Plac
     loop, keyed = site.loop, axes_of(site.point[axis] for axis in site.loop.keyed)
     parts = [owned.get(axis, (ZERO, loop.grid[axis])) for axis in loop.keyed]
     origins, sizes = [origin for origin, _ in parts], [size for _, size in parts]
-    free, extents = [axis for axis in site.axes if axis not in keyed], [loop.grid[axis] for axis in loop.keyed]
+    free = [[axis for axis in axes if axis not in keyed] for axes in site.state_axes()]
+    extents = [loop.grid[axis] for axis in loop.keyed]
     # The scalars of a place that is visited at random lie side by side, so that a visit takes one cache line.
-    are_scattered = loop.keyed and not loop.sorted and not free
+    are_scattered = loop.keyed and not loop.sorted and not any(free)
     records: dict[Any, list[int]] = {}
     for number, leaf in enumerate(leaves):
         records.setdefault(leaf.dtype if are_scattered and not leaf.shape else number, []).append(number)
@@ -46,7 +47,7 @@ def local_tables(site: Site, leaves: Sequence[Value], owned: Owned) -> list[Plac
     tables = {}
     for numbers in records.values():
         leaf, record = leaves[numbers[0]], [len(numbers)] * (len(numbers) > 1)
-        whole = site.builder.allocate((*sizes, *leaf.shape, *record), leaf.dtype, free, padded=not record)
+        whole = site.builder.allocate((*sizes, *leaf.shape, *record), leaf.dtype, free[numbers[0]], padded=not record)
         for slot, number in enumerate(numbers):
             within = (Const(slot, INDEX),) * len(record)
             tables[number] = Place((*extents, *leaf.shape), leaf.dtype, functools.partial(locate, whole, within))

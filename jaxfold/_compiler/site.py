@@ -11,6 +11,7 @@ from jaxfold._compiler.ir import Axis, Expr, Index, Load
 from jaxfold._compiler.shapes import inserted
 from jaxfold._compiler.translate import Translator
 from jaxfold._compiler.values import Place, Value
+from jaxfold._loop.blocks import varying_leaves
 from jaxfold._loop.dims import COUNT, Dims, view_shape
 from jaxfold._loop.spec import Loop
 
@@ -45,6 +46,20 @@ class Site:
 
     def call(self, name: str, *states: Sequence[Value]) -> list[Value]:
         return self.translator.call(self.loop.part(name), self.views(name), *states)
+
+    def state_axes(self) -> list[list[Axis]]:
+        """For each leaf of the state, the tile axes along which it varies. Along the others it is held just once."""
+
+        def varying(axis: Axis) -> list[bool]:
+            own = [number for number, index in enumerate(self.point) if axis in index.axes]
+            pairs = enumerate(zip(self.operands, self.loop.operands))
+            return varying_leaves(
+                self.loop,
+                {n for n, (v, o) in pairs if any(o.dims[a] is not None for a in own) or (v and axis in v.outer_axes)},
+            )
+
+        found = {axis: varying(axis) for axis in self.axes}
+        return [[axis for axis in self.axes if found[axis][leaf]] for leaf in range(len(self.loop.state_avals))]
 
     def _fixed(self, dims: Dims) -> dict[int, Expr]:
         indices = (*self.point, self.position or ZERO)

@@ -1,6 +1,7 @@
 """Tile sizes for CPUs. None that affects rounding depends on the number of threads."""
 
 import dataclasses
+import itertools
 import math
 import os
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from jaxfold._compiler.ir import Axis, Kernel, Load, points
 from jaxfold._compiler.target import Limits
 from jaxfold._cpu.costs import Machine
 from jaxfold._cpu.toolchain import Host
-from jaxfold._loop.blocks import is_costly, looked_up, nested_steps, pivots
+from jaxfold._loop.blocks import is_costly, looked_up, nested_steps, pivots, varying_leaves
 from jaxfold._loop.dims import mapped
 from jaxfold._loop.inline import equations
 from jaxfold._loop.spec import Loop, Operand
@@ -93,7 +94,10 @@ class Schedule:
             elif loop.share:  # The state is updated once for the whole block.
                 elements = max([1, *(array.view.size for array in walked(loop))])
             return _power_of_two(min(64, self.host.l2_bytes // 16 // max(around, elements)))
-        steps = self.host.l1_bytes // 8 // (around * max([1, *(array.view.size for array in walked(loop))]))
+        # Rows that are transposed on the way in and out are streams only if each turn takes a long run of them.
+        is_transposed = loop.stacked_dims and self.lane is not None and contiguous_axis(loop) != self.lane
+        room = self.host.l2_bytes // 16 if is_transposed else self.host.l1_bytes // 8
+        steps = room // (around * max([1, *(array.view.size for array in walked(loop))]))
         steps = max(steps, 16) if loop.share and pivots(loop) and elements <= _LONG_RUN else steps  # A merge is dear.
         # Sums that run down the lanes stay accurate, and streams few, only in short blocks.
         return _power_of_two(
@@ -147,6 +151,9 @@ def lane_tile(loop: Loop, lane: int, host: Host) -> int:
         operations = sum(1 for _ in equations(loop.part("step").jaxpr))
         streams = any(mapped([array.dims[lane]]) for array in walked(loop))
         vectors = 1 if operations > 100 or state > 32 else 2 if streams or state > 3 else 4
+        own = varying_leaves(loop, [n for n, operand in enumerate(loop.operands) if operand.dims[lane] is not None])
+        if 2 * sum(aval.size for aval in itertools.compress(loop.state_avals, own)) < state:
+            vectors = 64 // width  # Most of a step is the same for all the lanes, and is done once for the tile.
     return max(1, vectors) * width
 
 

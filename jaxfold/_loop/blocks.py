@@ -1,8 +1,9 @@
 """Finds out whether a flat loop can fold a whole block of steps with the reductions that hardware has."""
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -50,6 +51,24 @@ def dependents(part: Part, sources: Sequence[Any]) -> set[Any]:
         if not found.isdisjoint(map(id, eqn.invars)):
             found.update(map(id, eqn.outvars))
     return found
+
+
+def varying_leaves(loop: Loop, operands: Collection[int]) -> list[bool]:
+    """Which leaves of the state may differ between two points that differ only in their views of these operands."""
+    count = len(loop.state_avals)
+    skips = (loop.part(name).uses for name in ("bounds", "guard") if getattr(loop, name))
+    if loop.key or loop.share or loop.chunk or any(number in operands for uses in skips for number in uses):
+        return [True] * count
+
+    def results(part: Part, state: Sequence[bool]) -> list[bool]:
+        varies = [*(number in operands for number in part.uses), *state]
+        found = dependents(part, list(itertools.compress(part.jaxpr.invars, varies)))
+        return [id(var) in found for var in part.jaxpr.outvars]
+
+    leaves = results(loop.part("enter"), [])
+    while (more := list(map(max, leaves, results(loop.part("step"), leaves)))) != leaves:
+        leaves = more
+    return leaves
 
 
 @functools.lru_cache(maxsize=16)
