@@ -144,7 +144,9 @@ def lane_tile(loop: Loop, lane: int, host: Host) -> int:
     width, state = width_for(loop, host), sum(aval.size for aval in loop.state_avals)
     size = host.vector_bytes // width
     if has_dot(loop):
-        vectors = min(6 if host.registers < 32 else 4, host.l2_bytes // 4 // host.vector_bytes // step_elements(loop))
+        # A second panel of registers finds the block in the cache, where the first has to wait for it.
+        most = 6 if host.registers < 32 else 8 if loop.share else 4
+        vectors = min(most, host.l2_bytes // 4 // host.vector_bytes // step_elements(loop))
     elif lane == contiguous_axis(loop):
         vectors = min(2 * _LONG_RUN, host.l1_bytes // 2 // max(state, 1)) // (size * width)
     else:

@@ -12,7 +12,7 @@ from jaxfold._cpu.instructions import I1, I8, I32, I64, call, filled, intrinsic,
 from jaxfold._cpu.shuffles import LaneBits, Shuffle, TrueLanes
 
 _LINE = 64
-_STEPS_AHEAD = 16  # Enough to cover the latency of memory at a few nanoseconds a step.
+_STEPS_AHEAD = 32  # Enough to cover the latency of memory at a few nanoseconds a step.
 _IN_STEP = 4
 _POINTER = I8.as_pointer()
 
@@ -187,7 +187,8 @@ class Values:
             later = {**self.counters, counter: self.builder.add(self.counters[counter], I64(_STEPS_AHEAD))}
             self._ahead[counter] = _Guesses(self.builder, self.lane, self.memory, later, self.cached)
         where = self.builder.bitcast(self._ahead[counter]._address(buffer, index), _POINTER)
-        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), [where, I32(0), I32(3), I32(1)])
+        level = 2 if buffer.kind == "input" else 3  # More lines can be on their way to L2 than to L1.
+        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), [where, I32(0), I32(level), I32(1)])
 
 
 class _Guesses(Values):
