@@ -146,3 +146,8 @@ def test_sparse_rows_do_not_turn_quadratic():
 def test_cross_entropy_stores_no_logits():
     jaxpr = forward_and_backward(jf.nn.linear_cross_entropy, floats(2048, 256), floats(32768, 256), fixed=(ints(2048),))
     assert largest_array(jaxpr) == 32768 * 256
+
+
+def test_a_row_that_the_epilogue_reads_again_gets_one_array_of_cotangents():
+    jaxpr = forward_and_backward(jf.nn.softmax, floats(300, 1000))
+    assert sum(var.aval.size == 300 * 1000 for eqn in jaxpr.eqns for var in eqn.outvars) == 2

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles import KERNEL, assert_gradients_close, normal
+from oracles import KERNEL, assert_close, assert_gradients_close, normal
 from test_gradients import TEXTBOOK_SOFTMAX, accumulate, fold, random_like, reduce, scan, scatter, segment_reduce
 
 import jaxfold as jf
@@ -115,3 +115,25 @@ def test_the_weights_of_a_gated_network(steps, batch, width):
 
     weights, bias, xs = normal(8, (width, 4 * width), (4 * width,), (steps, batch, width))
     assert_gradients_close(network(functools.partial(jf.scan, **KERNEL)), network(jax.lax.scan), weights / 8, bias, xs)
+
+
+@pytest.mark.parametrize("shape", [(37, 5), (3, 131, 4)])
+def test_an_epilogue_that_reads_the_row_again(shape):
+    weighted = jf.Reducer(jnp.add, 0, lambda x, at: x * jnp.cos(at), positional=True, share=lambda part, total: part)
+
+    def ours(x, again, gain):
+        scaled = lambda both: (again - both[0].mean) * gain * lax.rsqrt(both[0].variance) + both[1] * again[::-1]
+        return reduce((reducers.moments, weighted), x, prologue=lambda e: e * gain, epilogue=scaled)
+
+    def plain(x, again, gain):
+        total = jnp.tensordot(jnp.cos(jnp.arange(len(x))), x * gain, 1, precision="highest")
+        return (again - (x * gain).mean(0)) * gain / (x * gain).std(0) + total * again[::-1]
+
+    x, gain = jnp.asarray(normal(9, shape)), jnp.float32(1.3)
+    two = [jax.vmap(function, (0, 0, None)) for function in (ours, plain)]
+    one = [lambda x, gain, function=function: function(x, x, gain) for function in two]
+    assert_gradients_close(*one, x, gain)
+    twice = [lambda x, f=f: jax.grad(lambda x: jnp.sin(f(x, gain) / 9).sum())(x) for f in one]
+    assert_gradients_close(*twice, x)
+    # Equal arrays are not one array.
+    assert_close(*(jax.grad(lambda *xs, f=f: (f(*xs, gain) * x).mean(), (0, 1))(x, x) for f in two))

@@ -20,6 +20,7 @@ from jaxfold._derivatives.flow import copy_among, flow_of, reached
 from jaxfold._derivatives.hoisting import computed_tables, reads_before_branches, with_tables_as_operands
 from jaxfold._derivatives.linear import Linear
 from jaxfold._derivatives.prepare import can_use_share, peeled, with_forward_rules, without_printing
+from jaxfold._derivatives.rows import rows_of
 from jaxfold._derivatives.tangent import output_tangents
 from jaxfold._derivatives.transpose import operand_terms
 from jaxfold._loop import binding, meshless
@@ -34,6 +35,7 @@ linear_p.multiple_results = True
 
 
 def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) -> tuple[list[Any], list[Any]]:
+    twins = loop.twins
     loop = reads_before_branches(flatten(loop.with_values([jnp.asarray(primal) for primal in primals]), nested=peel))
     given = {number: tangent for number, tangent in enumerate(tangents) if not _is_zero(tangent)}
     if names := [name for name in ("step", "lift") if getattr(loop, name) and computed_tables(loop, name)]:
@@ -46,7 +48,8 @@ def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) ->
     outputs, linear = _linearize(loop, moving, results)
     moved = [_zero_tangent(output) for output in outputs]
     if results:
-        parameters = linear._replace(loop=linear.loop.abstract)._asdict()
+        pairs = [(a, b) for a in moving for b in moving if (origins[a], origins[b]) in twins]
+        parameters = linear._replace(loop=linear.loop.abstract, rows=rows_of(linear.loop, pairs))._asdict()
         moved = replaced(moved, results, linear_p.bind(*linear.loop.values, *pick(given, moving), **parameters))
     return outputs, moved
 

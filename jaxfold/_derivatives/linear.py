@@ -20,6 +20,7 @@ class Linear(NamedTuple):
     results: tuple[int, ...]
     totals: tuple[int | None, ...]  # For each state leaf, the operand with its final value, if that is needed.
     history: tuple[int | None, ...]  # For each state leaf, the operand with its value after each step, if any.
+    rows: tuple[tuple[int, int], ...] = ()  # As in `rows.py`.
 
     @property
     def finals(self) -> list[int]:

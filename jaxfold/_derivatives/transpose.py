@@ -11,6 +11,7 @@ from jaxfold._derivatives.flow import flow_of, keeps_elements, own_sources, resu
 from jaxfold._derivatives.linear import Linear
 from jaxfold._derivatives.pieces import backward_in_pieces
 from jaxfold._derivatives.reverse import Backward
+from jaxfold._derivatives.rows import row_cotangents
 from jaxfold._derivatives.sums import derived
 from jaxfold._loop.dims import index_dtype, leading
 from jaxfold._loop.inline import equations
@@ -28,7 +29,10 @@ def operand_terms(linear: Linear, cotangents: Sequence[Any]) -> Terms:
     loop, given_finals = _with_cotangents(loop, finals, cotangents[: len(finals)])
     loop, given_stacked = _with_cotangents(loop, linear.results[len(finals) :], cotangents[len(finals) :])
     leave = selected(loop.leave, finals)
-    terms = operand_cotangents(once(loop), lambda views: leave(views, linear.total(views)), given_finals, moving)
+    results = lambda views: leave(views, linear.total(views))
+    rows = [row for row in linear.rows if set(row) <= set(moving)]
+    others = [number for number in moving if not any(number in row for row in rows)]
+    terms = operand_cotangents(once(loop), results, given_finals, others)
 
     left = result_sources(loop.part("leave"), own_sources(len(loop.state_avals)))
     sources = frozenset().union(*(pick(left, finals) if loop.share else pick(flow_of(loop).outputs, linear.results)))
@@ -37,7 +41,9 @@ def operand_terms(linear: Linear, cotangents: Sequence[Any]) -> Terms:
         loop, lambda views: pullback(leave, [views, linear.total(views)], [moving, live])(list(given_finals(views)))[1]
     )
     if loop.share:
-        terms += operand_cotangents(loop, selected(linear.share_of("lift"), live), final, moving)
+        shares = selected(linear.share_of("lift"), live)
+        terms += operand_cotangents(loop, shares, final, others)
+        terms += row_cotangents(loop, rows, (results, given_finals), (shares, final))
         return terms + operand_cotangents(once(loop), selected(linear.share_of("enter"), live), final, moving)
     stacked = loop.only([number in linear.results[len(finals) :] for number in range(len(loop.out_dims))])
     return terms + backward_in_pieces(Backward(stacked, moving, live, final, given_stacked, linear.history))

@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxfold._loop import meshless
-from jaxfold._loop.dims import COUNT, Dims
+from jaxfold._loop.dims import COUNT, Dims, mapped
 from jaxfold._loop.inline import equations
 from jaxfold._loop.meshless import sharded_dims
 from jaxfold._loop.opening import peel_through_calls
@@ -38,7 +38,11 @@ def bind(loop: Loop) -> list[Any]:
             return list(sharded_p.bind(*loop.values, loop=loop.abstract, layout=layout))
         loop = loop.with_values([meshless.forget(value) for value in loop.values])
     values = alike(loop.values, meshless.collective_axes(loop.effects))
-    return list(loop.primitive.bind(*values, loop=loop.abstract))
+    walked = [(number, value) for number, (value, dims) in enumerate(loop.operands) if mapped(dims[-1:])]
+    twins = tuple(
+        (n, other) for n, value in enumerate(loop.values) for other, same in walked if same is value and n != other
+    )
+    return list(loop.primitive.bind(*values, loop=loop.abstract.replace(twins=twins)))
 
 
 def alike(values: Sequence[Any], axes: frozenset[Any] = frozenset()) -> list[Any]:

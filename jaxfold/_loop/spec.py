@@ -137,8 +137,11 @@ class Loop:
 
     implementation: Literal["kernel", "xla"] | None = None
 
+    # Set only while binding, and lost with any change: each operand that is the same array as a walked one, with it.
+    twins: tuple[tuple[int, int], ...] = ()
+
     def replace(self, **changes: Any) -> Loop:
-        return dataclasses.replace(self, **changes)
+        return dataclasses.replace(self, **{"twins": (), **changes})
 
     def with_values(self, values: Sequence[Any]) -> Loop:
         # A jaxpr's literal reaches the rules as a Python number.

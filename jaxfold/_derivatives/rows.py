@@ -1,0 +1,57 @@
+"""Rows that the steps go through and the epilogue reads again, as in a softmax or a layer norm.
+
+Such a row is two operands, each of which would get an array of cotangents, for XLA to add. One loop can do all three.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxfold._derivatives.calculus import Terms, replaced
+from jaxfold._derivatives.cotangents import lacking, operand_cotangents
+from jaxfold._derivatives.sums import as_views, derived
+from jaxfold._loop.blocks import nested_steps
+from jaxfold._loop.dims import COUNT
+from jaxfold._loop.inline import aval_of, equations
+from jaxfold._loop.spec import Function, Loop, Operand
+
+# The number of an operand that is read whole, and that of the same array walked.
+Row = tuple[int, int]
+
+
+def rows_of(loop: Loop, twins: Sequence[Row]) -> tuple[Row, ...]:
+    """The twins that are rows, if the steps are so plain that a function may take them all at once."""
+    if not twins or not loop.share or loop.guard or loop.bounds or loop.key:
+        return ()
+    lift = loop.part("lift")
+    largest = max((aval_of(var).size for eqn in equations(lift.jaxpr) for var in eqn.outvars), default=1)
+    rows: list[Row] = []
+    for whole, walked in twins:
+        dims, element = loop.operands[walked].dims, loop.operands[walked].view
+        is_row = loop.operands[whole].dims == (*dims[:-1], None) and not lacking(loop, dims)
+        is_plain = whole not in lift.uses and largest <= element.size and nested_steps(lift) == 1
+        if is_row and is_plain and not any({whole, walked} & set(row) for row in rows):
+            rows.append((whole, walked))
+    return tuple(rows)
+
+
+def row_cotangents(loop: Loop, rows: Sequence[Row], of_point: Sequence[Function], of_step: Sequence[Function]) -> Terms:
+    """The cotangents of the rows, under their first numbers.
+
+    `of_point` and `of_step` are each a function of the views, and one that gives the cotangents of its results.
+    """
+    wholes, grid = [whole for whole, _ in rows], range(len(loop.grid))
+    point = derived(loop, length=1, operands=tuple(Operand(value, (*dims[:-1], None)) for value, dims in loop.operands))
+
+    def over_steps(function: Function, views: Sequence[Any]) -> Sequence[Any]:
+        views = replaced(views, [walked for _, walked in rows], [views[whole] for whole in wholes])
+        dims = [operand.dims[-1] for operand in as_views(loop.operands, views, grid)]
+        views = [v + jnp.arange(loop.length, dtype=v.dtype) if dim == COUNT else v for v, dim in zip(views, dims)]
+        return jax.vmap(function, ([0 if dim == COUNT else dim for dim in dims],), axis_size=loop.length)(views)
+
+    def joined(which: int) -> Function:
+        return lambda views: [*of_point[which](views), *over_steps(of_step[which], views)]
+
+    return operand_cotangents(point, joined(0), joined(1), wholes)
