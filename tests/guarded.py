@@ -5,6 +5,7 @@ import math
 import mmap
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxfold._cpu import launch, toolchain
@@ -36,11 +37,12 @@ def call(key, build, operands, results, aliases):
     """Stands in for `launch.call`."""
     image = build()
     kernel = Kernel(toolchain.load(toolchain.object_code(image)))
-    types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
+    # Arrays travel as bytes: the callback may run on a thread without `enable_x64`, which would narrow them.
+    types = [jax.ShapeDtypeStruct((math.prod(kind.shape) * kind.dtype.itemsize,), np.uint8) for kind in results]
 
     def run(arrays, at_end):
         inputs = [Buffer(array.nbytes, at_end, array, n in aliases) for n, array in enumerate(arrays)]
-        outputs = [Buffer(math.prod(kind.shape) * kind.dtype.itemsize, at_end) for kind in types]
+        outputs = [Buffer(kind.size, at_end) for kind in types]
         for operand, result in aliases.items():
             outputs[result] = inputs[operand]
         scratch = Buffer(-(-image.scratch_bytes // 64) * 64, at_end)
@@ -48,15 +50,15 @@ def call(key, build, operands, results, aliases):
         for phase, (tasks, _) in enumerate(image.phases):
             for task in range(tasks)[:: 1 if at_end else -1]:
                 kernel(pointers, scratch.address, phase, task, task + 1)
-        contents = [ctypes.string_at(buffer.address, buffer.size) for buffer in outputs]
-        return [np.frombuffer(data, kind.dtype).reshape(kind.shape) for data, kind in zip(contents, types)]
+        return [np.frombuffer(ctypes.string_at(buffer.address, buffer.size), np.uint8) for buffer in outputs]
 
     def run_both_ways(*arrays):
         runs.append(key)
         run(arrays, at_end=False)
         return run(arrays, at_end=True)
 
-    return jax.pure_callback(run_both_ways, types, *operands)
+    outputs = jax.pure_callback(run_both_ways, types, *(jnp.ravel(array).view(np.uint8) for array in operands))
+    return [data.view(kind.dtype).reshape(kind.shape) for data, kind in zip(outputs, results)]
 
 
 def install():

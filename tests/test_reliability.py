@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import hashlib
+import itertools
 import os
 from pathlib import Path
 
@@ -243,3 +244,18 @@ def test_more_than_2_to_the_31_elements(x64):
             assert everything(reducers.max) == new.max()
             with pytest.raises(ValueError, match="more positions than int32 holds"):
                 everything(reducers.argmax)
+
+
+def narrow_rows_between_guard_pages():
+    import guarded
+
+    guarded.install()
+    for dtype, width in itertools.product((jnp.bfloat16, jnp.int8, jnp.int16), (17, 33)):
+        xs = integers(8, -9, 9, (3, 2, width)).astype(np.int32)
+        totals = jf.fold(jnp.add, xs[0], xs, epilogue=lambda total, dtype=dtype: total.astype(dtype), **KERNEL)
+        np.testing.assert_array_equal(totals.astype(np.int32), xs.sum(0) + xs[0])
+
+
+@linux_only
+def test_the_last_element_of_a_narrowed_row_is_stored_alone():
+    processes.call(narrow_rows_between_guard_pages)

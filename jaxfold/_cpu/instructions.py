@@ -77,6 +77,13 @@ def lane_bits(builder: ir.IRBuilder, flags: Any) -> Any:
     return builder.zext(builder.bitcast(flags, ir.IntType(flags.type.count)), I32)
 
 
+def opaque(builder: ir.IRBuilder, flags: Any) -> Any:
+    """The same booleans, of which LLVM knows nothing."""
+    hidden = builder.asm(ir.FunctionType(I32, [I32]), "", "=r,0", [lane_bits(builder, flags)], side_effect=False)
+    hidden.attributes.add("readnone")
+    return builder.bitcast(builder.trunc(hidden, ir.IntType(flags.type.count)), flags.type)
+
+
 def true_lanes(builder: ir.IRBuilder, flags: Any) -> Any:
     """Vectors of 16 lanes have an instruction for this, and narrower ones look the answer up."""
     width, kind = flags.type.count, like(flags, I32)

@@ -66,7 +66,7 @@ class _Phase:
             # Lanes past an edge read it, and LLVM may assume anything of undefined values.
             call(builder, "llvm.memset.p0.i64", ir.VoidType(), [memory[buffer], I8(0), I64(kind.count), I1(0)])
         assert self.kernel.lane is not None
-        writer = _Writer(builder, self.kernel.lane, memory, self.host.l2_bytes)
+        writer = _Writer(builder, self.kernel.lane, memory, self.host)
         with writer.counting(self.kernel.task, *function.args[:2]):
             writer.write(self.kernel.body)
         builder.ret_void()
@@ -74,9 +74,9 @@ class _Phase:
 
 
 class _Writer:
-    def __init__(self, builder: ir.IRBuilder, lane: Axis, memory: dict[Buffer, Any], cached: int) -> None:
+    def __init__(self, builder: ir.IRBuilder, lane: Axis, memory: dict[Buffer, Any], host: Host) -> None:
         self.builder, self.counters = builder, dict[Var, Any]()
-        self.values = lambda: Values(builder, lane, memory, self.counters, cached)
+        self.values = lambda: Values(builder, lane, memory, self.counters, host)
 
     def write(self, body: Sequence[Statement]) -> None:
         for statement in body:

@@ -10,6 +10,7 @@ from jaxfold._compiler.ir import Axis, Buffer, Const, Expr, Index, Load, Map, St
 from jaxfold._cpu import instructions, maths
 from jaxfold._cpu.instructions import I1, I8, I32, I64, call, filled, intrinsic, like, mangled, scalar_type
 from jaxfold._cpu.shuffles import LaneBits, Shuffle, TrueLanes
+from jaxfold._cpu.toolchain import Host
 
 _LINE = 64
 _STEPS_AHEAD = 32  # Enough to cover the latency of memory at a few nanoseconds a step.
@@ -36,10 +37,10 @@ class Values:
     """Evaluates the expressions of one statement, each node once."""
 
     def __init__(
-        self, builder: ir.IRBuilder, lane: Axis, memory: Mapping[Buffer, Any], counters: Mapping[Var, Any], cached: int
+        self, builder: ir.IRBuilder, lane: Axis, memory: Mapping[Buffer, Any], counters: Mapping[Var, Any], host: Host
     ) -> None:
-        """`counters` has the innermost last. Arrays of up to `cached` bytes are not worth prefetching."""
-        self.builder, self.lane, self.memory, self.counters, self.cached = builder, lane, memory, counters, cached
+        """`counters` has the innermost last."""
+        self.builder, self.lane, self.memory, self.counters, self.host = builder, lane, memory, counters, host
         self._known: dict[Expr, Any] = dict(counters)  # type: ignore[arg-type]
         self._ahead: dict[Var, Values] = {}
         self._lines: set[Any] = set()
@@ -154,9 +155,13 @@ class Values:
             where = builder.select(flags, where, spare)
             return builder.load(where) if value is None else builder.store(value, where)
         name = f"llvm.masked.{name}.{mangled(kind)}.{mangled(where.type)}"
+        has_masks = self.host.vector_bytes == 64 and step in (1, -1)
+        if has_masks and value is not None:
+            # Given a mask that it knows to have one lane, LLVM 22 forgets to narrow the value (its issue 179489).
+            flags = instructions.opaque(builder, flags)
         # Few CPUs mask elements this narrow, so LLVM branches on each lane unless it knows the mask.
         branches = size < 4 and mask is not None and any(isinstance(node, Var | Load) for node in nodes([mask]))
-        emit = instructions.call_out_of_line if branches else call
+        emit = instructions.call_out_of_line if branches and not has_masks else call
         if value is None:
             return flipped(emit(builder, name, kind, [where, I32(size), flags, kind(None)]))
         return emit(builder, name, ir.VoidType(), [value, where, I32(size), flags])
@@ -173,7 +178,7 @@ class Values:
 
     def _prefetch(self, buffer: Buffer, index: Index) -> None:
         """The hardware cannot guess an address that is read from memory, so this fetches that of a later step."""
-        if buffer.kind == "local" or buffer.size * itemsize(buffer.dtype) <= self.cached:
+        if buffer.kind == "local" or buffer.size * itemsize(buffer.dtype) <= self.host.l2_bytes:
             return
         lookups = [node for node in nodes(index) if isinstance(node, Load)]
         sources = set(nodes(lookups))
@@ -185,7 +190,7 @@ class Values:
         self._lines.add(line)
         if counter not in self._ahead:
             later = {**self.counters, counter: self.builder.add(self.counters[counter], I64(_STEPS_AHEAD))}
-            self._ahead[counter] = _Guesses(self.builder, self.lane, self.memory, later, self.cached)
+            self._ahead[counter] = _Guesses(self.builder, self.lane, self.memory, later, self.host)
         where = self.builder.bitcast(self._ahead[counter]._address(buffer, index), _POINTER)
         level = 2 if buffer.kind == "input" else 3  # More lines can be on their way to L2 than to L1.
         call(self.builder, "llvm.prefetch.p0", ir.VoidType(), [where, I32(0), I32(level), I32(1)])
