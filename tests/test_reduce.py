@@ -180,3 +180,17 @@ def test_a_reducer_is_frozen_and_can_be_static():
     with pytest.raises(dataclasses.FrozenInstanceError):
         HASH.commutative = True
     assert {HASH: 1, reducers.top_k(2): 2}[reducers.top_k(2)] == 2
+
+
+@pytest.mark.parametrize(("rows", "inner", "columns"), [(139, 150, 131), (7, 70, 21)])
+def test_folds_with_the_shape_of_a_matrix_product(rows, inner, columns):
+    a, b = normal(11, (rows, inner), (inner, columns))
+
+    def products(row):
+        total = jf.reduce(reducers.sum, (row, b), prologue=lambda x: x[0] * x[1], **KERNEL)
+        weighted = jf.reduce(reducers.sum, b, prologue=lambda x: jnp.cos(x[:3] @ row[:3]) * x, **KERNEL)
+        return total, weighted, jf.reduce(reducers.min, (row, b), prologue=lambda x: x[0] + x[1], **KERNEL)
+
+    left, right = a.astype(np.float64), b.astype(np.float64)
+    expected = left @ right, np.cos(left[:, :3] @ right[:, :3].T) @ right, (left[:, :, None] + right).min(1)
+    assert_close(jax.vmap(products)(a), expected)

@@ -26,7 +26,6 @@ from jaxfold._cpu.maths import has_formula
 
 _SIMPLE = 0.5  # Two simple operations, or two loads, start in each cycle.
 _LATENCY = 4
-_HORIZONTAL = 4
 _TRANSPOSED = 0.45  # For each element.
 _SHORT = 32
 _MOST_UNROLLED = 600  # Operations in one straight run of code.
@@ -115,7 +114,7 @@ def _reduction(node: Reduce, vector: Axis | None, width: int) -> dict[bool, floa
     options = {False: node.axis.extent * (_evaluation([node.body], vector, width) + _SIMPLE)}
     if vector is None:
         vectors = math.ceil(node.axis.extent / width)
-        options[True] = vectors * (_evaluation([node.body], node.axis, width) + _SIMPLE) + _HORIZONTAL
+        options[True] = vectors * (_evaluation([node.body], node.axis, width) + _SIMPLE) + 2 * math.log2(width)
     return options
 
 

@@ -11,17 +11,29 @@ from jaxfold._compiler.ir import Axis, Kernel, Load, points
 from jaxfold._compiler.target import Limits
 from jaxfold._cpu.costs import Machine
 from jaxfold._cpu.toolchain import Host
-from jaxfold._loop.blocks import is_costly, looked_up, nested_steps, pivots, varying_leaves
+from jaxfold._cpu.traits import (
+    SMALL_VIEW,
+    arrays,
+    contiguous_axis,
+    crossing_axis,
+    folds_shared_rows,
+    free_axes,
+    has_dot,
+    step_elements,
+    streamed,
+    stride_along,
+    walked,
+)
+from jaxfold._loop.blocks import nested_steps, pivots, varying_leaves
 from jaxfold._loop.dims import mapped
 from jaxfold._loop.inline import equations
-from jaxfold._loop.spec import Loop, Operand
+from jaxfold._loop.spec import Loop
 
 ENOUGH_TASKS = 8
 PARALLEL_WORK = 2**16  # Fewer elements are not worth a second thread.
 LARGE_STATE = 2**12  # Elements.
 _LONG_RUN = 4096  # Bytes that a stream should read in one piece.
-_SMALL_VIEW = 256
-_LOCAL_TABLES = 2**22  # Bytes. A thread keeps this much scratch memory from call to call.
+_LOCAL_TABLES = 2**23  # Bytes. A thread keeps this much scratch memory from call to call.
 
 
 def threads() -> int:
@@ -33,54 +45,11 @@ def machine_for(kernel: Kernel, host: Host) -> Machine:
     return Machine(host.vector_bytes // (8 if doubles else 4), host.registers)
 
 
-def arrays(loop: Loop) -> list[Operand]:
-    return [*loop.operands, *map(Operand, loop.out_avals, loop.out_dims)]
-
-
-def walked(loop: Loop) -> list[Operand]:
-    """The operands and outputs that have a part for each step, which it goes through whole."""
-    tables = looked_up(loop.part("step"))
-    return [array for number, array in enumerate(arrays(loop)) if mapped(array.dims[-1:]) and number not in tables]
-
-
-def streamed(loop: Loop) -> list[Operand]:
-    """The arrays that account for most of the memory traffic."""
-    return walked(loop) if loop.length > 1 else arrays(loop)
-
-
-def step_elements(loop: Loop) -> int:
-    """Roughly how many elements one step touches at one point."""
-    return max([1, *(array.view.size for array in streamed(loop)), *(aval.size for aval in loop.state_avals)])
-
-
-def _stride(array: Operand, axis: int) -> int:
-    return sum(math.prod(array.value.shape[dim + 1 :]) for dim in mapped([array.dims[axis]]))
-
-
-def contiguous_axis(loop: Loop) -> int | None:
-    """The grid axis along which the largest of the arrays that the steps go through lies in memory."""
-    through = arrays(loop) if loop.key or loop.ragged else streamed(loop)
-    axes = [axis for axis in free_axes(loop) if loop.grid[axis] > 1]
-    found = [(array.value.size, axis) for array in through for axis in axes if _stride(array, axis) == 1]
-    return max(found)[1] if found else None
-
-
-def free_axes(loop: Loop) -> list[int]:
-    """The grid axes whose neighbouring points walk together."""
-    apart = {*loop.keyed, *(loop.axes_of(loop.part("key")) if loop.key else ())}
-    apart |= set(loop.axes_of(loop.part("bounds")) if loop.ragged and loop.bounds else ())
-    apart |= {len(loop.grid) - 1} if loop.chunk and (loop.key or not loop.state_avals) else set()
-    return [axis for axis in range(len(loop.grid)) if axis not in apart]
-
-
-def has_dot(loop: Loop) -> bool:
-    return is_costly(loop.part("step" if loop.length else "leave")) and step_elements(loop) >= 16
-
-
 @dataclasses.dataclass(frozen=True)
 class Schedule:
     tile: Sequence[int]
     lane: int | None
+    loop: Loop
     limits: Limits
     host: Host
 
@@ -88,6 +57,9 @@ class Schedule:
         if loop.key:
             return 8192  # Even a small share of the steps should make a list long enough to prefetch along.
         around, elements = points(outer), step_elements(loop)
+        lane = self.lane if loop is self.loop else None  # A nested loop numbers its own axes.
+        if not has_dot(loop) and (crossing_axis(loop, lane) is not None or folds_shared_rows(loop, lane)):
+            return 64  # Enough for a contraction to keep its sums in registers.
         if has_dot(loop):
             if not loop.combine or nested_steps(loop.part("step")) > 1:  # Each step stores arrays of its own.
                 elements *= 4 * around
@@ -95,7 +67,7 @@ class Schedule:
                 elements = max([1, *(array.view.size for array in walked(loop))])
             return _power_of_two(min(64, self.host.l2_bytes // 16 // max(around, elements)))
         # Rows that are transposed on the way in and out are streams only if each turn takes a long run of them.
-        is_transposed = loop.stacked_dims and self.lane is not None and contiguous_axis(loop) != self.lane
+        is_transposed = loop.stacked_dims and lane is not None and contiguous_axis(loop) != lane
         room = self.host.l2_bytes // 16 if is_transposed else self.host.l1_bytes // 8
         steps = room // (around * max([1, *(array.view.size for array in walked(loop))]))
         steps = max(steps, 16) if loop.share and pivots(loop) and elements <= _LONG_RUN else steps  # A merge is dear.
@@ -107,7 +79,7 @@ class Schedule:
     def stages(self, access: Load, outer: Sequence[Axis], lane: Axis | None, in_step: bool) -> bool:
         view = points(axis for axis in access.axes if axis not in outer)
         if lane in access.axes and lane is not None:
-            has_rows = len(access.axes) > 1 and view <= _SMALL_VIEW
+            has_rows = len(access.axes) > 1 and view <= SMALL_VIEW
             return stride(access.buffer, access.index, lane) != 1 and (in_step or has_rows)
         # Rows that lie far apart fall into few cache sets, so those that many lanes share are packed.
         spans = [stride(access.buffer, access.index, axis) or 0 for axis in access.axes]
@@ -149,6 +121,8 @@ def lane_tile(loop: Loop, lane: int, host: Host) -> int:
         vectors = min(most, host.l2_bytes // 4 // host.vector_bytes // step_elements(loop))
     elif lane == contiguous_axis(loop):
         vectors = min(2 * _LONG_RUN, host.l1_bytes // 2 // max(state, 1)) // (size * width)
+    elif folds_shared_rows(loop, lane):
+        vectors = 4
     else:
         operations = sum(1 for _ in equations(loop.part("step").jaxpr))
         streams = any(mapped([array.dims[lane]]) for array in walked(loop))
@@ -159,17 +133,16 @@ def lane_tile(loop: Loop, lane: int, host: Host) -> int:
     return max(1, vectors) * width
 
 
-def _table_bytes(loop: Loop, host: Host) -> int:
-    """Of the local tables of all places, for one tile of the other axes."""
-    lane, width = contiguous_axis(loop), width_for(loop, host)
-    row = 1 if lane is None else -(-min(lane_tile(loop, lane, host), loop.grid[lane]) // width) * width
-    state = sum(aval.size * aval.dtype.itemsize for aval in loop.state_avals)
-    return math.prod(loop.grid[axis] for axis in loop.keyed) * row * state
+def _table_bytes(loop: Loop, tile: Sequence[int], lane: int | None, host: Host) -> int:
+    """Of the local tables of one tile."""
+    padding = host.vector_bytes // 4
+    places = math.prod(-(-size // padding) * padding if axis == lane else size for axis, size in enumerate(tile))
+    return places * sum(aval.size * aval.dtype.itemsize for aval in loop.state_avals)
 
 
-def _local_owners(loop: Loop, host: Host, most_threads: int) -> int:
-    """How many tasks share out the places, if each has local tables. These should fit the cache."""
-    size, places = _table_bytes(loop, host), math.prod(loop.grid[axis] for axis in loop.keyed)
+def _local_owners(loop: Loop, size: int, host: Host, most_threads: int) -> int:
+    """How many tasks share out the places, if local tables take `size` bytes in all. Each part should fit the cache."""
+    places = math.prod(loop.grid[axis] for axis in loop.keyed)
     if loop.sorted:
         return max(most_threads, size // (2 * host.l1_bytes))
     # Each owner reads all the keys, which must stay a small part of the work.
@@ -179,13 +152,14 @@ def _local_owners(loop: Loop, host: Host, most_threads: int) -> int:
 
 
 def tables_fit(loop: Loop, host: Host) -> bool:
-    owners = min(_local_owners(loop, host, 1), max(loop.grid[axis] for axis in loop.keyed))
-    return _table_bytes(loop, host) <= owners * _LOCAL_TABLES
+    """Whether a loop with a key can keep its tables local."""
+    lanes = lane_options(loop, width_for(loop, host))
+    return all(_table_bytes(loop, schedule_for(loop, lane, host).tile, lane, host) <= _LOCAL_TABLES for lane in lanes)
 
 
 def schedule_for(loop: Loop, lane: int | None, host: Host) -> Schedule:
     width, tile = width_for(loop, host), [1] * len(loop.grid)
-    free = free_axes(loop)
+    free, crossing = free_axes(loop), crossing_axis(loop, lane)
 
     def tasks() -> int:
         return math.prod(-(-loop.grid[axis] // tile[axis]) for axis in range(len(tile)) if axis not in loop.keyed)
@@ -193,7 +167,11 @@ def schedule_for(loop: Loop, lane: int | None, host: Host) -> Schedule:
     work = math.prod(n for axis, n in enumerate(loop.grid) if axis not in loop.keyed) * step_elements(loop)
     work *= max(1, loop.chunk or loop.length)
     wanted = 1 if loop.key or work < PARALLEL_WORK else ENOUGH_TASKS
-    if lane is not None:
+    if lane is not None and crossing is not None:
+        tile[lane], tile[crossing] = min(loop.grid[lane], 8 * width), min(loop.grid[crossing], 128)
+        while tasks() < wanted and tile[crossing] > 8:
+            tile[crossing] = -(-tile[crossing] // 2)
+    elif lane is not None:
         tile[lane] = min(lane_tile(loop, lane, host), loop.grid[lane])
         # Short runs defeat the hardware's prefetcher, so a stream is halved only for the first few tasks.
         is_stream = lane == contiguous_axis(loop) and not has_dot(loop)
@@ -201,13 +179,14 @@ def schedule_for(loop: Loop, lane: int | None, host: Host) -> Schedule:
             while tasks() < enough and tile[lane] >= 2 * least * width:
                 tile[lane] = -(-tile[lane] // (2 * width)) * width
     # Short axes join the tile if their points share what the steps read, or if that lies between two steps in memory.
-    for axis in sorted((axis for axis in free if axis != lane), key=lambda axis: loop.grid[axis]):
+    for axis in sorted((axis for axis in free if axis not in (lane, crossing)), key=lambda axis: loop.grid[axis]):
         through = streamed(loop)
-        large = [loop.operands[n] for n in loop.part("step").uses if loop.operands[n].view.size >= _SMALL_VIEW]
+        large = [loop.operands[n] for n in loop.part("step").uses if loop.operands[n].view.size >= SMALL_VIEW]
         sizeable = [array for array in through if 4 * array.view.size >= step_elements(loop)]
         shares = any(array.dims[axis] is None for array in (*sizeable, *large * has_dot(loop)))
         between = any(
-            0 < _stride(array, axis) < _stride(array, -1 if loop.length > 1 else lane or 0) for array in through
+            0 < stride_along(array, axis) < stride_along(array, -1 if loop.length > 1 else lane or 0)
+            for array in through
         )
         size = min(loop.grid[axis], 16 if lane is None else 4)
         if (between or shares) if lane is None else size == loop.grid[axis] and (shares or not has_dot(loop)):
@@ -219,8 +198,10 @@ def schedule_for(loop: Loop, lane: int | None, host: Host) -> Schedule:
         tile[axis] = loop.grid[axis]
     if loop.keyed and not loop.stacked_dims and loop.chunk is None:
         spare = max(1, ENOUGH_TASKS // tasks()) if work >= PARALLEL_WORK else 1
-        # In place, owners change only which steps a task skips, so their number may follow the threads.
-        owners = min(spare, max(1, threads() // tasks())) if loop.in_place else _local_owners(loop, host, spare)
+        if loop.in_place:  # Owners then change only which steps a task skips, so their number may follow the threads.
+            owners = min(spare, max(1, threads() // tasks()))
+        else:
+            owners = _local_owners(loop, _table_bytes(loop, tile, lane, host), host, spare)
         longest = max(loop.keyed, key=lambda axis: loop.grid[axis])
         tile[longest] = -(-loop.grid[longest] // owners)
     limits = Limits(
@@ -231,4 +212,4 @@ def schedule_for(loop: Loop, lane: int | None, host: Host) -> Schedule:
         keep_reduced_bytes=2**30,
         padding=host.vector_bytes // 4,
     )
-    return Schedule(tile, lane, limits, host)
+    return Schedule(tile, lane, loop, limits, host)

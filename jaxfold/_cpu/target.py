@@ -9,8 +9,9 @@ from jaxfold._compiler.ir import Kernel, Program
 from jaxfold._compiler.target import Schedule
 from jaxfold._cpu import costs, launch, schedule, toolchain
 from jaxfold._cpu.render import render
-from jaxfold._cpu.schedule import ENOUGH_TASKS, PARALLEL_WORK, step_elements
+from jaxfold._cpu.schedule import ENOUGH_TASKS, PARALLEL_WORK
 from jaxfold._cpu.seams import cut_at_seams
+from jaxfold._cpu.traits import contiguous_axis, has_dot, step_elements
 from jaxfold._loop.blocks import nested_steps
 from jaxfold._loop.inline import aval_of, equations
 from jaxfold._loop.rewrite import without_dead_state
@@ -48,10 +49,10 @@ class Cpu:
             # Such a state fills the vectors by itself, and each piece has to store and merge one.
             pieces = min(-(-ENOUGH_TASKS // points), max(2, _PARTIAL_ELEMENTS // (points * state)))
             return max(-(-loop.length // pieces), -(-64 // nested_steps(loop.part("step"))))
-        contiguous = schedule.contiguous_axis(loop)
+        contiguous = contiguous_axis(loop)
         # Without whole blocks or arrays to fill the vectors, the points must.
         needs_lanes = not loop.share and bool(loop.state_avals) and step_elements(loop) < width
-        tile = 2 * width if needs_lanes or schedule.has_dot(loop) else 1
+        tile = 2 * width if needs_lanes or has_dot(loop) else 1
         if contiguous is not None:
             tile = min(schedule.lane_tile(loop, contiguous, self.host), loop.grid[contiguous])
         if loop.state_avals and loop.stacked_dims and (points >= width or not needs_lanes):
@@ -80,9 +81,11 @@ class Cpu:
                 return tables.walked_in_chunks(loop, chunk)
             if loop.combine and not loop.stacked_dims and 8 * places <= chunk:
                 return split(loop, chunk)
-        if loop.stacked_dims or loop.covers or tables.is_in_place(loop) or not schedule.tables_fit(loop, self.host):
-            return tables.walked(loop)
-        return as_kernel(without_dead_state(loop.without_combine()))
+        if not (loop.stacked_dims or loop.covers or tables.is_in_place(loop)):
+            local = without_dead_state(loop.without_combine()).pruned()
+            if schedule.tables_fit(local, self.host):
+                return as_kernel(local)
+        return tables.walked(loop)
 
     def kernel(self, loop: Loop, emit: Callable[[Schedule], Kernel]) -> Kernel:
         def duration(kernel: Kernel) -> float:

@@ -20,7 +20,11 @@ _CONTROL = {"while", "cond", fold_p.name, scatter_p.name}
 
 def is_costly(part: Part) -> bool:
     """Whether the function holds a loop or a sizeable reduction, beside which a test to skip it costs nothing."""
-    return any(eqn.primitive.name in _CONTROL or reduced_size(eqn) > 4 for eqn in equations(part.jaxpr))
+    return any(map(is_costly_equation, equations(part.jaxpr)))
+
+
+def is_costly_equation(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in _CONTROL or reduced_size(eqn) > 4
 
 
 def nested_steps(part: Part) -> int:
