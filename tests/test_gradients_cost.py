@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gradient_cases import TEXTBOOK_SOFTMAX
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval as pe
-from test_gradients import TEXTBOOK_SOFTMAX
 
 import jaxfold as jf
 from jaxfold import reducers
