@@ -272,6 +272,14 @@ def rebuilt(node: Expr, children: Sequence[Expr]) -> Expr:
     return op(node.op, *children)
 
 
+def transformed(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> list[Expr]:
+    """`roots` after `change` has had each node, children first."""
+    done: dict[Expr, Expr] = {}
+    for node in nodes(roots):
+        done[node] = change(rebuilt(node, [done[child] for child in node.children]))
+    return [done[root] for root in roots]
+
+
 def replacing(roots: Sequence[Expr], changes: Mapping[Expr, Expr]) -> list[Expr]:
     """`roots` with some nodes exchanged for others."""
     done = dict(changes)

@@ -143,7 +143,7 @@ def cycles(body: Sequence[Statement], width: int) -> float:
             (axis,) = statement.axes
             total += math.ceil(axis.extent / width) * (_evaluation([store.mask], axis, width) + 2)
         elif found := transposition(flattened(statement), width):
-            axes = (axis for axis in found[:2] if axis is not None and axis is not found.short)
+            axes = (axis for axis in (found.source, found.target) if axis is not found.short)
             padded = math.prod(math.ceil(axis.extent / width) * width / axis.extent for axis in axes)
             total += _TRANSPOSED * points(statement.axes) * padded
         else:

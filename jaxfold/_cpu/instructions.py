@@ -15,6 +15,7 @@ I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _FLOAT_METHODS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem", "neg": "fneg"}
 _INT_METHODS = {"add": "add", "sub": "sub", "mul": "mul", "and": "and_", "or": "or_", "xor": "xor"}
+# "fused" always rounds once, even where that is slow; "fma" does so only if the CPU can.
 _INTRINSICS = {"abs": "fabs", "fma": "fmuladd", "fused": "fma", "rint": "roundeven", "popcount": "ctpop"}
 
 

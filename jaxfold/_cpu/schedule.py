@@ -19,6 +19,7 @@ from jaxfold._cpu.traits import (
     folds_shared_rows,
     free_axes,
     has_dot,
+    state_elements,
     step_elements,
     streamed,
     stride_along,
@@ -57,6 +58,7 @@ class Schedule:
         if loop.key:
             return 8192  # Even a small share of the steps should make a list long enough to prefetch along.
         around, elements = points(outer), step_elements(loop)
+        widest = max([1, *(array.view.size for array in walked(loop))])
         lane = self.lane if loop is self.loop else None  # A nested loop numbers its own axes.
         if not has_dot(loop) and (crossing_axis(loop, lane) is not None or folds_shared_rows(loop, lane)):
             return 64  # Enough for a contraction to keep its sums in registers.
@@ -64,12 +66,12 @@ class Schedule:
             if not loop.combine or nested_steps(loop.part("step")) > 1:  # Each step stores arrays of its own.
                 elements *= 4 * around
             elif loop.share:  # The state is updated once for the whole block.
-                elements = max([1, *(array.view.size for array in walked(loop))])
+                elements = widest
             return _power_of_two(min(64, self.host.l2_bytes // 16 // max(around, elements)))
         # Rows that are transposed on the way in and out are streams only if each turn takes a long run of them.
         is_transposed = loop.stacked_dims and lane is not None and contiguous_axis(loop) != lane
         room = self.host.l2_bytes // 16 if is_transposed else self.host.l1_bytes // 8
-        steps = room // (around * max([1, *(array.view.size for array in walked(loop))]))
+        steps = room // (around * widest)
         steps = max(steps, 16) if loop.share and pivots(loop) and elements <= _LONG_RUN else steps  # A merge is dear.
         # Sums that run down the lanes stay accurate, and streams few, only in short blocks.
         return _power_of_two(
@@ -113,7 +115,7 @@ def width_for(loop: Loop, host: Host) -> int:
 
 def lane_tile(loop: Loop, lane: int, host: Host) -> int:
     """How many points of the lane axis one task would best take, were there enough tasks."""
-    width, state = width_for(loop, host), sum(aval.size for aval in loop.state_avals)
+    width, state = width_for(loop, host), state_elements(loop)
     size = host.vector_bytes // width
     if has_dot(loop):
         # A second panel of registers finds the block in the cache, where the first has to wait for it.
@@ -190,7 +192,7 @@ def schedule_for(loop: Loop, lane: int | None, host: Host) -> Schedule:
         )
         size = min(loop.grid[axis], 16 if lane is None else 4)
         if (between or shares) if lane is None else size == loop.grid[axis] and (shares or not has_dot(loop)):
-            tile[axis] = size = 1 if sum(aval.size for aval in loop.state_avals) > host.l2_bytes // 32 else size
+            tile[axis] = size = 1 if state_elements(loop) > host.l2_bytes // 32 else size
             # Four points that share each load are worth having fewer tasks.
             while size > 1 and tasks() < (wanted if size > 4 or not shares else min(wanted, 2, loop.grid[axis] // 4)):
                 tile[axis] = size = -(-size // 2)

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from jaxfold._compiler.algebra import FALSE, TRUE, add, is_op, new_axis, rebuilt, substitution
+from jaxfold._compiler.algebra import FALSE, TRUE, add, is_op, new_axis, substitution, transformed
 from jaxfold._compiler.ir import INDEX, Assign, Axis, Const, Expr, Map, Statement, Store, nodes, rewritten
 
 _MOST_PIECES = 12
@@ -68,12 +68,10 @@ def _between(statement: Assign, axis: Axis, start: int, stop: int) -> Assign:
         strict = node.op == "lt"
         return TRUE if high + strict <= least else FALSE if low + strict > most else node
 
-    done: dict[Expr, Expr] = {}
-    for node in nodes(map(there, statement.expressions)):
-        done[node] = decided(rebuilt(node, [done[child] for child in node.children]))
+    new = dict(zip(statement.expressions, transformed([*map(there, statement.expressions)], decided)))
 
     def moved(store: Store) -> Store:
-        index, mask = tuple(done[there(i)] for i in store.index), store.mask and done[there(store.mask)]
-        return Store(store.buffer, index, done[there(store.value)], None if mask is TRUE else mask)
+        mask = store.mask and new[store.mask]
+        return Store(store.buffer, tuple(new[i] for i in store.index), new[store.value], None if mask is TRUE else mask)
 
     return Assign(tuple(map(moved, statement.stores)))

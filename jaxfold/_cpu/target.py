@@ -11,7 +11,7 @@ from jaxfold._cpu import costs, launch, schedule, toolchain
 from jaxfold._cpu.render import render
 from jaxfold._cpu.schedule import ENOUGH_TASKS, PARALLEL_WORK
 from jaxfold._cpu.seams import cut_at_seams
-from jaxfold._cpu.traits import contiguous_axis, has_dot, step_elements
+from jaxfold._cpu.traits import contiguous_axis, has_dot, state_elements, step_elements
 from jaxfold._loop.blocks import nested_steps
 from jaxfold._loop.inline import aval_of, equations
 from jaxfold._loop.rewrite import without_dead_state
@@ -44,7 +44,7 @@ class Cpu:
         points, width = math.prod(loop.grid), schedule.width_for(loop, self.host)
         if points * loop.length * step_elements(loop) < PARALLEL_WORK // 4:
             return None
-        state = sum(aval.size for aval in loop.state_avals)
+        state = state_elements(loop)
         if state >= schedule.LARGE_STATE and not loop.stacked_dims:
             # Such a state fills the vectors by itself, and each piece has to store and merge one.
             pieces = min(-(-ENOUGH_TASKS // points), max(2, _PARTIAL_ELEMENTS // (points * state)))

@@ -31,6 +31,10 @@ def step_elements(loop: Loop) -> int:
     return max([1, *(array.view.size for array in streamed(loop)), *(aval.size for aval in loop.state_avals)])
 
 
+def state_elements(loop: Loop) -> int:
+    return sum(aval.size for aval in loop.state_avals)
+
+
 def stride_along(array: Operand, axis: int) -> int:
     return sum(math.prod(array.value.shape[dim + 1 :]) for dim in mapped([array.dims[axis]]))
 
@@ -63,7 +67,7 @@ def folds_shared_rows(loop: Loop, lane: int | None) -> bool:
 
 def crossing_axis(loop: Loop, lane: int | None) -> int | None:
     """The axis that makes the loop a matrix product with `lane`: the points of each share what the other's read."""
-    if lane is None or loop.key or loop.ragged or sum(aval.size for aval in loop.state_avals) > 4 * bool(loop.share):
+    if lane is None or loop.key or loop.ragged or state_elements(loop) > 4 * bool(loop.share):
         return None
     step = loop.part("step")
     read = [loop.operands[number] for number in step.uses]

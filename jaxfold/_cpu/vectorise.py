@@ -6,22 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jaxfold._compiler import algebra
-from jaxfold._compiler.algebra import (
-    ZERO,
-    add,
-    both,
-    cast,
-    div,
-    eq,
-    lt,
-    mul,
-    op,
-    rebuilt,
-    rem,
-    stride,
-    sub,
-    substitution,
-)
+from jaxfold._compiler.algebra import ZERO, add, both, cast, div, eq, lt, mul, op, rem, stride, sub, substitution
 from jaxfold._compiler.ir import (
     INDEX,
     LIST,
@@ -141,10 +126,7 @@ class Vectoriser:
                 return Load(node.buffer, node.index, both(node.mask, inside), node.version)
             return node
 
-        done: dict[Expr, Expr] = {}
-        for node in nodes(roots):
-            done[node] = guard(rebuilt(node, [done[child] for child in node.children]))
-        return [done[root] for root in roots]
+        return algebra.transformed(roots, guard)
 
     def _copy(self, roots: Exprs, axis: Axis, start: Expr, is_vector: bool, overhangs: bool) -> Exprs:
         there = substitution({axis: add(start, self.lane) if is_vector else start})

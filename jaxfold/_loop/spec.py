@@ -155,6 +155,9 @@ class Loop:
     def without_combine(self) -> Loop:
         return self.replace(identity=None, combine=None, lift=None, share=None)
 
+    def without_key(self) -> Loop:
+        return self.replace(key=None, keyed=(), sorted=False, unique=False, covers=False)
+
     def counter(self, axis: int, dtype: Any) -> Operand:
         """An operand whose view is the index along `axis`; `len(grid)` is the loop axis."""
         return Operand(jnp.zeros((), dtype), tuple(COUNT if a == axis else None for a in range(len(self.extents))))

@@ -97,7 +97,7 @@ def _by_ranges(loop: Loop, keys: Any, axes: Sequence[int], chunk: int | None) ->
     dims, own_bounds = leading(axes, len(loop.extents)), loop.bounds
     counters = [loop.counter(axis, index_dtype(places + 1)) for axis in keyed]
     loop = loop.with_operands(Operand(offsets, dims), Operand(keys, dims), *counters)
-    loop = loop.replace(key=None, keyed=(), sorted=False, unique=False, covers=False)
+    loop = loop.without_key()
 
     def whole_range(views: Sequence[Any]) -> list[Any]:
         pairs = zip(keyed, views[first + 2 :])

@@ -49,7 +49,7 @@ def as_guard(loop: Loop) -> list[Any]:
         return functools.reduce(jnp.logical_and, tests)
 
     guarded = with_guard(loop.with_operands(*(loop.counter(axis, jnp.int32) for axis in loop.keyed)), is_own)
-    return guarded.replace(key=None, keyed=(), sorted=False, unique=False, covers=False).bind()
+    return guarded.without_key().bind()
 
 
 def is_in_place(loop: Loop) -> bool:
