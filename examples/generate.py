@@ -7,6 +7,7 @@ or losing a row would show at once.
 import argparse
 import functools
 import json
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -109,6 +110,9 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--check", action="store_true", help="compare the tokens with those of plain JAX")
     options = parser.parse_args()
+    if options.check:
+        warnings.simplefilter("error", jf.FallbackWarning)  # Plain XLA must not stand in for a kernel.
+        jax.config.update("jax_default_matmul_precision", "highest")  # On a GPU, TF32 could tip a close choice.
     model = load(options.model)
     texts = generate(model, options.prompts, options.steps)
     print(*map(model.tokenizer.decode, texts), sep="\n---\n")

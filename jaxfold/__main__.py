@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxfold as jf
+from jaxfold._frontend.arguments import Implementation
 
 _PACKAGES = ("jaxfold", "jax", "jaxlib", "numpy", "numba", "numba-cuda", "cuda-python")
 
@@ -25,6 +26,10 @@ def _attention_gradients(*arrays: Any, implementation: Any) -> Any:
     return result, pullback(jnp.cos(result))
 
 
+def _write_layers(caches: jax.Array, ids: jax.Array, rows: jax.Array, implementation: Implementation) -> jax.Array:
+    return jax.lax.map(lambda cache: jf.scatter(cache, ids, rows, implementation=implementation), caches)
+
+
 def _checks() -> Iterator[Check]:
     random = np.random.default_rng(0)
     matrix, ids = random.standard_normal((300, 70), np.float32), random.integers(-1, 20, 300, np.int32)
@@ -33,13 +38,16 @@ def _checks() -> Iterator[Check]:
     segments = functools.partial(jf.segment_reduce, jf.reducers.max, num_segments=19)
     yield "segment maximum", segments, (matrix, ids), 0
     yield "scatter", functools.partial(jf.scatter, combine=jnp.logaddexp), (matrix[:19], ids, matrix), 1e-5
-    for dtype, tolerance in (jnp.float32, 1e-4), (jnp.bfloat16, 3e-2):
+    yield "cache write in a scan over layers", _write_layers, (matrix.reshape(3, 100, 70), ids[:9], matrix[:9]), 0
+    for dtype, tolerance in (jnp.float32, 1e-4), (jnp.bfloat16, 3e-2), (jnp.float16, 5e-3):
         arrays = tuple(random.standard_normal((3, 1, 100, 2, 32)).astype(dtype))
         yield f"{np.dtype(dtype)} attention and its gradients", _attention_gradients, arrays, tolerance
 
 
 def _mismatch(function: Callable[..., Any], arrays: tuple[Any, ...], tolerance: float) -> str | None:
-    results = (jax.jit(functools.partial(function, implementation=name))(*arrays) for name in ("kernel", "xla"))
+    results = [jax.jit(functools.partial(function, implementation="kernel"))(*arrays)]
+    with jax.default_matmul_precision("highest"):  # Only here, since it would keep kernels from rounding as usual.
+        results.append(jax.jit(functools.partial(function, implementation="xla"))(*arrays))
     for pair in zip(*map(jax.tree.leaves, results), strict=True):
         actual, expected = (np.asarray(leaf).astype(np.float64) for leaf in pair)
         if not np.allclose(actual, expected, 0, tolerance * np.abs(expected).max()):
@@ -58,7 +66,7 @@ def main() -> int:
     print("devices:", ", ".join(f"{device} ({device.device_kind})" for device in devices))
     for device in {device.platform: device for device in reversed(devices)}.values():
         for name, *check in _checks():
-            with jax.default_device(device), jax.default_matmul_precision("highest"):
+            with jax.default_device(device):
                 try:
                     problem = _mismatch(*check)  # type: ignore[arg-type]
                 except (jf.UnsupportedError, jax.errors.JaxRuntimeError) as error:

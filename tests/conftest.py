@@ -38,11 +38,7 @@ def pytest_configure(config):
     if backend == "sim":
         import ptxsim
 
-        from jaxfold._cuda import target
-        from jaxfold._primitives import lowering
-
-        ptxsim.install()
-        lowering.TARGETS["cpu"] = target.for_device
+        ptxsim.replace_cpu_kernels()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -56,12 +52,19 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def full_tiles(monkeypatch, backend):
     """Plans for a GPU of one multiprocessor, so that small arrays get the tiles that large ones would."""
-    from jaxfold._cuda.target import for_device
     from jaxfold._primitives import lowering
 
-    small = dataclasses.replace(for_device(), multiprocessors=1)
+    usual = lowering.TARGETS["cuda"]
+    small = lambda client: dataclasses.replace(usual(client), multiprocessors=1)
     for platform in ("cuda", "cpu") if backend == "sim" else ("cuda",):
-        monkeypatch.setitem(lowering.TARGETS, platform, lambda: small)
+        monkeypatch.setitem(lowering.TARGETS, platform, small)
+
+
+@pytest.fixture
+def default_precision():
+    """On a GPU the suite asks for the highest precision, under which no kernel rounds a factor."""
+    with jax.default_matmul_precision(None):
+        yield
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Compiles for an H100 with XLA's real GPU plugin, on a machine without a GPU."""
+"""Compiles for a GPU with XLA's real GPU plugin, on a machine without a GPU."""
 
 import functools
 import importlib.util
@@ -37,15 +37,20 @@ gpu_device_info {
 
 
 @functools.cache
-def h100():
-    """A device that can be compiled for, but not run on. Skips the test if the plugin is missing."""
+def gpu(major=9, minor=0, cores=132):
+    """An H100, or a variant, that can be compiled for but not run on. Skips the test if the plugin is missing."""
     if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
         pytest.skip("XLA's CUDA plugin is not installed")
-    return topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1").devices[0]
+    config = H100.replace("major: 9", f"major: {major} minor: {minor}").replace("count: 132", f"count: {cores}")
+    return topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1").devices[0]
+
+
+def lower_for(device, function, *arguments, **jit_options):
+    """Lowers `function` for arguments of which only the shapes and dtypes matter."""
+    sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("device",)), jax.P())
+    types = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding), arguments)
+    return jax.jit(function, **jit_options).lower(*types)
 
 
 def compile_for_h100(function, *arguments, **jit_options):
-    """Compiles `function` for arguments of which only the shapes and dtypes matter."""
-    sharding = jax.NamedSharding(jax.sharding.Mesh([h100()], ("device",)), jax.P())
-    types = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding), arguments)
-    return jax.jit(function, **jit_options).lower(*types).compile()
+    return lower_for(gpu(), function, *arguments, **jit_options).compile()

@@ -1,6 +1,8 @@
 """The CUDA FFI handler, run from jax.jit against the simulator's driver."""
 
 import dataclasses
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -35,8 +37,8 @@ def simulator():
         yield
 
 
-def reverse(source=(0, 0), target=(1, 0), **changes):
-    kernel = toolchain.compile_kernel(REVERSE, 64, (9, 0))
+def reverse(source=(0, 0), target=(1, 0), name="", **changes):
+    kernel = toolchain.compile_kernel(REVERSE, 64, (9, 0), name)
     return dataclasses.replace(launch.Launch(kernel.ptx, kernel.cubin, 2, 64, 100_000, (source, target)), **changes)
 
 
@@ -85,13 +87,58 @@ def test_failures_are_xla_errors(changes, message):
     np.testing.assert_array_equal(run([reverse()]), REVERSED)
 
 
-@pytest.mark.parametrize("name", ["ptx", "cubin", "digests", "plan"])
+@pytest.mark.parametrize("name", ["ptx", "cubin", "digests", "plan", "aliases"])
 def test_a_truncated_attribute_is_refused(name):
-    attributes = launch.attributes([reverse()])
+    attributes = launch.attributes([reverse()], 1, {})
     attributes[name] = attributes[name][:-1]
     call = jax.ffi.ffi_call(launch.TARGET, jax.ShapeDtypeStruct(X.shape, X.dtype))
     with pytest.raises(jax.errors.JaxRuntimeError, match="malformed launch plan"):
         jax.jit(lambda x: call(x, **attributes))(X).block_until_ready()
+
+
+def run_with_other_aliases(launches, ours, xlas):
+    """As under an XLA that does not keep the aliases that it was asked for."""
+    call = jax.ffi.ffi_call(launch.TARGET, jax.ShapeDtypeStruct(X.shape, X.dtype), input_output_aliases=xlas)
+    return np.asarray(jax.jit(lambda x: call(x, **launch.attributes(launches, 1, ours)))(X))
+
+
+def test_the_operand_is_read_even_if_xla_drops_its_alias():
+    result = run_with_other_aliases([reverse((1, 256), (1, 256), blocks=1)], {0: 0}, {})
+    np.testing.assert_array_equal(result, np.concatenate([X[:64], REVERSED[64:]]))
+
+
+def test_no_kernel_runs_on_a_result_that_is_an_operand_by_surprise():
+    with pytest.raises(jax.errors.JaxRuntimeError, match="XLA passed a result that overlaps"):
+        run_with_other_aliases([reverse()], {}, {0: 0})
+
+
+def test_no_kernel_runs_on_a_misaligned_buffer():
+    with ptxsim.configured(alignment=4), pytest.raises(jax.errors.JaxRuntimeError, match="XLA passed a misaligned"):
+        run([reverse()])
+
+
+def test_a_call_runs_while_its_stream_is_being_captured():
+    with ptxsim.configured(capturing=True):
+        np.testing.assert_array_equal(run([reverse(name="captured")]), REVERSED)
+
+
+def test_a_load_that_waits_holds_up_neither_a_launch_nor_another_gpu():
+    def on_device(number, kernel):
+        with jax.default_device(jax.devices("cpu")[number]):
+            return run([kernel])
+
+    loaded, slow, fresh = (reverse(name=name) for name in ("loaded", "slow", "fresh"))
+    run([loaded])
+    with ThreadPoolExecutor(3) as pool, ptxsim.configured(stall=1) as settings:
+        waiting = pool.submit(on_device, 1, slow)
+        while settings.stall != 2 and not waiting.done():
+            time.sleep(0.01)
+        np.testing.assert_array_equal(pool.submit(on_device, 2, loaded).result(timeout=30), REVERSED)
+        with ptxsim.configured(context=2):
+            for kernel in fresh, loaded:  # Each context needs a module of its own.
+                np.testing.assert_array_equal(pool.submit(on_device, 3, kernel).result(timeout=30), REVERSED)
+        assert not waiting.done()
+    np.testing.assert_array_equal(waiting.result(), REVERSED)
 
 
 def test_the_gpu_plugin_compiles_the_call():

@@ -14,7 +14,7 @@ from deviceless import compile_for_h100
 from oracles import assert_close, assert_same_bits, integers, normal, wide
 
 import jaxfold as jf
-from jaxfold._cuda import render, target, toolchain
+from jaxfold._cuda import render
 from jaxfold._plan import calls
 
 pytestmark = pytest.mark.cuda_only
@@ -151,22 +151,6 @@ def test_only_the_threads_that_store_load_an_epilogues_inputs(full_tiles):
         actual = np.asarray(jf.reduce(jf.reducers.sum, x, axis=1, epilogue=lambda total: total + bias, **KERNEL))
     assert_close(actual, wide(x).sum(1) + bias)
     assert counters.global_load_bytes == x.nbytes + bias.nbytes
-
-
-def test_without_the_extra_a_warning_gives_the_install_command(monkeypatch):
-    monkeypatch.setattr(toolchain, "is_available", lambda: False)
-    x = normal(0, (7, 13))
-    with pytest.warns(jf.FallbackWarning, match=r"pip install 'jaxfold\[cuda13\]'"):
-        assert_close(jf.reduce(jf.reducers.sum, x), wide(x).sum(0))
-
-
-def test_an_old_gpu_is_refused(monkeypatch):
-    device = dataclasses.make_dataclass("Device", ["compute_capability", "core_count"])
-    monkeypatch.setattr(jax, "local_devices", lambda backend: [device("8.6", 84), device("9.0", 132)])
-    assert target.for_device() == target.Cuda((8, 6), 84)
-    monkeypatch.setattr(jax, "local_devices", lambda backend: [device("7.5", 40)])
-    with pytest.raises(jf.UnsupportedError, match=r"compute capability 8\.0, but the GPU has 7\.5"):
-        target.for_device()
 
 
 def test_explain_gives_registers_and_shared_memory():

@@ -35,7 +35,7 @@ def test_kernels_fit_and_fill_the_gpu(monkeypatch, name):
     types = jax.eval_shape(lambda: cases.append(ROWS[name].make(*ROWS[name].sizes)) or cases[0].arguments)
     for capability in (8, 0), (9, 0):
         target = Cuda(capability)
-        monkeypatch.setitem(lowering.TARGETS, "cuda", lambda target=target: target)
+        monkeypatch.setitem(lowering.TARGETS, "cuda", lambda client, target=target: target)
         decisions = [decision for _, decision in jf.explain(cases[0].ours, *types, platform="cuda").calls]
         assert decisions and all(decision.programs for decision in decisions)
         for program in (program for decision in decisions for program in decision.programs):

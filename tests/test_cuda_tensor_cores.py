@@ -12,10 +12,9 @@ from oracles import assert_close, coins, integers, normal, wide
 
 import jaxfold as jf
 
-pytestmark = [pytest.mark.cuda_only, pytest.mark.usefixtures("full_tiles")]
+pytestmark = [pytest.mark.cuda_only, pytest.mark.usefixtures("full_tiles", "default_precision")]
 KERNEL = dict(implementation="kernel")
 TOLERANCE = {jnp.bfloat16: 2e-2, jnp.float16: 3e-3}  # A few roundings, relative to the largest element.
-MMA_PRODUCTS = 16 * 8 * 16
 
 
 @contextlib.contextmanager
@@ -26,7 +25,7 @@ def tensor_cores(backend, products, most):
         return
     with ptxsim.counting() as counters:
         yield
-    assert products <= counters.mma * MMA_PRODUCTS <= most * products
+    assert products <= counters.mma_products <= most * products
     assert counters.bank_conflicts == 0
 
 

@@ -1,12 +1,15 @@
 """The kernel dialect and the toolchain, checked by running their PTX in the simulator."""
 
 import math
+import re
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import ptxsim
 import pytest
 
+import jaxfold as jf
 from jaxfold._cuda import dialect, toolchain
 
 pytestmark = pytest.mark.simulated
@@ -80,23 +83,31 @@ def test_dialect(body, oracle):
 )
 def test_bad_source_is_refused(body, message):
     with pytest.raises(dialect.KernelSourceError, match=message):
-        toolchain.compile_ptx(source(body), 32, (8, 0))
+        toolchain.compile_ptx(source(body), 32)
 
 
 def test_the_assemblers_complaint_is_shown():
-    with pytest.raises(RuntimeError, match="bogus"):
+    with pytest.raises(jf.UnsupportedError, match="bogus"):
         toolchain.compile_kernel(source('y = ptx("bogus.f32 $0;", f32)'), 32, (8, 0))
 
 
+def test_only_two_modules_know_numba_cuda():
+    """Its successor gives extensions another builder, so a port should touch nothing else."""
+    sources = {path.name: path.read_text() for path in Path(toolchain.__file__).parent.glob("*.py")}
+    users = lambda pattern: [name for name, text in sources.items() if re.search(pattern, text)]
+    assert users(r"(from|import) llvmlite|\bbuilder\.\w+\(") == ["dialect.py"]
+    assert users(r"(from|import) (numba|cuda)") == ["toolchain.py"]
+
+
 def test_ptx_is_deterministic():
-    first, second = (toolchain.compile_ptx(source("y = libdevice.sin(f64(x))"), 32, (9, 0)) for _ in range(2))
+    first, second = (toolchain.compile_ptx.__wrapped__(source("y = libdevice.sin(f64(x))"), 32) for _ in range(2))
     assert first == second
 
 
 def test_resources_are_reported():
     assert toolchain.compile_kernel(source(LOCAL), 32, (8, 0)).local_bytes == 1024
-    loads = "".join(f'v{i} = ptx("ld.volatile.global.f32 $0, [$1+{4 * i}];", f32, address)\n' for i in range(64))
-    stores = "".join(f'ptx("st.volatile.global.f32 [$0], $1;", None, address, v{i})\n' for i in range(64))
-    roomy, tight = (toolchain.compile_kernel(source(loads + stores + "y = x"), n, (8, 0), 2) for n in (32, 1024))
-    assert roomy.registers > 64 and roomy.spill_bytes == roomy.local_bytes == 0
-    assert tight.registers <= 32 and tight.spill_bytes > 0
+    loads = "".join(f'v{i} = ptx("ld.volatile.global.f32 $0, [$1+{4 * i}];", f32, address)\n' for i in range(96))
+    stores = "".join(f'ptx("st.volatile.global.f32 [$0], $1;", None, address, v{i})\n' for i in range(96))
+    roomy, tight = (toolchain.compile_kernel(source(loads + stores + "y = x"), n, (8, 0)) for n in (32, 1024))
+    assert roomy.registers > 96 and roomy.spill_bytes == roomy.local_bytes == 0
+    assert tight.registers <= 64 and tight.spill_bytes > 0

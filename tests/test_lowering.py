@@ -166,7 +166,7 @@ def test_a_while_loop_in_a_nested_fold_runs_even_if_the_first_row_is_skipped():
 def test_schedules_for_other_vector_widths_give_the_same_results(vector_bytes, monkeypatch):
     """LLVM splits or joins vectors that the host lacks, so the code for NEON's and AVX-512's widths can run here."""
     host = dataclasses.replace(toolchain.host(), vector_bytes=vector_bytes, registers=16 if vector_bytes == 32 else 32)
-    monkeypatch.setitem(lowering.TARGETS, "cpu", lambda: target.Cpu(host))
+    monkeypatch.setitem(lowering.TARGETS, "cpu", lambda client: target.Cpu(host))
     x, q, ids = normal(37, 131), normal(1, 101, 2, 24), random.integers(0, 9, 37)
 
     def everything(implementation):

@@ -249,4 +249,4 @@ def test_tritons_matrix_product(name, dtype, transposed, monkeypatch, tmp_path):
     with ptxsim.counting() as counters:
         ptxsim.run(ptx, *arguments, blocks=2, threads=128, shared_bytes=kernel.metadata.shared)
     np.testing.assert_array_equal(c, a.astype(np.float64) @ b.astype(np.float64))
-    assert counters.mma == 64 * 64 * 160 // (16 * 8 * (8 if name == "fp32" else 16))
+    assert counters.mma_products == 64 * 64 * 160

@@ -190,12 +190,12 @@ def new_axis(extent: int, count: Expr | None = None) -> Expr:
     return Axis(extent, count) if extent != 1 else ZERO
 
 
-def reduce(name: str, axis: Expr, body: Expr, mask: Expr | None = None, precision: str | None = None) -> Expr:
+def reduce(name: str, axis: Expr, body: Expr, mask: Expr | None = None) -> Expr:
     """Reduces `body` over the points of `axis` where `mask` holds. Sums may be reassociated."""
     if is_complex(body.dtype):
-        return joined([reduce(name, axis, piece, mask, precision) for piece in parts(body)])
+        return joined([reduce(name, axis, piece, mask) for piece in parts(body)])
     if body.dtype in HALVES:
-        return cast(reduce(name, axis, cast(body, "float32"), mask, precision), body.dtype)
+        return cast(reduce(name, axis, cast(body, "float32"), mask), body.dtype)
     if body.dtype == "bool":
         name = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(name, name)
     empty = neutral(name, body.dtype)
@@ -217,8 +217,8 @@ def reduce(name: str, axis: Expr, body: Expr, mask: Expr | None = None, precisio
         else:
             groups.append(factor)
     if not groups or (not outside and len(groups) == 1):
-        return Reduce(name, axis, masked, precision)
-    total: Expr = Reduce(name, axis, select(mask, functools.reduce(mul, groups), empty), precision)
+        return Reduce(name, axis, masked)
+    total: Expr = Reduce(name, axis, select(mask, functools.reduce(mul, groups), empty))
     # An infinite factor must not spoil a sum of no terms.
     some = None if mask is None or not outside else reduce("or", axis, mask)
     return select(some, functools.reduce(mul, outside, total), empty)

@@ -148,7 +148,7 @@ class Map(Expr):
 class Reduce(Expr):
     """Folds `body` along `axis` with `op`, in any fixed order. A sum of products is a contraction.
 
-    `precision` is "full" or "relaxed" for a `dot_general`, as its own precision says, and None for other sums.
+    `precision` is None, or the type to which a back end has chosen to round the factors of a contraction.
     """
 
     op: str

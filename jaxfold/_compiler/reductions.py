@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax import lax
-
 from jaxfold._compiler import algebra, elementwise
 from jaxfold._compiler.algebra import cast, eq, op, select
 from jaxfold._compiler.ir import HALVES, INDEX, Const, Expr, Index, is_complex
@@ -18,14 +16,7 @@ OPERATIONS = {f"reduce_{name}": name for name in ("max", "min", "and", "or", "xo
 OPERATIONS |= {"reduce_sum": "add", "reduce_prod": "mul"}
 
 
-def over(
-    name: str,
-    extents: Sequence[int],
-    term: Callable[[Index], Expr],
-    dtype: str,
-    unroll: int,
-    precision: str | None = None,
-) -> Expr:
+def over(name: str, extents: Sequence[int], term: Callable[[Index], Expr], dtype: str, unroll: int) -> Expr:
     """Reduces `term(index)` over all indices below `extents`."""
     if math.prod(extents) <= unroll or (is_complex(dtype) and name == "mul"):
         indices = itertools.product(*([Const(n, INDEX) for n in range(extent)] for extent in extents))
@@ -34,7 +25,7 @@ def over(
     axes = tuple(algebra.new_axis(extent) for extent in extents)
     result = term(axes)
     for axis in reversed(axes):
-        result = algebra.reduce(name, axis, result, precision=precision)
+        result = algebra.reduce(name, axis, result)
     return result
 
 
@@ -69,7 +60,5 @@ def dot(left: Value, right: Value, params: dict[str, Any], dtype: str, index: In
         b = right.at(inserted(free[left_count:], dict(zip([*right_batch, *right_sum], (*batch, *inner)))))
         return elementwise.apply("mul", cast(a, _working(dtype)), cast(b, _working(dtype)))
 
-    precision = params["precision"]
-    relaxed = isinstance(precision, tuple) and lax.Precision.HIGHEST not in precision
     extents = [left.shape[dim] for dim in left_sum]
-    return cast(over("add", extents, term, _working(dtype), unroll, "relaxed" if relaxed else "full"), dtype)
+    return cast(over("add", extents, term, _working(dtype), unroll), dtype)

@@ -13,8 +13,8 @@ from jaxfold._loop.spec import Loop
 class Target(Protocol):
     """The loops that it is given are traced, flat and peeled. One has a `share` only if it folds whole blocks."""
 
-    def loses_to_xla(self, loop: Loop) -> str | None:
-        """Why plain XLA would be faster, if it would."""
+    def loses_to_xla(self, loop: Loop, kernels: Sequence[Loop]) -> str | None:
+        """Why plain XLA would run `loop` faster than the kernels that were planned for it, if it would."""
 
     def chunk(self, loop: Loop) -> int | None:
         """How many steps each piece gets, if this loop, which has a `combine` and no key, should be cut into pieces."""

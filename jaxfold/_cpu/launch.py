@@ -13,13 +13,14 @@ import numpy as np
 
 from jaxfold._cpu import toolchain
 from jaxfold._runtime import cache, library_path
+from jaxfold._runtime.handler import Handler
 
 TARGET = "jaxfold_cpu"
-STAGES = ("instantiate", "execute")
 
 _INT64_MAX = 2**63 - 1
 
-_handler = ctypes.CDLL(str(library_path("cpu_launch")))
+# Registered at import, because an exported function reaches the handler without any call into jaxfold.
+handler = Handler(library_path("cpu_launch"), TARGET, ("instantiate", "execute"), "cpu")
 _lock = threading.Lock()
 _loaded: set[str] = set()
 
@@ -63,7 +64,7 @@ def _load(name: str, entry: bytes) -> None:
     with _lock:
         if name not in _loaded:
             address = ctypes.c_void_p(toolchain.load(code))
-            _handler.jaxfold_cpu_register(name.encode(), address, (ctypes.c_int64 * len(plan))(*plan))
+            handler.library.jaxfold_cpu_register(name.encode(), address, (ctypes.c_int64 * len(plan))(*plan))
             _loaded.add(name)
 
 
@@ -75,9 +76,5 @@ def _resolve(encoded: bytes) -> None:
         _load(name, entry)
 
 
-# Registered at import, because an exported function reaches the handler without any call into jaxfold.
-_handler.jaxfold_cpu_set_resolver(_resolve)
-atexit.register(_handler.jaxfold_cpu_set_resolver, None)
-jax.ffi.register_ffi_target(
-    TARGET, {stage: jax.ffi.pycapsule(getattr(_handler, f"{TARGET}_{stage}")) for stage in STAGES}, platform="cpu"
-)
+handler.library.jaxfold_cpu_set_resolver(_resolve)
+atexit.register(handler.library.jaxfold_cpu_set_resolver, None)

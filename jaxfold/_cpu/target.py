@@ -26,6 +26,7 @@ _PARTIAL_ELEMENTS = 2**22
 
 
 def for_host() -> "Cpu":
+    launch.handler.check()
     return Cpu(toolchain.host())
 
 
@@ -33,7 +34,7 @@ def for_host() -> "Cpu":
 class Cpu:
     host: toolchain.Host
 
-    def loses_to_xla(self, loop: Loop) -> str | None:
+    def loses_to_xla(self, loop: Loop, kernels: Sequence[Loop]) -> str | None:
         dots = (eqn for eqn in equations(loop.part("step").jaxpr) if eqn.primitive.name == "dot_general")
         largest = max((aval_of(atom).size * 4 for eqn in dots for atom in eqn.invars), default=0)
         if loop.combine is None and loop.key is None and largest > 2 * self.host.l2_bytes:

@@ -6,5 +6,5 @@
 2. `layout` spreads axes over threads, `storage` places local buffers, and `barriers` follows from those.
 3. `tiles`, `reductions`, `tensor_cores`, `memory` and `scalars` write source in the `dialect`, through `code`.
 
-`toolchain` compiles the source, and `launch` makes the custom call.
+`toolchain` compiles the source, and `launch` makes the custom call. `devices` finds the target for the GPUs at hand.
 """

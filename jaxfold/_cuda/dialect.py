@@ -70,8 +70,8 @@ class KernelSourceError(Exception):
     """The source of a kernel breaks the dialect's rules."""
 
 
-def translate(function: ast.FunctionDef, builder: ir.IRBuilder, addresses: Sequence[Any], maths: Signatures) -> None:
-    """Emits the function's body, and leaves the builder where it ends."""
+def translate(function: ast.FunctionDef, builder: ir.IRBuilder, addresses: ir.Value, maths: Signatures) -> None:
+    """Emits the function's body, and leaves the builder where it ends. `addresses` is the tuple of its arguments."""
     _Translator(function, builder, maths).run(addresses)
 
 
@@ -132,9 +132,9 @@ class _Translator(ast.NodeVisitor):
                 self.assignments.update(ast.unparse(name) for name in names)
             self.count_assignments(getattr(node, "body", []) + getattr(node, "orelse", []))
 
-    def run(self, addresses: Sequence[Any]) -> None:
-        for argument, address in zip(self.function.args.args, addresses):
-            self.assign(argument.arg, Value("u64", address))
+    def run(self, addresses: ir.Value) -> None:
+        for position, argument in enumerate(self.function.args.args):
+            self.assign(argument.arg, Value("u64", self.builder.extract_value(addresses, position)))
         self.block(self.function.body, self.exit)
         self.builder.position_at_end(self.exit)
 

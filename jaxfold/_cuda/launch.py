@@ -1,6 +1,5 @@
 """Turns a list of kernel launches into one XLA custom call, served by cuda_src/cuda_launch.cc."""
 
-import ctypes
 import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -8,11 +7,15 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 
 from jaxfold._runtime import library_path
+from jaxfold._runtime.handler import Handler
 
 TARGET = "jaxfold_cuda"
-STAGES = ("instantiate", "initialize", "execute")
+
+# Registered at import, because an exported function reaches the handler without any call into jaxfold.
+handler = Handler(library_path("cuda_launch"), TARGET, ("instantiate", "initialize", "execute"), "CUDA")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,14 +34,13 @@ class Launch:
     pointers: tuple[tuple[int, int], ...]
 
 
-def _register() -> None:
-    """Registers the handler for the CUDA platform. This needs neither a GPU nor a driver."""
-    library = ctypes.CDLL(str(library_path("cuda_launch")))
-    stages = {stage: jax.ffi.pycapsule(getattr(library, f"{TARGET}_{stage}")) for stage in STAGES}
-    jax.ffi.register_ffi_target(TARGET, stages, platform="CUDA")
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA that this machine's driver supports; (0, 0) if it has none."""
+    major, rest = divmod(handler.library.jaxfold_cuda_driver_version(), 1000)
+    return major, rest // 10
 
 
-def attributes(launches: Sequence[Launch]) -> dict[str, Any]:
+def attributes(launches: Sequence[Launch], result_count: int, aliases: Mapping[int, int]) -> dict[str, Any]:
     """The custom call's attributes, in the format that the handler documents."""
     images = [launch.ptx.encode() for launch in launches]
     plan: list[int] = []
@@ -46,11 +48,13 @@ def attributes(launches: Sequence[Launch]) -> dict[str, Any]:
         plan += [len(ptx), len(launch.cubin), launch.blocks, launch.threads, launch.shared_bytes, len(launch.pointers)]
         for pointer in launch.pointers:
             plan += pointer
+    sources = {result: operand for operand, result in aliases.items()}
     return {
         "ptx": b"".join(images),
         "cubin": b"".join(launch.cubin for launch in launches),
         "digests": "".join(hashlib.sha256(ptx + launch.cubin).hexdigest() for launch, ptx in zip(launches, images)),
         "plan": np.array(plan, np.int64),
+        "aliases": np.array([sources.get(result, -1) for result in range(result_count)], np.int64),
     }
 
 
@@ -65,10 +69,15 @@ def call(
     `results` have a shape and a dtype; scratch memory is a last `uint8` result. `aliases` maps an operand's position
     to that of the result which starts with its contents.
     """
-    types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
-    run = jax.ffi.ffi_call(TARGET, types, input_output_aliases=dict(aliases or {}))
-    return run(*operands, **attributes(launches))
+    types, aliases = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results], dict(aliases or {})
+    run = jax.ffi.ffi_call(TARGET, types, input_output_aliases=aliases)
+    return _whole(run(*_whole(operands), **attributes(launches, len(results), aliases)))
 
 
-# An exported function reaches the handler without any call into jaxfold.
-_register()
+def _whole(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Keeps XLA's dynamic-slice fusion from replacing the arrays by windows of the buffers around the call.
+
+    A window may be misaligned, may be both an operand and a result, and loses its alias. Each array has a barrier of
+    its own, since that pass can look through the barrier of a tuple. A barrier copies nothing.
+    """
+    return [lax.optimization_barrier(array) for array in arrays]

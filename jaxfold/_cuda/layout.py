@@ -141,7 +141,6 @@ class Layout:
         wanted = 2 * products[0].rows.extent if products else max((points(c.axes) for c in contexts), default=1)
         self.bits = tuple(range(max(LANE_BITS, bits_for(min(wanted, most_threads)))))
         self.rows = Spread(1, self.bits[2:], pairs=True)
-        self.has_products = bool(products)
         for product in products:
             for axis, spread in (product.rows, self.rows), (product.columns, COLUMNS), (product.summed, COLUMNS):
                 self._preferred.setdefault(survey.family(axis), spread)
@@ -188,7 +187,8 @@ class Layout:
                 outer = {axis: spreads[axis] for axis in node.axes}
                 if product := self.product(node, spreads):
                     inner = {**outer, node.axis: COLUMNS}
-                    yield product.right, Access(product.right, inner, (node.axis, product.columns))
+                    for piece in product.right:
+                        yield piece, Access(piece, inner, (node.axis, product.columns))
                     body = [product.left, product.mask]
                 else:
                     inner, body = {**outer, node.axis: self.summed(node, spreads)}, [node.body]

@@ -1,15 +1,15 @@
 """Chooses the contractions that tensor cores compute, and rewrites them into the form that those take.
 
-A kernel uses them if it has a contraction of two float16 or two bfloat16 factors. The float32 factors of its other
-contractions, such as softmax weights and cotangents, are then rounded to that type too. The exception is a dot of two
-float32 arrays whose own precision does not allow that. Sums are always float32.
+A kernel uses them if it has a contraction of two float16 or two bfloat16 factors. If it may round, its other
+contractions follow where `rounding` allows, and `exp` is the hardware's approximation. Sums are always float32.
 """
 
+import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from jaxfold._compiler.algebra import TRUE, as_contraction, cast, is_op, mul, rebuilt, select
+from jaxfold._compiler.algebra import TRUE, as_contraction, bitcast, cast, is_op, mul, op, rebuilt, select
 from jaxfold._compiler.ir import (
     HALVES,
     Assign,
@@ -28,6 +28,7 @@ from jaxfold._compiler.ir import (
     points,
     rewritten,
 )
+from jaxfold._cuda.rounding import TF32, exact_type, narrowed, rounded_type
 from jaxfold._cuda.survey import Survey, is_plain, replaced, stores_of
 
 LEAST_EXTENT = 8
@@ -38,31 +39,35 @@ class Product(NamedTuple):
     """The sum of `left * right` where `mask` holds. Only `left` and `mask` have rows, and only `right` has columns."""
 
     left: Expr
-    right: Load
+    right: Sequence[Load]  # One 16-bit array, or the high and the low bits of a float32 one.
     mask: Expr
     rows: Axis
     columns: Axis
     summed: Axis
+    precision: str
+
+
+class _Choice(NamedTuple):
+    left: Expr
+    right: Expr
+    mask: Expr | None
+    precision: str
 
 
 def as_product(node: Reduce, lane: Axis | None) -> Product | None:
-    """`with_products` marks a contraction by giving it a 16-bit dtype as its precision."""
-    if node.precision not in HALVES or not (contraction := as_contraction(node)):
+    """`with_products` marks a contraction by giving it a precision."""
+    if node.precision is None or not (contraction := as_contraction(node)):
         return None
     left, right, mask = contraction
-    load = right.children[0]
-    assert isinstance(load, Load)
-    return Product(left, load, mask or TRUE, _own_axis(left, right, lane), _own_axis(right, left, lane), node.axis)  # type: ignore[arg-type]
+    pieces = [load for load in nodes([right], stop=Load) if isinstance(load, Load)]
+    rows, columns = _own_axis(left, right, lane), _own_axis(right, left, lane)
+    assert rows and columns
+    return Product(left, pieces, mask or TRUE, rows, columns, node.axis, node.precision)
 
 
 def _own_axis(factor: Expr, other: Expr, lane: Axis | None) -> Axis | None:
     own = [axis for axis in factor.axes if axis not in other.axes and axis.extent >= LEAST_EXTENT]
     return max(own, key=lambda axis: (axis is lane, axis.extent), default=None)
-
-
-def narrowed(factor: Expr) -> Expr:
-    """The 16-bit value that `factor` widens, or else `factor`."""
-    return factor.children[0] if is_op(factor, "cast") and factor.children[0].dtype in HALVES else factor
 
 
 def _sides(node: Expr, lane: Axis | None) -> tuple[Expr, Expr, Expr | None] | None:
@@ -81,83 +86,123 @@ def _sides(node: Expr, lane: Axis | None) -> tuple[Expr, Expr, Expr | None] | No
     return left, right, mask
 
 
-def with_products(kernel: Kernel) -> Kernel:
+def _choose(survey: Survey, may_round: bool) -> dict[Expr, _Choice]:
+    roots = [expr for statement, _ in survey.statements for expr in operands(statement)]
+    sides = {node: found for node in nodes(roots) if (found := _sides(node, survey.lane))}
+    if not any(exact_type(found[:2]) for found in sides.values()):
+        return {}
+    nested = set(nodes(node.body for node in nodes(roots) if isinstance(node, Reduce)))
+    chosen = {}
+    for node, (left, right, mask) in sides.items():
+        precision = exact_type([left, right]) or (rounded_type([left, right], survey) if may_round else None)
+        # `tensor_cores.rows_kept_apart` repeats a whole statement, so it cannot serve a product inside a reduction.
+        if precision and not (node in nested and mask and _own_axis(left, right, survey.lane) in mask.axes):
+            chosen[node] = _Choice(left, right, mask, precision)
+    return chosen
+
+
+def _pieces(factor: Expr, precision: str) -> list[Expr]:
+    """What is stored for `ldmatrix`, which reads 16 bits at a time."""
+    if precision != TF32:
+        return [cast(factor, precision)]
+    bits = bitcast(factor, "uint32")
+    return [cast(op("shr", bits, 16), "uint16"), cast(bits, "uint16")]
+
+
+def _joined(pieces: Sequence[Expr]) -> Expr:
+    if len(pieces) == 1:
+        return cast(pieces[0], "float32")
+    high, low = (cast(piece, "uint32") for piece in pieces)
+    return bitcast(op("or", op("shl", high, 16), low), "float32")
+
+
+def with_products(kernel: Kernel, may_round: bool) -> Kernel:
     survey = Survey(kernel)
-    found = nodes(expr for statement, _ in survey.statements for expr in operands(statement))
-    sides = {node: pair for node in found if (pair := _sides(node, kernel.lane))}
-    dtypes = {node: {narrowed(factor).dtype for factor in pair[:2]} for node, pair in sides.items()}
-    half = next((name for name in HALVES if {name} in dtypes.values()), None)
-    if half is None:
+    if not (chosen := _choose(survey, may_round)):
         return kernel
-    sides = {
-        node: pair
-        for node, pair in sides.items()
-        if dtypes[node] <= {half, "float32"} and (half in dtypes[node] or node.precision != "full")  # type: ignore[attr-defined]
+    precisions = _only_factors(survey, chosen)
+    twins = {
+        buffer: [dataclasses.replace(buffer, dtype=piece.dtype) for piece in _pieces(Load(buffer, ()), precision)]
+        for buffer, precision in precisions.items()
     }
-    rounded = _only_factors(survey, sides, half)
+
+    def from_twins(load: Load) -> list[Expr]:
+        return [Load(twin, load.index, load.mask, load.version) for twin in twins[load.buffer]]
+
+    def to_twins(store: Store) -> list[Store]:
+        pairs = zip(twins[store.buffer], _pieces(store.value, precisions[store.buffer]), strict=True)
+        return [dataclasses.replace(store, buffer=twin, value=piece) for twin, piece in pairs]
 
     def change(statement: Statement) -> list[Statement]:
         copies: list[Statement] = []
+        new: dict[Expr | None, Expr] = {}
+
+        def product(node: Reduce, choice: _Choice) -> Expr:
+            left, right = new[choice.left], new[choice.right]
+            ends = (node.axis, _own_axis(right, left, kernel.lane))
+            if not _is_fragment_source(choice.right, ends, survey, twins):
+                pieces = [narrowed(right)] if narrowed(right) is not right else _pieces(right, choice.precision)
+                order = (*(axis for axis in right.axes if axis not in ends), *axes_of(ends))  # type: ignore[arg-type]
+                shape = tuple(axis.extent for axis in order)
+                stores = tuple(Store(Buffer(shape, piece.dtype, "local"), order, piece) for piece in pieces)
+                copies.append(Assign(stores))
+                right = _joined([Load(store.buffer, order) for store in stores])
+            return Reduce("add", node.axis, select(new.get(choice.mask), mul(left, right), 0), choice.precision)
 
         def replace(node: Expr, children: list[Expr]) -> Expr:
-            if isinstance(node, Load) and node.buffer in rounded:
-                load = rebuilt(node, children)
-                return cast(Load(rounded[node.buffer], load.index, load.mask, load.version), node.dtype)  # type: ignore[attr-defined]
-            if node in sides:
-                assert isinstance(node, Reduce)
-                left, right, mask = as_contraction(Reduce("add", node.axis, children[0]))  # type: ignore[misc]
-                if as_contraction(node)[0] is not sides[node][0]:  # type: ignore[index]
-                    left, right = right, left
-                right, ends = cast(right, half), (node.axis, _own_axis(right, left, kernel.lane))
-                if not _is_fragment_source(right, ends, survey, rounded):
-                    order = (*(axis for axis in right.axes if axis not in ends), *axes_of(ends))  # type: ignore[arg-type]
-                    buffer = Buffer(tuple(axis.extent for axis in order), half, "local")
-                    copies.append(Assign((Store(buffer, order, right),)))
-                    right = Load(buffer, order)
-                return Reduce("add", node.axis, select(mask, mul(left, Map("cast", [right], "float32")), 0), half)
-            return rebuilt(node, children)
+            result = rebuilt(node, children)
+            if isinstance(result, Load) and result.buffer in twins:
+                result = _joined(from_twins(result))
+            elif isinstance(node, Reduce) and node in chosen:
+                result = product(node, chosen[node])
+            elif may_round and is_op(node, "exp") and node.dtype == "float32":
+                result = Map("approximate_exp", children, node.dtype)
+            new[node] = result
+            return result
 
         statement = replaced(statement, replace)
-        if stores_of(statement):
-            stores = [
-                dataclasses.replace(store, buffer=rounded[store.buffer], value=cast(store.value, half))
-                if store.buffer in rounded
-                else store
-                for store in stores_of(statement)
-            ]
-            statement = Assign(tuple(stores))
+        if stores := stores_of(statement):
+            statement = Assign(
+                tuple(s for store in stores for s in (to_twins(store) if store.buffer in twins else [store]))
+            )
         return [*copies, statement]
 
     return dataclasses.replace(kernel, body=rewritten(kernel.body, change))
 
 
-def _only_factors(survey: Survey, sides: dict[Expr, tuple[Expr, Expr, Expr | None]], half: str) -> dict[Buffer, Buffer]:
-    """A 16-bit twin for each local float32 buffer that is only read to be rounded."""
-    factors: list[Expr] = []
+def _only_factors(survey: Survey, chosen: Mapping[Expr, _Choice]) -> dict[Buffer, str]:
+    """The local float32 buffers that can be stored as `_pieces`, as all their readers want those of one precision."""
+    wanted: dict[Buffer, set[str | None]] = collections.defaultdict(set)
     pending = [expr for statement, _ in survey.statements for expr in operands(statement)]
-    others: set[Buffer] = set()
     while pending:
         found, pending = nodes(pending, stop=Reduce), []
-        others |= {node.buffer for node in found if isinstance(node, Load)}
-        for node in (node for node in found if isinstance(node, Reduce)):
-            if node not in sides:
+        for node in found:
+            if isinstance(node, Load):
+                wanted[node.buffer].add(None)
+            elif isinstance(node, Reduce) and node not in chosen:
                 pending.append(node.body)
-                continue
-            *pair, mask = sides[node]
-            factors += pair
-            pending += [part for f in pair for part in (f.children if isinstance(f, Load) else [f])]
-            pending += [mask] if mask else []
-    buffers = [factor.buffer for factor in factors if isinstance(factor, Load) and factor.buffer.kind == "local"]
-    return {buffer: dataclasses.replace(buffer, dtype=half) for buffer in buffers if buffer not in others}
+            elif isinstance(node, Reduce):
+                left, right, mask, precision = chosen[node]
+                pending += [mask] if mask else []
+                for factor in left, right:
+                    # A left factor in TF32 stays in registers as it is.
+                    if isinstance(factor, Load) and (factor is right or precision != TF32):
+                        wanted[factor.buffer].add(precision)
+                        pending += factor.children
+                    else:
+                        pending.append(factor)
+    alone = {buffer: kinds.pop() for buffer, kinds in wanted.items() if buffer.kind == "local" and len(kinds) == 1}
+    return {buffer: precision for buffer, precision in alone.items() if precision}
 
 
-def _is_fragment_source(
-    factor: Expr, ends: Sequence[Axis | None], survey: Survey, rounded: dict[Buffer, Buffer]
-) -> bool:
+def _is_fragment_source(factor: Expr, ends: Sequence[Axis | None], survey: Survey, twinned: Collection[Buffer]) -> bool:
     """Whether `ldmatrix` can read the factor where it is: all of it is written, with zeros past the axes' counts."""
+    factor = narrowed(factor)
     if not isinstance(factor, Load) or factor.buffer.kind != "local" or factor.mask or factor.index[-1] not in ends:
         return False
-    buffer = next((old for old, new in rounded.items() if new is factor.buffer), factor.buffer)
+    buffer = factor.buffer
+    if buffer.dtype not in HALVES and buffer not in twinned:
+        return False
     dims = [dim for dim, extent in enumerate(buffer.shape) if extent > 1]
     if survey.full_dims(buffer) != dims or not all(is_plain(buffer, factor.index, dim) for dim in dims):
         return False

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxfold._compiler.ir import INDEX, Assign, Buffer, Const, For, If, Kernel, Load, Statement, Store, nodes, operands
-from jaxfold._cuda import reductions, scalars
+from jaxfold._cuda import reductions, scalars, tensor_cores
 from jaxfold._cuda.barriers import Barriers
 from jaxfold._cuda.code import TRUE, Code, Linear
 from jaxfold._cuda.gathers import with_masked_gathers
@@ -38,11 +38,11 @@ def needs_wide_indices(kernel: Kernel) -> bool:
     return max(kernel.tasks, 0, *constants, *(buffer.size for buffer in kernel.buffers)) >= 2**30
 
 
-def render(kernel: Kernel, budget: Budget, wide: bool) -> Rendering:
+def render(kernel: Kernel, budget: Budget, may_round: bool, wide: bool) -> Rendering:
     def arranged(kernel: Kernel) -> Storage:
         return Storage(Layout(Survey(kernel), budget.threads), budget, wide)
 
-    kernel = with_products(with_strips(with_masked_gathers(kernel)))
+    kernel = with_products(with_strips(with_masked_gathers(kernel)), may_round)
     storage = arranged(kernel)
     ahead = with_prefetch(kernel, [buffer for buffer, memory in storage.memories.items() if memory.is_shared])
     if ahead is not kernel:
@@ -111,14 +111,16 @@ class _Renderer:
         spreads = self.layout.spreads(statement)
         # Of the threads that compute the same values, the first one stores them.
         is_first = code.are_zero(set(self.layout.bits) - bits_of(spreads))
-        held = [Load(store.buffer, store.index) for store in statement.stores if store.buffer in registers]
+        kept = [Load(store.buffer, store.index) for store in statement.stores if store.buffer in registers]
         reach = {axis: end for store in statement.stores for axis, end in tiles.padded(store).items()}
-        roots = [*statement.expressions, *held]
+        roots = [*statement.expressions, *kept]
         with contextlib.ExitStack() as scopes:
             if is_exclusive := self.layout.is_exclusive(statement, registers):
                 scopes.enter_context(code.block(f"if {is_first}"))
                 is_first = TRUE
-            points = all_points(scopes.enter_context(tiles.sweep(spreads, roots, min(32, unrolled(roots)), reach)))
+            held = scopes.enter_context(tiles.sweep(spreads, roots, min(32, unrolled(roots)), reach))
+            scopes.enter_context(tensor_cores.rows_kept_apart(tiles, roots, held))
+            points = all_points(held)
             if statement.stores and statement.stores[0].mode == ASYNC:
                 self._start_copy(statement.stores[0], points)
                 return
@@ -145,7 +147,7 @@ class _Renderer:
     def _to_register(self, store: Store, point: Point, assigned: dict[str, str]) -> None:
         tiles = self.tiles
         # Past a count, an axis names spare registers, but a computed index could name any.
-        conditions = [tiles.exists([axis for axis in point if axis not in store.index], point)]
+        conditions = [tiles.exists([axis for axis in point if axis not in store.index], point), tiles.has_turn(point)]
         conditions += [tiles.text(store.mask, point)] if store.mask else []
         name = tiles.register(store, point)
         assigned[name] = self.code.choose(
@@ -157,7 +159,7 @@ class _Renderer:
         value, (offset, when) = tiles.text(store.value, point), tiles.spot(store, point)
         if isinstance(memory, Memory) and memory.zeroed:
             value = code.choose(tiles.exists(point, point), value, scalars.literal(0, memory.dtype, code.index))
-        return Spot(offset, code.both([when, is_first])), value
+        return Spot(offset, code.both([when, is_first, tiles.has_turn(point)])), value
 
     def _start_copy(self, store: Store, points: Sequence[Point]) -> None:
         source = store.value

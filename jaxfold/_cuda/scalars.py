@@ -52,11 +52,6 @@ def operation(name: str, arguments: Sequence[str], source: str, result: str, ind
     return _of_integers(name, arguments, kind)
 
 
-def approximate_exp(x: str) -> str:
-    """Two instructions, with a relative error of about `abs(x)` units in the last place."""
-    return pure("ex2.approx.ftz.f32 $0, $1;", "f32", f"{x} * {math.log2(math.e)}")
-
-
 def _cast(x: str, source: str, result: str, index: str) -> str:
     kind = kind_of(result, index)
     if source == "bfloat16":
@@ -81,6 +76,9 @@ def _of_floats(name: str, arguments: Sequence[str], kind: str) -> str:
     if name == "mul":
         # A product that was fused into an addition in one place only would break `x - max(x) <= 0`, and ties.
         return pure(f"mul.rn.{kind} $0, $1, $2;", kind, a, b)
+    if name == "approximate_exp":
+        # Two instructions, with a relative error of about `abs(a)` units in the last place.
+        return pure("ex2.approx.ftz.f32 $0, $1;", kind, f"{a} * {math.log2(math.e)}")
     if name in ("min", "max"):
         if kind == "f32":
             return pure(f"{name}.NaN.f32 $0, $1, $2;", kind, a, b)

@@ -152,6 +152,11 @@ def _tasks(loop: Loop, tile: Sequence[int]) -> int:
     return math.prod(-(-extent // size) for extent, size in zip(loop.grid, tile))
 
 
+def block_count(loop: Loop, enough_tasks: int) -> int:
+    """How many tasks the best tiling has."""
+    return _tasks(loop, next(tilings(loop, enough_tasks)).tile)
+
+
 def tilings(loop: Loop, enough_tasks: int) -> Iterator[Tiling]:
     """The best tiling, then ones that take fewer registers and less shared memory."""
     shape = profile(loop)

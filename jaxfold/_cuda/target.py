@@ -1,7 +1,6 @@
 """The CUDA back end, as the planner and the emitter see it."""
 
 import base64
-import contextlib
 import dataclasses
 import json
 import math
@@ -13,8 +12,9 @@ import numpy as np
 
 from jaxfold._compiler.ir import Kernel, Program
 from jaxfold._compiler.target import Schedule
-from jaxfold._cuda import launch, schedule, toolchain
+from jaxfold._cuda import idle, launch, schedule, toolchain
 from jaxfold._cuda.render import Rendering, needs_wide_indices, render
+from jaxfold._cuda.rounding import allows_rounding
 from jaxfold._cuda.storage import Budget
 from jaxfold._errors import UnsupportedError
 from jaxfold._loop.blocks import step_operations
@@ -31,20 +31,22 @@ _HOT_RANGE = 256
 class _Fitted(Kernel):
     """A kernel with the rendering that showed it to fit."""
 
+    name: str
     budget: Budget
+    may_round: bool
     wide: bool
     rendering: Rendering
 
 
 @dataclasses.dataclass(frozen=True)
 class Cuda:
-    """The defaults describe an H100."""
+    """The defaults describe an H100. `capability` is that of the cubins; other GPUs load the PTX."""
 
     capability: tuple[int, int] = (9, 0)
     multiprocessors: int = 132
 
-    def loses_to_xla(self, loop: Loop) -> str | None:
-        return None
+    def loses_to_xla(self, loop: Loop, kernels: Sequence[Loop]) -> str | None:
+        return idle.loses_to_xla(loop, kernels, self.multiprocessors)
 
     def chunk(self, loop: Loop) -> int | None:
         return schedule.chunk_for(loop, 2 * self.multiprocessors)
@@ -69,15 +71,23 @@ class Cuda:
     def kernel(self, loop: Loop, emit: Callable[[Schedule], Kernel]) -> Kernel:
         """Takes the first tiling that stays in registers and shared memory, or else the one that leaves them least."""
         tried: list[tuple[int, _Fitted]] = []
+        may_round = allows_rounding(loop)
         for tiling in schedule.tilings(loop, 2 * self.multiprocessors):
             kernel = emit(tiling)
             wide = needs_wide_indices(kernel)
-            rendering = render(kernel, tiling.budget, wide)
+            rendering = render(kernel, tiling.budget, may_round, wide)
             if rendering.shared_bytes > tiling.budget.shared_bytes:
                 continue
             overflow = rendering.scratch_bytes // rendering.blocks
-            overflow = overflow or self._compiled(rendering).spill_bytes
-            fitted = _Fitted(**vars(kernel), budget=tiling.budget, wide=wide, rendering=rendering)
+            overflow = overflow or self._compiled(rendering, loop.name).spill_bytes
+            fitted = _Fitted(
+                **vars(kernel),
+                name=loop.name,
+                budget=tiling.budget,
+                may_round=may_round,
+                wide=wide,
+                rendering=rendering,
+            )
             if not overflow:
                 return fitted
             tried.append((bool(rendering.scratch_bytes) * 2**20 + overflow, fitted))
@@ -112,14 +122,16 @@ class Cuda:
         return lines
 
     def compile(self, program: Program) -> list[tuple[Rendering, toolchain.Kernel]]:
-        renderings = []
+        pairs = []
         for kernel in program.kernels:
             assert isinstance(kernel, _Fitted)
-            renderings.append(render(kernel, kernel.budget, True) if program.wide > kernel.wide else kernel.rendering)
-        return [(rendering, self._compiled(rendering)) for rendering in renderings]
+            is_widened = program.wide > kernel.wide
+            rendering = render(kernel, kernel.budget, kernel.may_round, True) if is_widened else kernel.rendering
+            pairs.append((rendering, self._compiled(rendering, kernel.name)))
+        return pairs
 
-    def _compiled(self, rendering: Rendering) -> toolchain.Kernel:
-        return toolchain.compile_kernel(rendering.source, rendering.threads, self.capability)
+    def _compiled(self, rendering: Rendering, name: str) -> toolchain.Kernel:
+        return toolchain.compile_kernel(rendering.source, rendering.threads, self.capability, name)
 
     def _entry(self, program: Program) -> bytes:
         """The scratch size and then the fields of each launch, as JSON."""
@@ -138,21 +150,3 @@ class Cuda:
 def _has_atomics(loop: Loop) -> bool:
     is_word = all(aval.dtype.itemsize >= 4 and aval.dtype.kind != "c" for aval in loop.state_avals)
     return is_word and not loop.stacked_dims and not loop.covers and step_operations(loop) is not None
-
-
-def for_device() -> Cuda:
-    """The target for the oldest GPU of this process, or for an H100 if there is none."""
-    if not toolchain.is_available():
-        raise UnsupportedError(
-            "CUDA kernels need numba-cuda, which `pip install 'jaxfold[cuda13]'` installs (`cuda12` for CUDA 12)"
-        )
-    target = Cuda()
-    with contextlib.suppress(RuntimeError):
-        devices = jax.local_devices(backend="cuda")
-        major, minor = min(tuple(map(int, device.compute_capability.split("."))) for device in devices)
-        target = Cuda((major, minor), min(getattr(device, "core_count", target.multiprocessors) for device in devices))
-    if target.capability < (8, 0):
-        raise UnsupportedError(
-            "CUDA kernels need compute capability 8.0, but the GPU has {}.{}".format(*target.capability)
-        )
-    return target

@@ -14,7 +14,7 @@ from typing import Any
 from jaxfold._compiler.algebra import is_op, offset_terms
 from jaxfold._compiler.ir import INDEX, Axis, Buffer, Const, Expr, Load, Map, Reduce, Store, axes_of, nodes
 from jaxfold._cuda import scalars
-from jaxfold._cuda.code import FALSE, Code, Linear
+from jaxfold._cuda.code import FALSE, TRUE, Code, Linear
 from jaxfold._cuda.layout import Spread, Spreads
 from jaxfold._cuda.memory import Mover, Spot
 from jaxfold._cuda.storage import Memory, Storage
@@ -66,6 +66,7 @@ class Tiles:
         self.code: Code = mover.code
         self.mover, self.reduce = mover, reduce
         self.counters: dict[Expr, Linear] = {}
+        self.turns: dict[Coordinate, str] = {}  # While rows take turns: whether it is each one's.
         self._registers: dict[tuple[Any, ...], str] = {}
         self._orders: dict[Expr, list[Expr]] = {}
         self._siblings: dict[Load, list[Load]] = {}
@@ -120,6 +121,9 @@ class Tiles:
             return FALSE
         return self.code.both(self.code.less(point[axis].value, end) for axis, end in ends.items())
 
+    def has_turn(self, point: Point) -> str:
+        return self.code.both(self.turns.get(coordinate, TRUE) for coordinate in point.values())
+
     # Values
 
     def text(self, node: Expr, point: Point) -> str:
@@ -172,8 +176,6 @@ class Tiles:
             return code.choose(*arguments)
         if node.op == "and" and node.dtype == "bool":
             return code.both(arguments)
-        if node.op == "exp" and node.dtype == "float32" and self.layout.has_products:
-            return code.let(scalars.approximate_exp(*arguments))
         return code.let(scalars.operation(node.op, arguments, node.children[-1].dtype, node.dtype, code.index))
 
     def _of_indices(self, node: Map, point: Point) -> Linear | str | None:

@@ -5,21 +5,29 @@ Every use of numba-cuda, and every workaround for it, is here. It is imported at
 """
 
 import ast
+import contextlib
 import dataclasses
 import functools
+import hashlib
 import importlib.metadata
 import re
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxfold._cuda import dialect
+from jaxfold._errors import UnsupportedError
 
-# NVVM stamps its own version on PTX, and a driver refuses a stamp newer than itself. This is CUDA 13.0's.
-_NEWEST_PTX = (9, 0)
+# All PTX is for the oldest GPU and for CUDA 12.0, so that any supported driver can compile it for any supported GPU.
+# NVVM stamps its own version on it, which an older driver or assembler would refuse. Assembling proves the new stamp.
+OLDEST_CAPABILITY = (8, 0)
+_HEADER = ".version 8.0\n.target sm_{}{}\n".format(*OLDEST_CAPABILITY)
+_ENTRY = "jaxfold_kernel"
+_LONGEST_NAME = 96
+
 _LIBDEVICE_TYPES = {"float32": "f32", "float64": "f64", "int16": "i16", "int32": "i32", "int64": "i64"}
 _import_lock = threading.Lock()
 
@@ -40,17 +48,22 @@ class Kernel:
 
 
 @functools.cache
-def is_available() -> bool:
-    """Whether numba-cuda, NVVM and nvJitLink are all installed."""
-    try:
+def cuda_major() -> int:
+    """The major version of CUDA that cubins are made for. Raises `UnsupportedError` if a tool is missing."""
+    with _tools("CUDA kernels need numba-cuda and NVIDIA's compilers"):
         _numba_cuda()
+        versions()
         from cuda.bindings import nvjitlink
-        from numba.cuda.cudadrv import nvvm
 
-        nvjitlink.version()
-        return bool(nvvm.is_available())
-    except (ImportError, OSError, RuntimeError):
-        return False
+        return nvjitlink.version()[0]
+
+
+def install_command(major: int | None = None) -> str:
+    """Installs the tools for that version of CUDA, or else for the one that JAX's plugin has."""
+    if major is None:
+        plugins = [n for n in (12, 13) if any(importlib.metadata.distributions(name=f"jax-cuda{n}-plugin"))]
+        major = max(plugins, default=13)
+    return f"`pip install 'jaxfold[cuda{major}]'`"
 
 
 @functools.cache
@@ -62,14 +75,30 @@ def versions() -> str:
     return f"{importlib.metadata.version('numba-cuda')} {nvvm.NVVM().get_version()} {nvjitlink.version()}"
 
 
+@functools.cache
+def can_assemble(capability: tuple[int, int]) -> bool:
+    """False for a GPU that is newer than the assembler."""
+    try:
+        assemble(f"{_HEADER}.address_size 64\n.visible .entry {_ENTRY}() {{ ret; }}\n", capability)
+    except UnsupportedError:
+        return False
+    return True
+
+
 @functools.lru_cache(maxsize=512)
-def compile_kernel(source: str, threads: int, capability: tuple[int, int], min_blocks: int = 1) -> Kernel:
-    """Compiles one function, for blocks of at most `threads` threads of which `min_blocks` share a multiprocessor."""
-    return assemble(compile_ptx(source, threads, capability, min_blocks), capability)
+def compile_kernel(source: str, threads: int, capability: tuple[int, int], name: str = "") -> Kernel:
+    """Compiles one function, for blocks of at most `threads` threads.
+
+    Profilers show the letters and digits of `name`, which may be any text, and a tag that tells kernels apart.
+    """
+    words = re.findall("[A-Za-z0-9]+", name[:_LONGEST_NAME])
+    entry = "_".join(["jaxfold", *words, hashlib.sha256(source.encode()).hexdigest()[:6]])
+    return assemble(compile_ptx(source, threads).replace(_ENTRY, entry), capability)
 
 
-def compile_ptx(source: str, threads: int, capability: tuple[int, int], min_blocks: int = 1) -> str:
-    """PTX that depends only on the arguments and the toolchain's version. Its entry is named `kernel`."""
+@functools.lru_cache(maxsize=512)
+def compile_ptx(source: str, threads: int) -> str:
+    """PTX that depends only on the arguments and the toolchain's version."""
     cuda = _numba_cuda()
     match ast.parse(source).body:
         case [ast.FunctionDef() as function]:
@@ -77,7 +106,8 @@ def compile_ptx(source: str, threads: int, capability: tuple[int, int], min_bloc
         case _:
             raise dialect.KernelSourceError("a kernel's source is one function")
     signature = (cuda.types.uint64,) * len(function.args.args)
-    ptx, _ = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=(threads, min_blocks))
+    with _tools("numba-cuda could not compile it"):
+        ptx, _ = cuda.compile_ptx(kernel, signature, cc=OLDEST_CAPABILITY, launch_bounds=(threads, 1))
     return _normalise(ptx)
 
 
@@ -86,7 +116,8 @@ def assemble(ptx: str, capability: tuple[int, int]) -> Kernel:
 
     # A cached result would come without the assembler's report.
     options = ["-arch=sm_{}{}".format(*capability), "-Xptxas=-v", "-verbose", "-no-cache"]
-    linker = nvjitlink.create(len(options), options)
+    with _tools("the assembler could not start"):
+        linker = nvjitlink.create(len(options), options)
 
     def read(what: str) -> bytes:
         contents = bytearray(getattr(nvjitlink, f"get_{what}_size")(linker))
@@ -99,7 +130,7 @@ def assemble(ptx: str, capability: tuple[int, int]) -> Kernel:
         nvjitlink.complete(linker)
         cubin, report = read("linked_cubin"), read("info_log").decode()
     except nvjitlink.nvJitLinkError as error:
-        raise RuntimeError("The assembler refused a kernel:\n" + read("error_log").decode().rstrip("\0")) from error
+        raise _failure("the assembler refused it", read("error_log").decode().rstrip("\0")) from error
     finally:
         nvjitlink.destroy(linker)
 
@@ -116,6 +147,21 @@ def assemble(ptx: str, capability: tuple[int, int]) -> Kernel:
     )
 
 
+def _failure(what: str, details: str) -> UnsupportedError:
+    return UnsupportedError(f"{what} ({' '.join(details.split())}); {install_command()} installs tools that fit jax")
+
+
+@contextlib.contextmanager
+def _tools(what: str) -> Iterator[None]:
+    """A missing or mismatched library surfaces as any of a dozen exceptions, which have no common base."""
+    try:
+        yield
+    except (UnsupportedError, dialect.KernelSourceError):
+        raise
+    except Exception as error:
+        raise _failure(what, f"{type(error).__name__}: {error}") from error
+
+
 @functools.cache
 def _numba_cuda() -> Any:
     with _import_lock, warnings.catch_warnings():
@@ -127,6 +173,9 @@ def _numba_cuda() -> Any:
         try:
             import numba_cuda  # noqa: F401  Without it, the next line finds Numba's own outdated CUDA target.
             from numba import cuda
+
+            if getattr(cuda.config, "ENABLE_CUDASIM", False):
+                raise UnsupportedError("Numba's own CUDA simulator compiles nothing; unset NUMBA_ENABLE_CUDASIM")
             from numba.cuda.descriptor import cuda_target
 
             cuda_target.target_context.refresh()
@@ -150,8 +199,7 @@ def _numba_kernel(function: ast.FunctionDef) -> Any:
     from numba.cuda.extending import intrinsic
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Sequence[Any]) -> Any:
-        addresses = [builder.extract_value(arguments[0], position) for position in range(len(function.args.args))]
-        dialect.translate(function, builder, addresses, _libdevice_signature)
+        dialect.translate(function, builder, arguments[0], _libdevice_signature)
         return context.get_dummy_value()
 
     def body(typing_context: Any, addresses: Any) -> Any:
@@ -166,7 +214,5 @@ def _numba_kernel(function: ast.FunctionDef) -> Any:
 def _normalise(ptx: str) -> str:
     # Numba's names hold a process-wide counter, and it declares an environment pointer that nothing reads.
     ptx = re.sub(r"(?m)^(\.common .*NumbaEnv.*|\s*//.*)\n", "", ptx)
-    ptx = ptx.replace(re.findall(r"\.entry (\S+?)\(", ptx)[0], "kernel")
-    major, minor = re.findall(r"\.version (\d+)\.(\d+)", ptx)[0]
-    version = min((int(major), int(minor)), _NEWEST_PTX)
-    return ptx.replace(f".version {major}.{minor}", ".version {}.{}".format(*version), 1) + "\n"
+    ptx = ptx.replace(re.findall(r"\.entry (\S+?)\(", ptx)[0], _ENTRY)
+    return _HEADER + re.sub(r"(?m)^\.(version|target) .*\n", "", ptx) + "\n"

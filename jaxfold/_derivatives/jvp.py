@@ -58,6 +58,7 @@ def _linearize(loop: Loop, moving: Sequence[int], results: Sequence[int]) -> tup
     """Runs the loop, keeping what its derivative needs of the final state."""
     avals, finals = loop.state_avals, loop.final_count
     kept = without_printing(loop if can_use_share(loop, moving) else loop.replace(lift=None, share=None))
+    kept = kept.replace(name=f"{loop.name} derivative")
     linear = Linear(kept, tuple(moving), tuple(results), (), ())
     leave, step, live = loop.part("leave"), loop.part("step"), linear.moving_leaves
 

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxfold._frontend.arguments import Implementation, check_flags, check_function, static_int
 from jaxfold._frontend.builder import Views
+from jaxfold._frontend.names import call_name
 from jaxfold._frontend.reducer import Leaves
 from jaxfold._frontend.reduction import Reduction
 from jaxfold._frontend.tracing import Traced
@@ -52,7 +53,8 @@ def accumulate(
     check_function("output", output, optional=True)
     check_flags(reverse=reverse, exclusive=exclusive, return_state=return_state)
     flags = {"where": where, "restart": restart}
-    walk = Walk(xs, static_int("axis", axis), implementation, flags, allow_rows=prologue is None and output is None)
+    name, allow_rows = call_name("accumulate", prologue, output, reducer=reducer), prologue is None and output is None
+    walk = Walk(name, xs, static_int("axis", axis), implementation, flags, allow_rows=allow_rows)
     reduction = Reduction(reducer, walk, prologue, init)
     running = _Running(reduction, output, bool(exclusive))
     count = len(reduction.reducer.types) if return_state else 0

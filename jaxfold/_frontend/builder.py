@@ -19,10 +19,10 @@ Reader = Callable[[Views], Any]  # Picks one argument's view out of all the view
 
 
 class Builder:
-    def __init__(self, grid: Shape, positions: Shape, implementation: Implementation) -> None:
+    def __init__(self, name: str, grid: Shape, positions: Shape, implementation: Implementation) -> None:
         check_implementation(implementation)
         self.positions = positions
-        self.loop = Loop(grid=grid, length=math.prod(positions), operands=(), implementation=implementation)
+        self.loop = Loop(grid=grid, length=math.prod(positions), operands=(), implementation=implementation, name=name)
 
     def add(self, array: jax.Array, *, grid: Sequence[int] = (), walked: Sequence[int] = ()) -> Reader:
         """Adds an array whose dimensions `grid` follow the grid and `walked` the positions.

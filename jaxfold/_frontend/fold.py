@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxfold._frontend.arguments import Axis, Implementation, as_arrays, check_flags, check_function, static_int
 from jaxfold._frontend.builder import Builder, Reader, Views
+from jaxfold._frontend.names import call_name
 from jaxfold._frontend.tracing import Flattener, Traced, Type, applied, fit, leaves_like, next_state, type_of
 from jaxfold._frontend.walk import Walk, stacked_at
 
@@ -42,7 +43,7 @@ def fold(
     check_function("step", step)
     check_function("epilogue", epilogue, optional=True)
     check_flags(reverse=reverse)
-    walk = Walk(xs, axis, implementation, {"where": where})
+    walk = Walk(call_name("fold", step), xs, axis, implementation, {"where": where})
     bounds = walk.bounds(start, stop)
     body = _Body("step", lambda state, x: (step(state, x), None), init, walk.element_type, broadcast=True)
     result = Flattener()
@@ -77,9 +78,10 @@ def scan(
         static_int("unroll", unroll, least=0)
     axis = static_int("axis", axis)
     length = None if length is None else static_int("length", length, least=0)
+    name = call_name("scan", f)
     builder: Builder
     if jax.tree.leaves(xs):
-        builder = walk = Walk(xs, axis, implementation, {})
+        builder = walk = Walk(name, xs, axis, implementation, {})
         element_type, element, (axis,) = walk.element_type, walk.element, walk.axes
         if length not in (None, walk.loop.length):
             raise ValueError(f"length={length} disagrees with xs, which has {walk.loop.length} elements")
@@ -88,7 +90,7 @@ def scan(
     elif axis < 0:
         raise ValueError(f"axis={axis} cannot be resolved when xs holds no arrays; count axes from the front")
     else:
-        builder, element_type, element = Builder((), (length,), implementation), xs, lambda views: xs
+        builder, element_type, element = Builder(name, (), (length,), implementation), xs, lambda views: xs
 
     def checked(carry: Any, x: Any) -> tuple[Any, Any]:
         pair = f(carry, x)

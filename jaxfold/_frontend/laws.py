@@ -25,7 +25,7 @@ def check_reducer(reducer: Any, xs: Any) -> None:
     Raises:
         ValueError: A law fails. The message gives a counterexample.
     """
-    walk = Walk(xs, 0, None, {})
+    walk = Walk("check_reducer", xs, 0, None, {})
     if walk.loop.length == 0:
         raise ValueError("xs must hold at least one sample element along axis 0, got none")
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(xs)):

@@ -6,6 +6,7 @@ from typing import Any
 from jaxfold._frontend.arguments import Axis, Implementation, check_flags, check_function, index_array, static_int
 from jaxfold._frontend.builder import Views
 from jaxfold._frontend.epilogue import bind_with_epilogue
+from jaxfold._frontend.names import call_name
 from jaxfold._frontend.reduction import Reduction
 from jaxfold._frontend.tracing import Flattener, applied
 from jaxfold._frontend.walk import Walk
@@ -46,7 +47,8 @@ def reduce(
     """
     check_function("epilogue", epilogue, optional=True)
     check_flags(return_state=return_state)
-    walk = Walk(xs, axis, implementation, {"where": where}, allow_rows=prologue is None)
+    name = call_name("reduce", prologue, epilogue, reducer=reducer)
+    walk = Walk(name, xs, axis, implementation, {"where": where}, allow_rows=prologue is None)
     bounds = walk.bounds(start, stop)
     reduction = Reduction(reducer, walk, prologue, init)
     # With a mask per row, a point of the loop holds one row of the result, but the epilogue takes all of it.
@@ -87,7 +89,8 @@ def segment_reduce(
     check_function("epilogue", epilogue, optional=True)
     check_flags(indices_are_sorted=indices_are_sorted)
     count = static_int("num_segments", num_segments, least=0)
-    walk = Walk(xs, 0, implementation, {"where": where}, segments=count)
+    name = call_name("segment_reduce", prologue, epilogue, reducer=reducer)
+    walk = Walk(name, xs, 0, implementation, {"where": where}, segments=count)
     ids = index_array("segment_ids", segment_ids)
     if ids.shape != walk.positions:
         raise ValueError(

@@ -11,6 +11,7 @@ import numpy as np
 from jaxfold._frontend.arguments import Implementation, as_array, as_array_for, as_arrays, broadcasts_to, check_flags
 from jaxfold._frontend.builder import Builder, Reader, Views, tree_reader
 from jaxfold._frontend.combiners import NEUTRAL, OPERATIONS, is_associative, is_narrow_float, named_combiner
+from jaxfold._frontend.names import call_name
 from jaxfold._frontend.places import Places
 from jaxfold._frontend.reducer import Reducer, TracedReducer
 from jaxfold._frontend.tracing import Traced, Type, describe, fit, leaves_like, type_of
@@ -55,7 +56,9 @@ def scatter(
     if not leaves:
         raise ValueError(f"operand must hold at least one array, got {operand!r}")
     places = Places(leaves, indices, axis, where)
-    call = _Scatter(leaves, places, implementation, bool(unique_indices), bool(promise_in_bounds), bool(deterministic))
+    name = f"scatter {combine}" if isinstance(combine, str) else call_name("scatter", combine)
+    flags = map(bool, (unique_indices, promise_in_bounds, deterministic))
+    call = _Scatter(name, leaves, places, implementation, *flags)
     if callable(combine):
 
         def flat(old: Sequence[Any], update: Any) -> list[Any]:
@@ -86,6 +89,7 @@ def _named_update(places: Places, leaf: jax.Array, value: Any) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class _Scatter:
+    call_name: str
     leaves: list[jax.Array]
     places: Places
     implementation: Implementation
@@ -176,7 +180,7 @@ class _Scatter:
     def _loop(self, updates: Any) -> tuple[Loop, Reader, Reader, Any]:
         """The loop without its step, readers of the old slices and of an update, and the type of an update."""
         places = self.places
-        builder = Builder(places.grid, places.positions, self.implementation)
+        builder = Builder(self.call_name, places.grid, places.positions, self.implementation)
         old = [builder.add(leaf, grid=places.axes) for leaf in self.leaves]
         keys = [places.reader(builder, index) for index in places.indices]
         where = None if places.where is None else places.reader(builder, places.where)

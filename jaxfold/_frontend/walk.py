@@ -30,6 +30,7 @@ class Walk(Builder):
 
     def __init__(
         self,
+        call_name: str,
         xs: Any,
         axis: Axis,
         implementation: Implementation,
@@ -51,7 +52,7 @@ class Walk(Builder):
         for name, array in arrays.items():
             if array.shape != positions:
                 self._find_rows(name, array.shape, positions, [leaf.shape for leaf in leaves], allow_rows)
-        super().__init__(self.rows if segments is None else (segments,), positions, implementation)
+        super().__init__(call_name, self.rows if segments is None else (segments,), positions, implementation)
 
         gone = self.axes + self.row_dims
         self.element_type = jax.tree.unflatten(

@@ -11,8 +11,10 @@ from jaxfold._loop.spec import Function, Loop, Operand, Part, keep_state
 
 
 def like(loop: Loop, **fields: Any) -> Loop:
-    """A new loop with the implementation of `loop`, and its grid and operands unless `fields` gives others."""
-    defaults = dict(grid=loop.grid, length=0, operands=loop.operands, implementation=loop.implementation)
+    """A new loop with the name and implementation of `loop`, and its grid and operands unless `fields` gives others."""
+    defaults = dict(
+        grid=loop.grid, length=0, operands=loop.operands, implementation=loop.implementation, name=loop.name
+    )
     return Loop(**{**defaults, **fields})
 
 
@@ -131,4 +133,5 @@ def search(ascending: Any, queries: Any, *, side: str = "left", implementation: 
         step=step,
         leave=lambda views, state: state[:1],
         implementation=implementation,
+        name="search",
     ).bind()[0]

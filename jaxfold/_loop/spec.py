@@ -136,6 +136,7 @@ class Loop:
     atomic: bool = False  # Several points may visit one keyed place at once.
 
     implementation: Literal["kernel", "xla"] | None = None
+    name: str = ""  # For people. It holds the user's text.
 
     # Set only while binding, and lost with any change: each operand that is the same array as a walked one, with it.
     twins: tuple[tuple[int, int], ...] = ()

@@ -24,9 +24,9 @@ from jaxfold._loop.inline import rebind
 from jaxfold._loop.spec import Loop
 
 # Marks, in a plan, a loop that is emitted as it is.
-_kernel_p = Primitive("jaxfold_kernel")
-_kernel_p.multiple_results = True
-_kernel_p.def_abstract_eval(lambda *operands, loop: loop.out_avals)
+kernel_p = Primitive("jaxfold_kernel")
+kernel_p.multiple_results = True
+kernel_p.def_abstract_eval(lambda *operands, loop: loop.out_avals)
 
 _DEEPEST_RECURSION = 20_000
 _building = threading.RLock()
@@ -34,7 +34,7 @@ _building = threading.RLock()
 
 def as_kernel(loop: Loop) -> list[Any]:
     loop = loop.traced().pruned()
-    return list(_kernel_p.bind(*loop.values, loop=loop.abstract))
+    return list(kernel_p.bind(*loop.values, loop=loop.abstract))
 
 
 def run(plan: ClosedJaxpr, values: Sequence[Any], target: Target, call: Callable[..., Any]) -> list[Any]:
@@ -56,7 +56,7 @@ def run(plan: ClosedJaxpr, values: Sequence[Any], target: Target, call: Callable
             known.update((var, outputs[number]) for var, number in group.result_of.items())
 
     for eqn in jaxpr.eqns:
-        is_kernel = eqn.primitive is _kernel_p
+        is_kernel = eqn.primitive is kernel_p
         # Only XLA can copy a table that is still needed after it is updated.
         needed = [atom for atom in _tables(eqn) if uses[id(atom)] > 1] if is_kernel else eqn.invars
         if any(not isinstance(atom, Literal) and atom not in known for atom in needed):

@@ -15,7 +15,7 @@ from jaxfold._loop.inline import read, rebind
 from jaxfold._loop.peel import peel_flat
 from jaxfold._loop.rewrite import leave_of, without_leave
 from jaxfold._loop.spec import Loop, fold_p, no_state, scatter_p
-from jaxfold._plan.calls import as_kernel
+from jaxfold._plan.calls import as_kernel, kernel_p
 from jaxfold._plan.simplify import check_limits, is_ragged, sequential, simplified
 from jaxfold._plan.split import split
 from jaxfold._plan.tables import walked
@@ -34,14 +34,17 @@ def plan(loop: Loop, target: Target) -> ClosedJaxpr:
 
     def planned(*values: Any) -> list[Any]:
         simple = simplified(loop.with_values(values))
-        if loop.implementation is None and (reason := target.loses_to_xla(simple)):
+        kernels: list[Loop] = []
+        outputs = _expanded(simple, target, kernels)
+        if loop.implementation is None and (reason := target.loses_to_xla(simple, kernels)):
             raise SlowerThanXla(reason)
-        return _expanded(simple, target)
+        return outputs
 
     return jax.make_jaxpr(planned)(*loop.abstract.values)
 
 
-def _expanded(loop: Loop, target: Target) -> list[Any]:
+def _expanded(loop: Loop, target: Target, kernels: list[Loop]) -> list[Any]:
+    """The loop's outputs. The loops that become its kernels are appended to `kernels`."""
     closed = jax.make_jaxpr(lambda: _rewritten(loop, target))()
     jaxpr = closed.jaxpr
     needed = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
@@ -49,9 +52,10 @@ def _expanded(loop: Loop, target: Target) -> list[Any]:
     for eqn in needed.eqns:
         inputs = [read(values, atom) for atom in eqn.invars]
         if eqn.primitive in (fold_p, scatter_p):
-            results = _expanded(simplified(eqn.params["loop"].with_values(inputs)), target)
+            results = _expanded(simplified(eqn.params["loop"].with_values(inputs)), target, kernels)
         else:
             results = rebind(eqn, inputs)
+            kernels += [eqn.params["loop"]] if eqn.primitive is kernel_p else []
         values.update(zip(eqn.outvars, results))
     return [read(values, atom) for atom in needed.outvars]
 

@@ -10,8 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
+from jax.extend.backend import backends
 from jax.interpreters import mlir
 
+from jaxfold._compat import Client
 from jaxfold._compiler.ir import Program
 from jaxfold._compiler.target import Target
 from jaxfold._cpu import target as cpu
@@ -25,13 +27,14 @@ from jaxfold._plan.planner import SlowerThanXla, plan
 from jaxfold._primitives import xla
 
 
-def _cuda_target() -> Target:
-    from jaxfold._cuda.target import for_device  # Only CUDA users should pay for importing its back end.
+def _cuda_target(client: Client | None) -> Target:
+    from jaxfold._cuda.devices import target_for  # Only CUDA users should pay for importing its back end.
 
-    return for_device()
+    return target_for(client)
 
 
-TARGETS: dict[str, Callable[[], Target]] = {"cpu": cpu.for_host, "cuda": _cuda_target}
+# Each gets the client that will compile the program, if that is known.
+TARGETS: dict[str, Callable[[Client | None], Target]] = {"cpu": lambda client: cpu.for_host(), "cuda": _cuda_target}
 
 # Errors and warnings should point at the user's line, not at ours.
 source_info_util.register_exclusion(str(Path(__file__).parents[1]) + "/")
@@ -53,25 +56,25 @@ def decide(loop: Loop, platform: str) -> Decision:
         return [jnp.zeros(aval.shape, aval.dtype) for aval in results]
 
     try:
-        target = _target(loop, platform)
+        target = _target(loop, platform, backends().get(platform))
         jax.eval_shape(lambda *values: calls.run(plan(loop, target), values, target, record), *loop.abstract.values)
     except (UnsupportedError, SlowerThanXla) as reason:
         return Decision(str(reason))
     return Decision(None, target, programs)
 
 
-def _target(loop: Loop, platform: str | None) -> Target:
+def _target(loop: Loop, platform: str | None, client: Client | None) -> Target:
     if loop.implementation == "xla":
         raise SlowerThanXla('implementation="xla" was asked for')
     if platform not in TARGETS:
         kind = UnsupportedError if loop.implementation == "kernel" else SlowerThanXla
         raise kind("kernels exist only for CPU and CUDA")
-    return TARGETS[platform]()
+    return TARGETS[platform](client)
 
 
-def _run(platform: str | None, loop: Loop) -> list[Any]:
+def _run(platform: str | None, client: Client | None, loop: Loop) -> list[Any]:
     try:
-        target = _target(loop, platform)
+        target = _target(loop, platform, client)
         return calls.run(plan(loop, target), loop.values, target, target.call)
     except SlowerThanXla:
         pass
@@ -85,11 +88,12 @@ def _run(platform: str | None, loop: Loop) -> list[Any]:
     return xla.run(flatten(loop.replace(implementation="xla")) if nests else loop)
 
 
-def _lower(platform: str | None, *values: Any, loop: Loop) -> list[Any]:
-    return _run(platform, loop.with_values(values))
+def _lower(platform: str | None, context: mlir.LoweringRuleContext, *operands: mlir.ir.Value, loop: Loop) -> Any:
+    module = context.module_context
+    client = None if module.lowering_parameters.for_export else module.backend
+    return meshless.lower_fun(lambda *values: _run(platform, client, loop.with_values(values)))(context, *operands)
 
 
 for _primitive in (fold_p, scatter_p):
     for _platform in (None, *TARGETS):
-        _rule = meshless.lower_fun(functools.partial(_lower, _platform))
-        mlir.register_lowering(_primitive, _rule, platform=_platform)
+        mlir.register_lowering(_primitive, functools.partial(_lower, _platform), platform=_platform)

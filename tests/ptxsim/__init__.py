@@ -29,6 +29,7 @@ import jax
 import numpy as np
 
 from jaxfold._cuda import launch
+from jaxfold._primitives import lowering
 from jaxfold._runtime import library_path
 
 ORDERS = ("forward", "reverse", "shuffled")
@@ -58,7 +59,7 @@ class Counters(ctypes.Structure):
             "shared_requests",
             "bank_conflicts",  # The extra passes that shared-memory requests need.
             "atomics",  # For each thread.
-            "mma",  # For each warp.
+            "mma_products",  # The multiplications that tensor cores did.
         )
     )
 
@@ -68,6 +69,21 @@ class Counters(ctypes.Structure):
 
     def __repr__(self):
         return "Counters({})".format(", ".join(f"{name}={getattr(self, name)}" for name, _ in self._fields_))
+
+
+class Settings(ctypes.Structure):
+    """How the stand-in driver, and XLA around it, behave."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int)
+        for name in (
+            "driver_version",  # As the driver gives it, such as 12080.
+            "alignment",  # Buffers are aligned to this and to no more. The default is the least that XLA allows.
+            "context",  # That of the calls which start now: a positive number for each GPU.
+            "capturing",  # Whether calls execute while their stream is being captured.
+            "stall",  # With 1, the next load of a module makes it 2, and waits until it changes again.
+        )
+    )
 
 
 class _BufferView(ctypes.Structure):
@@ -81,7 +97,7 @@ class _BufferView(ctypes.Structure):
 
 @functools.cache
 def install():
-    """Registers jaxfold's CUDA handler on the CPU platform, behind the simulator."""
+    """Registers jaxfold's CUDA handler on the CPU platform, behind the simulator, and returns its library."""
     simulator = _library()
     # A private copy of the handler leaves the original free to drive a real GPU.
     with tempfile.TemporaryDirectory() as directory:
@@ -94,6 +110,13 @@ def install():
         ctypes.c_void_p.in_dll(simulator, f"ptxsim_handler_{stage}").value = address.value
     stages = {"instantiate": handler.jaxfold_cuda_instantiate, "execute": simulator.ptxsim_execute}
     jax.ffi.register_ffi_target(launch.TARGET, {name: jax.ffi.pycapsule(f) for name, f in stages.items()}, "cpu")
+    return handler
+
+
+def replace_cpu_kernels():
+    """Makes every jaxfold call on the CPU platform a simulated CUDA kernel."""
+    install()
+    lowering.TARGETS["cpu"] = lowering.TARGETS["cuda"]
 
 
 def run(ptx, *arguments, blocks=1, threads=32, shared_bytes=0):
@@ -121,6 +144,20 @@ def order(name):
         yield
     finally:
         _library().ptxsim_exchange_order(previous)
+
+
+@contextlib.contextmanager
+def configured(**changes):
+    """Changes some Settings, and yields them all. Wait for JAX's results before leaving."""
+    settings = _library().ptxsim_settings().contents
+    before = {name: getattr(settings, name) for name in changes}
+    try:
+        for name, value in changes.items():
+            setattr(settings, name, value)
+        yield settings
+    finally:
+        for name, value in before.items():
+            setattr(settings, name, value)
 
 
 @contextlib.contextmanager
@@ -159,4 +196,5 @@ def _library():
         path = build(["-shared", "-pthread", "-Wl,-Bsymbolic", *objects], repr(objects).encode(), ".so")
     library = ctypes.CDLL(str(path))
     library.ptxsim_run.restype = ctypes.c_char_p
+    library.ptxsim_settings.restype = ctypes.POINTER(Settings)
     return library

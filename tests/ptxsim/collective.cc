@@ -129,7 +129,7 @@ Action MultiplyMatrices(Statement& statement) {
       for (int i = 0; i < 4; ++i)
         warp[d[i]][lane] = FromDouble(sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2], {'f', 32});
     }
-    ++warp.counters().mma;
+    warp.counters().mma_products += 16 * 8 * depth;
   };
 }
 

@@ -1,7 +1,10 @@
 // A stand-in for libcuda, and the adapter that lets XLA's CPU platform call a CUDA handler.
 
 #include <algorithm>
+#include <atomic>
+#include <chrono>
 #include <mutex>
+#include <thread>
 
 #include "machine.h"
 #include "xla/ffi/api/c_api.h"
@@ -11,22 +14,38 @@ namespace {
 enum Result {
   kSuccess = 0,
   kInvalidValue = 1,
+  kInvalidContext = 201,
   kNoBinary = 209,
   kInvalidPtx = 218,
+  kUnsupportedPtxVersion = 222,
   kNotFound = 500,
-  kLaunchFailed = 719
+  kLaunchFailed = 719,
+  kCaptureUnsupported = 900
 };
 constexpr size_t kDefaultSharedLimit = 48 << 10, kMostShared = 227 << 10;
 
 struct Module {
   Program program;
   size_t shared_limit;
+  uintptr_t context;
+};
+
+// __init__.py mirrors and explains these.
+struct Settings {
+  std::atomic<int> driver_version = 99000, alignment = 16, context = 1, capturing = 0, stall = 0;
+};
+enum Stall { kNoStall, kStallNextLoad, kStalled };
+
+struct Stream {
+  uintptr_t context;  // A context's handle and its id are the same number.
+  bool capturing;
 };
 
 std::mutex mutex;  // One call at a time uses the device.
 Device device;
-int the_stream, the_context;
-thread_local int context_depth = 0;
+Settings settings;
+thread_local Stream the_stream;
+thread_local std::vector<uintptr_t> contexts;
 thread_local std::string message;
 
 int Fail(Result result, const std::string& why) {
@@ -80,6 +99,7 @@ std::vector<XLA_FFI_Buffer> MapBuffers(const XLA_FFI_CallFrame& frame) {
   for (int64_t i = 0; i < frame.args.size; ++i) buffers.push_back(*static_cast<XLA_FFI_Buffer*>(frame.args.args[i]));
   for (int64_t i = 0; i < frame.rets.size; ++i) buffers.push_back(*static_cast<XLA_FFI_Buffer*>(frame.rets.rets[i]));
   device.buffers.clear();
+  device.alignment = settings.alignment;
   for (int64_t i = 0; i < int64_t(buffers.size()); ++i) {
     BufferView view{static_cast<uint8_t*>(buffers[i].data), SizeOf(buffers[i]), i >= frame.args.size, false};
     std::vector<int64_t> aliases;
@@ -123,30 +143,36 @@ extern "C" {
 
 XLA_FFI_Handler *ptxsim_handler_initialize, *ptxsim_handler_execute;
 
+Settings* ptxsim_settings() { return &settings; }
+
 // Gives the handler what the GPU platform would: a stream, device addresses and an initialize stage.
 XLA_FFI_Error* ptxsim_execute(XLA_FFI_CallFrame* original) {
   if (original->extension_start && original->extension_start->type == XLA_FFI_Extension_Metadata) {
     return ptxsim_handler_execute(original);
   }
-  std::lock_guard<std::mutex> lock(mutex);
+  the_stream = {uintptr_t(settings.context), false};
   XLA_FFI_Api api = *original->api;
   api.XLA_FFI_Stream_Get = [](XLA_FFI_Stream_Get_Args* arguments) -> XLA_FFI_Error* {
     arguments->stream = &the_stream;
     return nullptr;
   };
+  XLA_FFI_CallFrame frame = *original;
+  frame.api = &api;
+  frame.stage = XLA_FFI_ExecutionStage_INITIALIZE;
+  if (XLA_FFI_Error* error = ptxsim_handler_initialize(&frame)) return error;
+
+  std::lock_guard<std::mutex> lock(mutex);
   std::vector<XLA_FFI_Buffer> buffers = MapBuffers(*original);
   std::vector<void*> pointers;
   for (XLA_FFI_Buffer& buffer : buffers) pointers.push_back(&buffer);
-  XLA_FFI_CallFrame frame = *original;
-  frame.api = &api;
   frame.args.args = pointers.data();
   frame.rets.rets = pointers.data() + frame.args.size;
-
-  frame.stage = XLA_FFI_ExecutionStage_INITIALIZE;
-  if (XLA_FFI_Error* error = ptxsim_handler_initialize(&frame)) return error;
   frame.stage = XLA_FFI_ExecutionStage_EXECUTE;
-  if (XLA_FFI_Error* error = ptxsim_handler_execute(&frame)) return error;
-  return CheckResultsWritten(frame);
+  // Only a capture is sure to have its context current.
+  if ((the_stream.capturing = settings.capturing)) contexts = {the_stream.context};
+  XLA_FFI_Error* error = ptxsim_handler_execute(&frame);
+  contexts.clear();
+  return error ? error : CheckResultsWritten(frame);
 }
 
 // Runs a kernel directly, and returns its fault if it has one. An argument that is not `writable` is passed by value.
@@ -158,6 +184,7 @@ const char* ptxsim_run(const char* ptx, const Extent* grid, const Extent* block,
     if (program.parameters.size() != count)
       throw Fault("expected " + std::to_string(program.parameters.size()) + " arguments");
     device.buffers.clear();
+    device.alignment = settings.alignment;
     std::vector<Bits> values(count);
     std::vector<void*> arguments;
     for (size_t i = 0; i < count; ++i) {
@@ -187,34 +214,72 @@ int cuGetErrorString(int, const char** text) {
   return kSuccess;
 }
 
-int cuStreamGetCtx(void* stream, void** context) {
-  *context = &the_context;
-  return stream == &the_stream ? kSuccess : Fail(kInvalidValue, "the stream is not XLA's");
-}
-
-int cuCtxGetId(void*, unsigned long long* id) {
-  *id = 1;
+int cuDriverGetVersion(int* version) {
+  *version = settings.driver_version;
   return kSuccess;
 }
 
-int cuCtxPushCurrent_v2(void* context) {
-  if (context != &the_context) return Fail(kInvalidValue, "invalid context");
-  ++context_depth;
+int cuStreamIsCapturing(Stream* stream, int* status) {
+  if (stream != &the_stream) return Fail(kInvalidValue, "the stream is not XLA's");
+  *status = stream->capturing;
   return kSuccess;
 }
 
-int cuCtxPopCurrent_v2(void** context) {
-  if (context_depth == 0) return Fail(kInvalidValue, "no context is current");
-  --context_depth;
-  *context = &the_context;
+int cuStreamGetCtx(Stream* stream, uintptr_t* context) {
+  if (stream != &the_stream) return Fail(kInvalidValue, "the stream is not XLA's");
+  if (stream->capturing) return Fail(kCaptureUnsupported, "the stream is being captured");
+  *context = stream->context;
   return kSuccess;
 }
 
+int cuCtxGetCurrent(uintptr_t* context) {
+  *context = contexts.empty() ? 0 : contexts.back();
+  return kSuccess;
+}
+
+int cuCtxGetId(uintptr_t context, unsigned long long* id) {
+  *id = context;
+  return context ? kSuccess : Fail(kInvalidContext, "invalid context");
+}
+
+int cuCtxPushCurrent_v2(uintptr_t context) {
+  if (!context) return Fail(kInvalidContext, "invalid context");
+  contexts.push_back(context);
+  return kSuccess;
+}
+
+int cuCtxPopCurrent_v2(uintptr_t* context) {
+  if (contexts.empty()) return Fail(kInvalidContext, "no context is current");
+  *context = contexts.back();
+  contexts.pop_back();
+  return kSuccess;
+}
+
+int cuMemcpyDtoDAsync_v2(Bits to, Bits from, size_t size, Stream* stream) {
+  if (stream != &the_stream) return Fail(kInvalidValue, "the stream is not XLA's");
+  Buffer &target = device.buffers.at((to >> kRangeBits) - 1), &source = device.buffers.at((from >> kRangeBits) - 1);
+  if (!target.writable || size != target.size || size != source.size) return Fail(kInvalidValue, "not a whole buffer");
+  memcpy(target.data, source.data, size);
+  target.states.assign(size, Buffer::kWritten);
+  return kSuccess;
+}
+
+// It loads what the oldest supported driver and GPU would: CUDA 12.0, and compute capability 8.0.
 int cuModuleLoadData(Module** module, const char* image) {
-  if (context_depth == 0) return Fail(kInvalidValue, "no context is current");
+  if (contexts.empty()) return Fail(kInvalidContext, "no context is current");
+  if (the_stream.capturing) return Fail(kCaptureUnsupported, "the stream is being captured");
+  if (int expected = kStallNextLoad; settings.stall.compare_exchange_strong(expected, kStalled)) {
+    while (settings.stall == kStalled) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
   if (!strncmp(image, "\177ELF", 4)) return Fail(kNoBinary, "the simulator runs only PTX");
+  auto number_after = [&](const char* words) {
+    const char* found = strstr(image, words);
+    return found ? atof(found + strlen(words)) : 0;
+  };
+  if (number_after(".version ") > 8) return Fail(kUnsupportedPtxVersion, "the PTX is newer than the driver");
+  if (number_after(".target sm_") > 80) return Fail(kInvalidPtx, "the PTX is for a newer GPU");
   return Attempt(kInvalidPtx, [&] {
-    *module = new Module{Parse(image)};
+    *module = new Module{Parse(image), 0, contexts.back()};
     (*module)->shared_limit = kDefaultSharedLimit - (*module)->program.static_shared_bytes;
   });
 }
@@ -236,6 +301,7 @@ int cuFuncSetAttribute(Module* function, int attribute, int value) {
 int cuLaunchKernel(Module* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                    unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** arguments, void**) {
   if (stream != &the_stream) return Fail(kInvalidValue, "the stream is not XLA's");
+  if (function->context != the_stream.context) return Fail(kInvalidContext, "the function is another context's");
   if (!grid_x || !grid_y || !grid_z || shared_bytes > function->shared_limit)
     return Fail(kInvalidValue, "invalid argument");
   return Attempt(kLaunchFailed, [&] {

@@ -10,7 +10,7 @@ enum class Order { kForward, kReverse, kShuffled };
 
 struct Counters {
   uint64_t launches, thread_instructions, global_load_bytes, global_store_bytes, sectors, unique_sectors, local_bytes,
-      shared_requests, bank_conflicts, atomics, mma;
+      shared_requests, bank_conflicts, atomics, mma_products;
 };
 
 struct BufferView {
@@ -32,10 +32,11 @@ struct Device {
   std::vector<Buffer> buffers;
   Order order = Order::kForward;
   Counters counters{};
+  Bits alignment = 16;  // Buffers start this far into their ranges, and so are no better aligned.
 
   Bits Map(BufferView view) {
     buffers.emplace_back(view);
-    return Bits{buffers.size()} << kRangeBits;
+    return (Bits{buffers.size()} << kRangeBits) + alignment;
   }
 };
 

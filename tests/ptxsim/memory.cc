@@ -78,6 +78,7 @@ class Request {
     if (range - 1 >= block_.device.buffers.size())
       throw Fault("out-of-bounds global access: the address is in no buffer");
     Buffer& buffer = block_.device.buffers[range - 1];
+    offset -= block_.device.alignment;
     CheckBounds("global", offset, size, buffer.size, range - 1);
     auto where = [&] { return ": offset " + Text(offset) + " in buffer " + Text(range - 1); };
     if (buffer.writable) {
@@ -98,7 +99,7 @@ class Request {
     uint8_t& touched = buffer.touched[offset / 32];
     counters.unique_sectors += __builtin_popcount(use_ & ~touched);
     touched |= use_;
-    sectors_[sector_count_++] = address / 32;
+    sectors_[sector_count_++] = (address - block_.device.alignment) / 32;  // XLA's allocator aligns to sectors.
     return buffer.data + offset;
   }
 
