@@ -140,7 +140,7 @@ def test_an_old_gpu(machine):
 @pytest.mark.parametrize(
     ("version", "cure"),
     [
-        (12080, r"driver is for CUDA 12\.8.*CUDA 13 compilers.*pip install 'jaxfold\[cuda12\]'"),
+        (12080, r"driver is for CUDA 12\.8.*CUDA 13 compilers.*uninstall nvidia-nvjitlink.*'jaxfold\[cuda12\]'"),
         (11080, r"driver for CUDA 12 or later, but this one is for CUDA 11\.8"),
         (0, "libcuda.so.1 cannot be loaded"),
     ],

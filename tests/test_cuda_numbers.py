@@ -107,6 +107,18 @@ def test_a_users_masked_product_gives_each_row_its_own_nan_and_inf(how):
     assert_near(run(jax.vmap(of_row), x, starts, seen), expected, 1e-2)
 
 
+@pytest.mark.parametrize("width", [48, 600])  # The second is cut into strips.
+def test_a_nan_in_a_skipped_token_reaches_no_gradient(width):
+    hidden, weight = (array / 8 for array in normal(12, (128, width), (70, width), dtype=jnp.bfloat16))
+    labels = np.where(np.arange(128) % 9 == 4, -1, np.arange(128) % 70)
+    gradients = jax.jit(jax.grad(lambda *a: jf.nn.linear_cross_entropy(*a, labels, **KERNEL).sum(), (0, 1)))
+    errors = (oracles.softmax(wide(hidden) @ wide(weight).T) - np.eye(70)[labels]) * (labels[:, None] >= 0)
+    expected = errors @ wide(weight), errors.T @ wide(hidden)
+    hidden[labels < 0] = np.nan
+    for actual, wanted in zip(wide(gradients(hidden, weight)), expected):
+        assert_near(actual, wanted, ROUNDING[jnp.bfloat16])
+
+
 # Float32 data keeps its bits
 
 

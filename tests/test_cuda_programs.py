@@ -168,6 +168,16 @@ def test_a_donated_scatter_makes_no_copy(steps, leaves):
 
 
 @pytest.mark.simulated
+def test_a_carried_cache_that_is_indexed_by_layer_is_never_copied():
+    def write(caches, rows):
+        return lax.fori_loop(0, 4, lambda i, caches: jf.scatter(caches, (i, IDS), rows[i], **KERNEL), caches)
+
+    caches, rows = (jax.ShapeDtypeStruct((4, size, 64), jnp.float32) for size in (4096, 3))
+    memory = compile_for_h100(write, caches, rows, donate_argnums=0).memory_analysis()
+    assert memory.alias_size_in_bytes == 4 * 4096 * 64 * 4 and memory.temp_size_in_bytes < 4096
+
+
+@pytest.mark.simulated
 def test_distilgpt2_generates_plain_jaxs_tokens():
     """Downloads the model, 350 MB, on the first run."""
     example, prompts = Path(__file__).parents[1] / "examples" / "generate.py", ["One, two, three, four,", "The sky is"]

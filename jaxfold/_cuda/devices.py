@@ -42,7 +42,8 @@ def _check_driver(tools: int) -> None:
         found = f"this one is for CUDA {major}.{minor}" if major else "libcuda.so.1 cannot be loaded"
         raise UnsupportedError(f"CUDA kernels need an NVIDIA driver for CUDA {_OLDEST_CUDA} or later, but {found}")
     if major < tools:
+        # The packages of both versions can stand side by side, and then the newer assembler is the one that loads.
         raise UnsupportedError(
             f"the NVIDIA driver is for CUDA {major}.{minor}, and cannot load what the installed CUDA {tools} compilers "
-            f"make; run {toolchain.install_command(major)}, or update the driver"
+            f"make; run `pip uninstall nvidia-nvjitlink` and {toolchain.install_command(major)}, or update the driver"
         )

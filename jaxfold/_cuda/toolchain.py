@@ -11,6 +11,7 @@ import functools
 import hashlib
 import importlib.metadata
 import re
+import textwrap
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -148,7 +149,8 @@ def assemble(ptx: str, capability: tuple[int, int]) -> Kernel:
 
 
 def _failure(what: str, details: str) -> UnsupportedError:
-    return UnsupportedError(f"{what} ({' '.join(details.split())}); {install_command()} installs tools that fit jax")
+    cause = textwrap.shorten(details, 300)  # A failed search for a library lists whole directories.
+    return UnsupportedError(f"{what} ({cause}); {install_command()} installs tools that fit jax")
 
 
 @contextlib.contextmanager
