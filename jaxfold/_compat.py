@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn
-from jaxlib.xla_client import Client as Client  # JAX gives the type of its back ends no public name.
 
 
 def dce_rule(rule: Callable[[Sequence[bool], JaxprEqn], Any]) -> Callable[..., Any]:

@@ -78,7 +78,7 @@ check() {
         tests/test_cuda_{numbers,tensor_cores,kernels,idle,names}.py \
         tests/test_{cases,fold,reduce,accumulate,segment,scatter,operations,nn,gradients}.py
       ;;
-    *check)
+    memcheck | racecheck | synccheck)
       # In XLA's usual pool, an access past one array lands in the next and looks valid.
       XLA_PYTHON_CLIENT_ALLOCATOR=platform step "$1" 300 compute-sanitizer --tool "$1" --error-exitcode 1 \
         --report-api-errors no --kernel-name kns=jaxfold_ "$python" -m jaxfold

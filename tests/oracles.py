@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 KERNEL = {"implementation": "kernel"}
+ROUNDING = {jnp.bfloat16: 2e-2, jnp.float16: 3e-3}  # A few roundings, relative to the largest element.
 
 
 def normal(seed, *shapes, dtype=np.float32):

@@ -7,14 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from oracles import KERNEL, assert_same_bits, coins, normal, wide
+from oracles import KERNEL, ROUNDING, assert_same_bits, coins, normal, wide
 
 import jaxfold as jf
 
 pytestmark = [pytest.mark.cuda_only, pytest.mark.usefixtures("full_tiles", "default_precision")]
 R = jf.reducers
 HALVES = [jnp.bfloat16, jnp.float16]
-ROUNDING = {jnp.bfloat16: 2e-2, jnp.float16: 3e-3}  # A few roundings, relative to the largest element.
 
 
 def dot(a, b, **options):
@@ -38,8 +37,8 @@ def masked_product(seen, weights, values):
         return np.where(seen[..., None], weights[..., None] * values, 0).sum(1)
 
 
-def rows_summed(term, rows, elements, **options):
-    return jax.vmap(lambda row: jf.reduce(R.sum, elements, prologue=lambda e: term(row, *e), **options, **KERNEL))(rows)
+def rows_summed(term, rows, elements):
+    return jax.vmap(lambda row: jf.reduce(R.sum, elements, prologue=lambda e: term(row, *e), **KERNEL))(rows)
 
 
 # One row never spoils another

@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import ptxsim
 import pytest
-from oracles import assert_close, coins, integers, normal, wide
+from oracles import ROUNDING, assert_close, coins, integers, normal, wide
 
 import jaxfold as jf
 
 pytestmark = [pytest.mark.cuda_only, pytest.mark.usefixtures("full_tiles", "default_precision")]
 KERNEL = dict(implementation="kernel")
-TOLERANCE = {jnp.bfloat16: 2e-2, jnp.float16: 3e-3}  # A few roundings, relative to the largest element.
 
 
 @contextlib.contextmanager
@@ -39,7 +38,7 @@ def assert_matches_float64(function, reference, cotangent, *arrays):
     with jax.enable_x64(True):
         expected = wide(jax.jit(functools.partial(with_gradients, reference))(*wide((cotangent, *arrays))))
     for got, wanted in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(got, wanted, rtol=0, atol=TOLERANCE[arrays[0].dtype.type] * np.abs(wanted).max())
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=ROUNDING[arrays[0].dtype.type] * np.abs(wanted).max())
 
 
 def plain_attention(seen, change, query, key, value):

@@ -6,8 +6,16 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+import jax
+
 from jaxfold._compiler.ir import Axis, Kernel, Load, Program
 from jaxfold._loop.spec import Loop
+
+
+class Client(Protocol):
+    """One of JAX's back ends, whose own type has no public name."""
+
+    def devices(self) -> Sequence[jax.Device]: ...
 
 
 class Target(Protocol):

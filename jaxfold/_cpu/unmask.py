@@ -32,7 +32,7 @@ def _both_ways(statement: Assign, lane: Axis | None, width: int) -> Iterator[Sta
             zeroed = _local(first, lane, width)
             yield Assign((Store(zeroed.buffer, zeroed.index, select(mask, first, 0)),))
             tests.append(reduce_all("and", second.axes, lt(op("abs", second), math.inf)))
-            plain[node] = Reduce(node.op, node.axis, mul(zeroed, second), node.precision)
+            plain[node] = Reduce(node.op, node.axis, mul(zeroed, second))
     if not plain:
         yield statement
         return

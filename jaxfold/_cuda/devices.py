@@ -2,7 +2,7 @@
 
 from jax.extend.backend import backends
 
-from jaxfold._compat import Client
+from jaxfold._compiler.target import Client
 from jaxfold._cuda import launch, toolchain
 from jaxfold._cuda.target import Cuda
 from jaxfold._errors import UnsupportedError

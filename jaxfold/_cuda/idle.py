@@ -2,7 +2,7 @@
 
 A block runs a whole point, so 50 steps of a stencil on one 1024 x 1024 state are one block's work. XLA spreads each
 step over the whole GPU, and pays for launching it. With a small state those launches cost more, and the kernel wins.
-The constants are estimates from published figures, not measurements.
+The constants are estimates, not measurements.
 """
 
 import math

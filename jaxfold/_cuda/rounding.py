@@ -12,7 +12,7 @@ from jax import lax
 from jaxfold._compiler.algebra import MATHS, is_op
 from jaxfold._compiler.ir import HALVES, Expr, Load, Map, itemsize
 from jaxfold._cuda.survey import Survey
-from jaxfold._loop.inline import equations
+from jaxfold._loop.inline import loop_equations
 from jaxfold._loop.spec import Loop
 
 TF32 = "tf32"
@@ -22,8 +22,8 @@ _DEFAULT_PRECISIONS = (None, (lax.Precision.DEFAULT,) * 2, lax.DotAlgorithmPrese
 
 def allows_rounding(loop: Loop) -> bool:
     """False if any dot asks for a precision. That binds the whole kernel, as the dot's derivatives are plain sums."""
-    eqns = (eqn for _, part in loop.functions() for eqn in equations(part.jaxpr))
-    return all(eqn.params["precision"] in _DEFAULT_PRECISIONS for eqn in eqns if eqn.primitive.name == "dot_general")
+    dots = (eqn for eqn in loop_equations(loop) if eqn.primitive.name == "dot_general")
+    return all(dot.params["precision"] in _DEFAULT_PRECISIONS for dot in dots)
 
 
 def narrowed(factor: Expr) -> Expr:

@@ -81,9 +81,7 @@ def _looped(long: Axis, statement: Assign, product: Reduce) -> For:
         if not isinstance(node, Reduce):
             return add(start, strip) if node is long else rebuilt(node, children)
         axis = strip if node.axis is long else node.axis
-        return Reduce(
-            node.op, axis, with_loads(children[0], staged) if node is product else children[0], node.precision
-        )
+        return Reduce(node.op, axis, with_loads(children[0], staged) if node is product else children[0])
 
     body = replaced(statement, in_strip)
     before = [Assign((Store(copy.buffer, copy.index, source),)) for source, copy in copies.items()]

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxfold._loop import meshless
 from jaxfold._loop.dims import COUNT, Dims, mapped
-from jaxfold._loop.inline import equations
+from jaxfold._loop.inline import loop_equations
 from jaxfold._loop.meshless import sharded_dims
 from jaxfold._loop.opening import peel_through_calls
 from jaxfold._loop.peel import peel
@@ -80,7 +80,7 @@ def _hidden_axes(loop: Loop) -> set[Any]:
 def _arranged(loop: Loop) -> tuple[Loop, Layout]:
     """Each grid axis that all outputs have takes the mesh axes of its first sharded operand, if they are still free."""
     # A body with a `shard_map` of its own needs the whole mesh.
-    if any(eqn.primitive.name == "shard_map" for _, part in loop.functions() for eqn in equations(part.jaxpr)):
+    if any(eqn.primitive.name == "shard_map" for eqn in loop_equations(loop)):
         return loop, (None,) * len(loop.grid)
     for widen in (peel, peel_through_calls):
         if _hidden_axes(loop) and _hidden_axes(wider := widen(loop)) < _hidden_axes(loop):

@@ -52,6 +52,11 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from equations(body)
 
 
+def loop_equations(loop: Loop) -> Iterator[JaxprEqn]:
+    """Every equation of all the functions of a traced loop, at any depth."""
+    return (eqn for _, part in loop.functions() for eqn in equations(part.jaxpr))
+
+
 def aval_of(atom: Any) -> Any:
     """The type of an array in a jaxpr, which JAX declares without its shape and dtype."""
     return atom.aval

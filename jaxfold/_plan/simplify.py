@@ -4,7 +4,7 @@ from jaxfold._compiler.translate import dtype_name
 from jaxfold._errors import UnsupportedError
 from jaxfold._loop.blocks import with_block_form
 from jaxfold._loop.dims import mapped
-from jaxfold._loop.inline import equations, flatten
+from jaxfold._loop.inline import flatten, loop_equations
 from jaxfold._loop.peel import peel_flat
 from jaxfold._loop.rewrite import without_dead_state
 from jaxfold._loop.spec import Loop
@@ -16,7 +16,7 @@ MOST_NESTING = 8
 def check_limits(loop: Loop) -> None:
     for aval in (*loop.values, *loop.out_avals):
         dtype_name(aval)
-    size = sum(1 for _, part in loop.functions() for _ in equations(part.jaxpr))
+    size = sum(1 for _ in loop_equations(loop))
     if size > MOST_OPERATIONS:
         raise UnsupportedError(f"its functions hold {size} operations, and a kernel at most {MOST_OPERATIONS}")
 

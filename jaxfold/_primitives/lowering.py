@@ -13,14 +13,13 @@ from jax.extend import source_info_util
 from jax.extend.backend import backends
 from jax.interpreters import mlir
 
-from jaxfold._compat import Client
 from jaxfold._compiler.ir import Program
-from jaxfold._compiler.target import Target
+from jaxfold._compiler.target import Client, Target
 from jaxfold._cpu import target as cpu
 from jaxfold._cuda import launch  # noqa: F401 (registers the handler, which an exported function needs)
 from jaxfold._errors import FallbackWarning, UnsupportedError
 from jaxfold._loop import meshless
-from jaxfold._loop.inline import equations, flatten
+from jaxfold._loop.inline import flatten, loop_equations
 from jaxfold._loop.spec import Loop, fold_p, scatter_p
 from jaxfold._plan import calls
 from jaxfold._plan.planner import SlowerThanXla, plan
@@ -84,7 +83,7 @@ def _run(platform: str | None, client: Client | None, loop: Loop) -> list[Any]:
         if loop.implementation == "kernel":
             raise UnsupportedError(f"{problem} With implementation=None it runs as plain XLA.") from None
         warnings.warn(f'{problem} It runs as plain XLA; implementation="xla" accepts that.', FallbackWarning, 2)
-    nests = any("loop" in eqn.params for _, part in loop.functions() for eqn in equations(part.jaxpr))
+    nests = any("loop" in eqn.params for eqn in loop_equations(loop))
     return xla.run(flatten(loop.replace(implementation="xla")) if nests else loop)
 
 
