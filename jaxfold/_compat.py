@@ -3,7 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax.extend.core import JaxprEqn
+from jax._src.checkify import error_checks  # The one table of rules that JAX does not export.
+from jax.extend.core import JaxprEqn, Primitive
+
+
+def register_checkify_rule(primitive: Primitive, rule: Callable[..., object]) -> None:
+    error_checks[primitive] = rule
 
 
 def dce_rule(rule: Callable[[Sequence[bool], JaxprEqn], Any]) -> Callable[..., Any]:

@@ -190,12 +190,15 @@ def new_axis(extent: int, count: Expr | None = None) -> Expr:
     return Axis(extent, count) if extent != 1 else ZERO
 
 
-def reduce(name: str, axis: Expr, body: Expr, mask: Expr | None = None) -> Expr:
-    """Reduces `body` over the points of `axis` where `mask` holds. Sums may be reassociated."""
+def reduce(name: str, axis: Expr, body: Expr, mask: Expr | None = None, *, ordered: bool = False) -> Expr:
+    """Reduces `body` over the points of `axis` where `mask` holds.
+
+    The terms may be regrouped, but each is formed as written: `(p / p.sum()) * q` is in range where `p * q` is not.
+    """
     if is_complex(body.dtype):
-        return joined([reduce(name, axis, piece, mask) for piece in parts(body)])
+        return joined([reduce(name, axis, piece, mask, ordered=ordered) for piece in parts(body)])
     if body.dtype in HALVES:
-        return cast(reduce(name, axis, cast(body, "float32"), mask), body.dtype)
+        return cast(reduce(name, axis, cast(body, "float32"), mask, ordered=ordered), body.dtype)
     if body.dtype == "bool":
         name = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(name, name)
     empty = neutral(name, body.dtype)
@@ -204,37 +207,25 @@ def reduce(name: str, axis: Expr, body: Expr, mask: Expr | None = None) -> Expr:
         return masked
     if axis not in masked.axes and (name in ("min", "max", "and", "or")):
         return masked
-    if name != "add" or not is_float(body.dtype):
-        return Reduce(name, axis, masked)
-    # Factors that do not vary leave the sum, and the rest gather into the operands of a contraction.
-    factors = _factors(body)
-    outside = [factor for factor in factors if axis not in factor.axes]
-    groups: list[Expr] = []
-    for factor in sorted((f for f in factors if axis in f.axes), key=lambda f: -len(f.axes)):
-        homes = [n for n, group in enumerate(groups) if set(factor.axes) <= set(group.axes)]
-        if homes:
-            groups[homes[0]] = mul(groups[homes[0]], factor)
-        else:
-            groups.append(factor)
-    if not groups or (not outside and len(groups) == 1):
-        return Reduce(name, axis, masked)
-    total: Expr = Reduce(name, axis, select(mask, functools.reduce(mul, groups), empty))
-    # An infinite factor must not spoil a sum of no terms.
-    some = None if mask is None or not outside else reduce("or", axis, mask)
-    return select(some, functools.reduce(mul, outside, total), empty)
+    return Reduce(name, axis, select(mask, _unrounded(body), empty) if name == "add" else masked, ordered=ordered)
 
 
-def _factors(expr: Expr) -> list[Expr]:
-    if is_op(expr, "mul") and expr.children[0] is not expr.children[1]:
-        return [*_factors(expr.children[0]), *_factors(expr.children[1])]
-    if is_op(expr, "div") and set(expr.children[1].axes) < set(expr.axes):
-        return [*_factors(expr.children[0]), div(1, expr.children[1])]
-    if is_op(expr, "cast") and is_op(rounded := expr.children[0], "cast") and rounded.dtype in HALVES:
-        # A product that is rounded to 16 bits only to be summed keeps its precision, as XLA allows.
+def fused_add(first: Expr, second: Expr) -> Expr:
+    """`first + second`, with any product fused now. Left to a back end, that would depend on what is stored."""
+    total = add(first, second)
+    for product, other in (second, first), (first, second):
+        if is_op(product, "mul") and total is not product:
+            return op("fma", *product.children, other)
+    return total
+
+
+def _unrounded(term: Expr) -> Expr:
+    """An outer product that is rounded to 16 bits only to be summed keeps its precision, as XLA allows."""
+    if is_op(term, "cast") and is_op(rounded := term.children[0], "cast") and rounded.dtype in HALVES:
         exact = rounded.children[0]
-        if exact.dtype == expr.dtype and is_op(exact, "mul") and all(f.axes != exact.axes for f in exact.children):
-            return _factors(exact)
-    return [expr]
+        if exact.dtype == term.dtype and is_op(exact, "mul") and all(f.axes != exact.axes for f in exact.children):
+            return exact
+    return term
 
 
 def reduce_all(name: str, axes: Sequence[Expr], body: Expr, mask: Expr | None = None) -> Expr:
@@ -261,7 +252,7 @@ def rebuilt(node: Expr, children: Sequence[Expr]) -> Expr:
         case Kept():
             return Kept(node.definition, tuple(children))
         case Reduce():
-            return Reduce(node.op, node.axis, children[0], node.precision)
+            return Reduce(node.op, node.axis, children[0], node.precision, node.ordered)
         case Map(op="select"):
             return select(*children)
         case Map(op="cast"):

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from jaxfold._compiler import algebra
 from jaxfold._compiler.algebra import MATHS, TRUE, ZERO, as_contraction, keep, new_axis, part_dtypes, rebuilt
@@ -47,8 +47,9 @@ class _Scope:
 
 
 class Builder:
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, recomputed: Collection[int]) -> None:
         self.schedule, self.limits = schedule, schedule.limits
+        self.recomputed = recomputed  # As in `Loop`.
         self.lane: Axis | None = None
         self.outer: tuple[Axis, ...] = ()  # The axes of the tiles that enclose what is being built.
         self.active: Expr = TRUE  # The points of those tiles whose results will be used.
@@ -137,9 +138,11 @@ class Builder:
         return size <= self.limits.keep_bytes or (size <= self.limits.keep_reduced_bytes and reduces([tile]))
 
     def kept(self, value: Value, least_cost: int = 0) -> Value:
-        """`value`, stored once if it is small and costs enough."""
-        if value.size and self.fits(value.tile) and self.cost(value.tile) >= least_cost:
-            stored = value.with_tile(keep(value.tile))
+        """`value`, stored once if it is small and costs enough, and is not just a patch away from a place."""
+        if value.size and not value.patches and self.fits(value.tile) and self.cost(value.tile) >= least_cost:
+            # Whether a product is fused into a sum must not depend on whether it is stored.
+            stays_open = self.recomputed and algebra.is_op(value.tile, "mul")
+            stored = value.with_tile(algebra.mul(*map(keep, value.tile.children)) if stays_open else keep(value.tile))
             stored.direct = value.direct if isinstance(value.tile, Load) else stored
             return stored
         return value

@@ -16,12 +16,14 @@ from jaxfold._compiler.translate import Translator, dtype_name, zeros
 from jaxfold._compiler.values import Place, Value
 from jaxfold._compiler.walk import blocks
 from jaxfold._loop.dims import Dims, leading, mapped
+from jaxfold._loop.inline import loop_equations
 from jaxfold._loop.spec import Loop
 
 
 def emit(loop: Loop, operands: Sequence[Value], outputs: Sequence[Place], schedule: Schedule) -> Kernel:
     """With a key, each task takes the steps of the places in its tile. Their tables are local unless `in_place`."""
-    builder = Builder(schedule)
+    nested = [eqn.params["loop"] for eqn in loop_equations(loop) if "loop" in eqn.params]
+    builder = Builder(schedule, {length for each in (loop, *nested) for length in each.recomputed})
     task = builder.now()
     tile = [min(size, extent) for size, extent in zip(schedule.tile, loop.grid, strict=True)]
     counts = [-(-extent // size) for extent, size in zip(loop.grid, tile)]
@@ -89,6 +91,8 @@ def _nested(translator: Translator, loop: Loop, operands: Sequence[Value]) -> li
     builder = translator.builder
     if 0 in loop.grid:
         return [zeros(aval) for aval in loop.out_avals]
+    if loop.length in builder.recomputed:
+        loop = loop.without_combine()  # The size of its blocks differs between kernels.
     point = tuple(new_axis(extent) for extent in loop.grid)
     outer = axes_of(axis for value in operands for axis in value.outer_axes)
     stacked = [builder.allocate(aval.shape, dtype_name(aval), outer) for aval in loop.out_avals[loop.final_count :]]

@@ -148,6 +148,7 @@ class Map(Expr):
 class Reduce(Expr):
     """Folds `body` along `axis` with `op`, in any fixed order. A sum of products is a contraction.
 
+    If `ordered`, it goes through the axis in order, with one running result, and fuses each product into the sum.
     `precision` is None, or the type to which a back end has chosen to round the factors of a contraction.
     """
 
@@ -155,11 +156,12 @@ class Reduce(Expr):
     axis: Axis
     body: Expr
     precision: str | None
+    ordered: bool
 
-    def __new__(cls, op: str, axis: Axis, body: Expr, precision: str | None = None) -> Reduce:
+    def __new__(cls, op: str, axis: Axis, body: Expr, precision: str | None = None, ordered: bool = False) -> Reduce:
         axes = tuple(other for other in body.axes if other is not axis)
-        fields = dict(op=op, axis=axis, body=body, precision=precision, axes=axes, depth=axis.depth)
-        return cls._make((op, axis, body, precision), body.dtype, (body,), **fields)
+        fields = dict(op=op, axis=axis, body=body, precision=precision, ordered=ordered, axes=axes, depth=axis.depth)
+        return cls._make((op, axis, body, precision, ordered), body.dtype, (body,), **fields)
 
 
 class Kept(Expr):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxfold._compiler import algebra
+from jaxfold._compiler import algebra, patches
 from jaxfold._compiler.algebra import TRUE, ZERO, add, both, cast, clamped, le, lt, minimum, sub, substitution
 from jaxfold._compiler.ir import INDEX, LIST, Buffer, Const, Expr, Index, axes_of, itemsize
 from jaxfold._compiler.site import Site
@@ -141,4 +141,4 @@ def _update(site: Site, tables: Sequence[Place], stacked: Sequence[Place], live:
         return
     results = site.call("step", [zeros(table) if site.loop.covers else builder.read(table) for table in tables])
     shown = [(place, chosen(live, y, zeros(y))) for place, y in zip(stacked, results[len(tables) :])]
-    builder.assign([*zip(tables, results), *shown])
+    patches.update(builder, [*zip(tables, results), *shown])

@@ -8,24 +8,29 @@ from typing import Any
 
 from jaxfold._compiler import algebra, elementwise
 from jaxfold._compiler.algebra import cast, eq, op, select
-from jaxfold._compiler.ir import HALVES, INDEX, Const, Expr, Index, is_complex
+from jaxfold._compiler.builder import Builder
+from jaxfold._compiler.ir import HALVES, INDEX, Const, Expr, Index, is_complex, is_float
 from jaxfold._compiler.shapes import inserted, without
 from jaxfold._compiler.values import Value
 
 OPERATIONS = {f"reduce_{name}": name for name in ("max", "min", "and", "or", "xor")}
 OPERATIONS |= {"reduce_sum": "add", "reduce_prod": "mul"}
+_MOST_UNROLLED = 4
 
 
-def over(name: str, extents: Sequence[int], term: Callable[[Index], Expr], dtype: str, unroll: int) -> Expr:
+def over(name: str, extents: Sequence[int], term: Callable[[Index], Expr], dtype: str, builder: Builder) -> Expr:
     """Reduces `term(index)` over all indices below `extents`."""
-    if math.prod(extents) <= unroll or (is_complex(dtype) and name == "mul"):
+    length = math.prod(extents)
+    ordered = name in ("add", "mul") and length in builder.recomputed and (is_float(dtype) or is_complex(dtype))
+    if length <= min(builder.limits.unroll, _MOST_UNROLLED) or (is_complex(dtype) and name == "mul"):
         indices = itertools.product(*([Const(n, INDEX) for n in range(extent)] for extent in extents))
         terms = [term(index) for index in indices] or [algebra.neutral(name, dtype)]
-        return functools.reduce(functools.partial(elementwise.apply, name), terms)
+        fuses = ordered and name == "add" and is_float(dtype)
+        return functools.reduce(algebra.fused_add if fuses else functools.partial(elementwise.apply, name), terms)
     axes = tuple(algebra.new_axis(extent) for extent in extents)
     result = term(axes)
     for axis in reversed(axes):
-        result = algebra.reduce(name, axis, result)
+        result = algebra.reduce(name, axis, result, ordered=ordered)
     return result
 
 
@@ -33,24 +38,24 @@ def _working(dtype: str) -> str:
     return "float32" if dtype in HALVES else dtype
 
 
-def reduction(name: str, x: Value, dims: Sequence[int], index: Index, unroll: int) -> Expr:
+def reduction(name: str, x: Value, dims: Sequence[int], index: Index, builder: Builder) -> Expr:
     def term(inner: Index) -> Expr:
         return cast(x.at(inserted(index, dict(zip(sorted(dims), inner)))), _working(x.dtype))
 
-    return cast(over(name, [x.shape[dim] for dim in sorted(dims)], term, _working(x.dtype), unroll), x.dtype)
+    return cast(over(name, [x.shape[dim] for dim in sorted(dims)], term, _working(x.dtype), builder), x.dtype)
 
 
-def position_of(best: Value, x: Value, dim: int, index: Index, unroll: int) -> Expr:
+def position_of(best: Value, x: Value, dim: int, index: Index, builder: Builder) -> Expr:
     """The first position along `dim` that holds `best`, the maximum or minimum, or else a NaN."""
 
     def candidate(inner: Index) -> Expr:
         element = x.at(inserted(index, {dim: inner[0]}))
         return select(op("or", eq(element, best.at(index)), op("ne", element, element)), inner[0], x.shape[dim] - 1)
 
-    return over("min", [x.shape[dim]], candidate, INDEX, unroll)
+    return over("min", [x.shape[dim]], candidate, INDEX, builder)
 
 
-def dot(left: Value, right: Value, params: dict[str, Any], dtype: str, index: Index, unroll: int) -> Expr:
+def dot(left: Value, right: Value, params: dict[str, Any], dtype: str, index: Index, builder: Builder) -> Expr:
     (left_sum, right_sum), (left_batch, right_batch) = params["dimension_numbers"]
     batch, free = index[: len(left_batch)], index[len(left_batch) :]
     left_count = len(without(left.shape, [*left_sum, *left_batch]))
@@ -61,4 +66,4 @@ def dot(left: Value, right: Value, params: dict[str, Any], dtype: str, index: In
         return elementwise.apply("mul", cast(a, _working(dtype)), cast(b, _working(dtype)))
 
     extents = [left.shape[dim] for dim in left_sum]
-    return cast(over("add", extents, term, _working(dtype), unroll), dtype)
+    return cast(over("add", extents, term, _working(dtype), builder), dtype)

@@ -104,7 +104,7 @@ def _dynamic_update_slice(shape: Shape, index: Index, x: Value, update: Value, *
     return select(both(*inside), update.at(source), x.at(index))
 
 
-def _window_starts(
+def window_starts(
     indices: Value, batch: Sequence[Expr], dims: Sequence[int], room: Sequence[int]
 ) -> tuple[dict[int, Expr], Expr]:
     """Where the window of a gather or a scatter starts, clamped, and whether it was inside the operand."""
@@ -119,7 +119,7 @@ def _gather(shape: Shape, index: Index, x: Value, indices: Value, **params: Any)
     paired = {dim: batch[n] for dim, n in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims)}
     fixed = dict.fromkeys(numbers.collapsed_slice_dims, ZERO) | paired
     within = inserted([index[dim] for dim in numbers.offset_dims], fixed)
-    starts, inside = _window_starts(indices, batch, numbers.start_index_map, [n - s for n, s in zip(x.shape, sizes)])
+    starts, inside = window_starts(indices, batch, numbers.start_index_map, [n - s for n, s in zip(x.shape, sizes)])
     element = x.direct.at([add(starts.get(dim, ZERO), i) for dim, i in enumerate(within)])
     if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
         return select(inside, element, algebra.constant(params["fill_value"], x.dtype))
@@ -141,7 +141,7 @@ def _scatter(
 
     def visit(free: Sequence[Expr]) -> tuple[Expr, Expr]:
         batch = inserted(free, paired)
-        starts, inside = _window_starts(indices, batch, numbers.scatter_dims_to_operand_dims, room)
+        starts, inside = window_starts(indices, batch, numbers.scatter_dims_to_operand_dims, room)
         hits = [None if p["mode"] == lax.GatherScatterMode.CLIP else inside]
         within = list(index)
         for dim in without(range(len(shape)), numbers.operand_batching_dims):
@@ -158,11 +158,11 @@ def _scatter(
         return elementwise.apply(combine, x.at(index), algebra.reduce_all(combine, [ZERO, *axes], update, hit))
     order = functools.reduce(lambda total, pair: add(mul(total, pair[1]), pair[0]), zip(axes, extents), ZERO)
     last = algebra.reduce_all("max", axes, select(hit, order, -1))
-    flat = Value([math.prod(extents)], x.dtype, lambda at: visit(_unravel(at[0], extents))[1])
+    flat = Value([math.prod(extents)], x.dtype, lambda at: visit(unravel(at[0], extents))[1])
     return select(le(0, last), flat.at([clamped(last, flat.size - 1)]), x.at(index))
 
 
-def _unravel(flat: Expr, extents: Shape) -> list[Expr]:
+def unravel(flat: Expr, extents: Shape) -> list[Expr]:
     return [rem(div(flat, math.prod(extents[dim + 1 :])), extent) for dim, extent in enumerate(extents)]
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from jaxfold._compiler import algebra
+from jaxfold._compiler import algebra, patches
 from jaxfold._compiler.algebra import TRUE, both, is_op, op, reduce_all, substitution
 from jaxfold._compiler.builder import COSTLY
 from jaxfold._compiler.ir import Axis, Expr
@@ -11,7 +11,7 @@ from jaxfold._compiler.tails import Tails
 from jaxfold._compiler.translate import chosen, zeros
 from jaxfold._compiler.values import Place, Value
 from jaxfold._compiler.walk import Block
-from jaxfold._loop.blocks import is_costly, pivots
+from jaxfold._loop.blocks import is_costly, nested_steps, pivots
 
 _WORTH_A_TEST = 8  # A state of this many elements is left alone, not rewritten, by a step that changes nothing.
 
@@ -27,7 +27,8 @@ def take_steps(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -
     if stacked:
         with builder.when(op("not", some)):
             builder.assign([(place, zeros(place)) for place in stacked])
-    if not live.axes or builder.limits.specialise:
+    # Two copies of a step that holds loops would double the code with each level.
+    if not live.axes or (builder.limits.specialise and nested_steps(block.site.loop.part("step")) == 1):
         every = builder.uniform(reduce_all("and", block.every.axes, block.every))
         whole = dataclasses.replace(block, site=block.site.at(inside=None), live=TRUE)
         with builder.when(every):
@@ -105,7 +106,7 @@ def _one_by_one(block: Block, state: Sequence[Place], stacked: Sequence[Place]) 
         writes += tails.records(now)
         changes = TRUE if len(writes) > len(serial) else _changes(old, results, live)
         with builder.when(changes):
-            builder.assign(writes)
+            patches.update(builder, writes)
     tails.catch_up()
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jaxfold._compiler import algebra
-from jaxfold._compiler.algebra import TRUE, add, div, mul, op, select, substitution
+from jaxfold._compiler.algebra import TRUE, add, div, is_op, mul, op, select, substitution
 from jaxfold._compiler.ir import Axis, Const, Expr, Index, Map
 from jaxfold._compiler.values import Place, Value
 from jaxfold._compiler.walk import Block
@@ -80,6 +80,8 @@ class Tails:
             return [(expr, one)]
         if expr is old or expr in self._over_block:
             return [(one, self._over_block.get(expr, old))]
+        if is_op(expr, "fma"):
+            return self._terms(add(mul(*expr.children[:2]), expr.children[2]), old, own)
         if not isinstance(expr, Map) or expr.op not in _LINEAR:
             raise _NotLinear
         first, *rest = (self._terms(child, old, own) for child in expr.children)

@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jaxfold._compiler import algebra, elementwise, reductions, shapes
+from jaxfold._compiler import algebra, elementwise, patches, reductions, shapes
 from jaxfold._compiler.builder import COSTLY, Builder
 from jaxfold._compiler.ir import Expr, Index, axes_of, is_complex, reduces
 from jaxfold._compiler.values import Value
@@ -95,33 +95,38 @@ class Translator:
     def _array(self, name: str, params: dict[str, Any], inputs: list[Value], aval: Any) -> Value | None:
         if not hasattr(aval, "dtype") or str(aval.dtype) not in _DTYPES:
             return None
-        shape, dtype, unroll = aval.shape, dtype_name(aval), min(self.builder.limits.unroll, 4)
+        shape, dtype, builder = aval.shape, dtype_name(aval), self.builder
         if name in ("empty", "empty2"):
             return zeros(aval)
-        if rule := elementwise.rule(name, params, [value.dtype for value in inputs], dtype):
-            return Value(shape, dtype, lambda index: rule(*[shapes.broadcast_at(value, index) for value in inputs]))
+        rule = elementwise.rule(name, params, [value.dtype for value in inputs], dtype)
+        if builder.recomputed and name in ("add", "add_any") and dtype in ("float32", "float64"):
+            rule = algebra.fused_add
+        if rule:
+            value = Value(shape, dtype, lambda index: rule(*[shapes.broadcast_at(value, index) for value in inputs]))
+            return patches.with_patches(name, params, inputs, value)
         if is_complex(dtype) and name in ("reduce_max", "reduce_min", "scatter-max", "scatter-min", "scatter-mul"):
             return None
         if name in shapes.RULES and not (name == "scatter" and params["update_jaxpr"] is not None):
             value = Value(shape, dtype, lambda index: shapes.RULES[name](shape, index, *inputs, **params))
+            value = patches.with_patches(name, params, inputs, value)
             return self._stored(value) if name.startswith("scatter") else value
         if name == "dot_general":
-            return self._stored(Value(shape, dtype, lambda i: reductions.dot(*inputs, params, dtype, i, unroll)))  # type: ignore[call-arg, arg-type]
+            return self._stored(Value(shape, dtype, lambda i: reductions.dot(*inputs, params, dtype, i, builder)))  # type: ignore[call-arg, arg-type]
         if name in reductions.OPERATIONS:
             if name == "reduce_prod" and is_complex(dtype) and inputs[0].size > _MOST_COMPLEX_FACTORS * aval.size:
                 return None
-            return self._reduction(reductions.OPERATIONS[name], inputs[0], params["axes"], unroll)
+            return self._reduction(reductions.OPERATIONS[name], inputs[0], params["axes"])
         if name in ("argmax", "argmin"):
-            best = self._reduction(name.removeprefix("arg"), inputs[0], params["axes"], unroll)
+            best = self._reduction(name.removeprefix("arg"), inputs[0], params["axes"])
 
             def position(index: Index) -> Expr:
-                return algebra.cast(reductions.position_of(best, inputs[0], params["axes"][0], index, unroll), dtype)
+                return algebra.cast(reductions.position_of(best, inputs[0], params["axes"][0], index, builder), dtype)
 
             return self._stored(Value(shape, dtype, position))
         return None
 
-    def _reduction(self, name: str, x: Value, dims: Sequence[int], unroll: int) -> Value:
-        formula = functools.partial(reductions.reduction, name, x, dims, unroll=unroll)
+    def _reduction(self, name: str, x: Value, dims: Sequence[int]) -> Value:
+        formula = functools.partial(reductions.reduction, name, x, dims, builder=self.builder)
         return self._stored(Value(shapes.without(x.shape, dims), x.dtype, formula))
 
     def _stored(self, value: Value) -> Value:
@@ -160,13 +165,14 @@ class Translator:
             with builder.within(active=mask):
                 old = [builder.read(place) for place in carry]
                 new = self.evaluate(params["body_jaxpr"].jaxpr, [*inputs[first:second], *old])
-            builder.assign([(place, chosen(mask, *choices)) for place, *choices in zip(carry, new, old)])
+            patches.update(builder, [(place, chosen(mask, *choices)) for place, *choices in zip(carry, new, old)])
             test()
         return [builder.read(place) for place in carry]
 
 
 def chosen(mask: Expr | None, yes: Value, no: Value) -> Value:
-    return Value(yes.shape, yes.dtype, lambda index: algebra.select(mask, yes.at(index), no.at(index)))
+    result = Value(yes.shape, yes.dtype, lambda index: algebra.select(mask, yes.at(index), no.at(index)))
+    return patches.either(mask, yes, no, result)
 
 
 def zeros(aval: Any) -> Value:

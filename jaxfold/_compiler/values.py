@@ -4,9 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from jaxfold._compiler.algebra import constant, joined, new_axis, parts, substitution
+from jaxfold._compiler.algebra import both, constant, joined, new_axis, parts, substitution
 from jaxfold._compiler.ir import Axis, Buffer, Expr, Index, Load, Store, Var
+
+
+class Patch(NamedTuple):
+    """Windows of an array that are updated one after the other. The array's dimensions of size 1 are left out."""
+
+    combine: str | None  # None overwrites.
+    starts: Sequence[Value]  # For each dimension, where each window starts.
+    windows: Value  # The first dimension numbers them.
+    live: Value  # Whether each is applied.
+
+    def only_if(self, mask: Expr | None) -> Patch:
+        return self._replace(live=self.live.map(lambda live: both(live, mask)))
 
 
 class Value:
@@ -18,6 +31,9 @@ class Value:
         self.own_axes: Index = tuple(new_axis(extent) for extent in shape)
         # The same array without a staging copy, for readers that want only a part of it.
         self.direct = self
+        # The array is also what this place holds now, once these patches are applied.
+        self.origin: Place | None = None
+        self.patches: tuple[Patch, ...] = ()
 
     @staticmethod
     def of(expr: Expr, shape: Sequence[int] = ()) -> Value:
@@ -42,6 +58,12 @@ class Value:
     def outer_axes(self) -> list[Axis]:
         """The axes of enclosing tiles along which the array varies."""
         return [axis for axis in self.tile.axes if axis not in self.own_axes]
+
+    def patching(self, base: Value, *patches: Patch) -> Value:
+        """Notes that this array equals `base` with some more patches, but for dimensions of size 1."""
+        if base.origin is not None:
+            self.origin, self.patches = base.origin, (*base.patches, *patches)
+        return self
 
     def with_tile(self, tile: Expr) -> Value:
         """The array whose elements are those of `tile`, an expression over `own_axes`."""
@@ -70,7 +92,9 @@ class Place:
         def element(index: Index) -> Expr:
             return joined([Load(buffer, where, self.mask, version) for buffer, where in self.locate(index)])
 
-        return Value(self.shape, self.dtype, element)
+        value = Value(self.shape, self.dtype, element)
+        value.origin = self
+        return value
 
     def stores(self, index: Index, value: Expr) -> list[Store]:
         return [Store(*spot, piece, self.mask) for spot, piece in zip(self.locate(index), parts(value), strict=True)]

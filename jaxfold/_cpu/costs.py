@@ -112,7 +112,7 @@ def _evaluation(roots: Sequence[Expr], vector: Axis | None, width: int) -> float
 def _reduction(node: Reduce, vector: Axis | None, width: int) -> dict[bool, float]:
     """The cycles without and, if no other axis fills the vectors, with vectors along the reduced axis."""
     options = {False: node.axis.extent * (_evaluation([node.body], vector, width) + _SIMPLE)}
-    if vector is None:
+    if vector is None and not node.ordered:
         vectors = math.ceil(node.axis.extent / width)
         options[True] = vectors * (_evaluation([node.body], node.axis, width) + _SIMPLE) + 2 * math.log2(width)
     return options
@@ -120,7 +120,7 @@ def _reduction(node: Reduce, vector: Axis | None, width: int) -> dict[bool, floa
 
 def reduces_in_vectors(node: Reduce, width: int) -> bool:
     options = _reduction(node, None, width)
-    return options[True] < options[False]
+    return options.get(True, math.inf) < options[False]
 
 
 def vector_axis(statement: Assign, width: int) -> tuple[Axis | None, float]:
@@ -208,4 +208,6 @@ def copies(statement: Assign, vector: Axis | None, machine: Machine) -> dict[Axi
 
 def accumulators(reductions: Sequence[Reduce]) -> int:
     """How many partial results each of these reductions, which share a loop, needs to hide the latency."""
+    if any(node.ordered for node in reductions):
+        return 1
     return max(1, min(4 // len(reductions), _MOST_UNROLLED // 4 // (size([node.body for node in reductions]) + 1)))

@@ -8,7 +8,20 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jaxfold._compiler.algebra import as_contraction, both, lt, mul, op, reduce_all, replacing, select
-from jaxfold._compiler.ir import Assign, Axis, Buffer, Expr, If, Load, Reduce, Statement, Store, points, rewritten
+from jaxfold._compiler.ir import (
+    Assign,
+    Axis,
+    Buffer,
+    Expr,
+    If,
+    Load,
+    Reduce,
+    Statement,
+    Store,
+    is_float,
+    points,
+    rewritten,
+)
 from jaxfold._cpu.costs import outer_reductions
 
 _LEAST_REUSE = 8
@@ -31,15 +44,20 @@ def _both_ways(statement: Assign, lane: Axis | None, width: int) -> Iterator[Sta
         if reuse >= _LEAST_REUSE and set(mask.axes) <= set(first.axes) and not outer_reductions([first, second]):
             zeroed = _local(first, lane, width)
             yield Assign((Store(zeroed.buffer, zeroed.index, select(mask, first, 0)),))
-            tests.append(reduce_all("and", second.axes, lt(op("abs", second), math.inf)))
-            plain[node] = Reduce(node.op, node.axis, mul(zeroed, second))
+            if is_float(node.dtype):
+                tests.append(reduce_all("and", second.axes, lt(op("abs", second), math.inf)))
+            plain[node] = Reduce(node.op, node.axis, mul(zeroed, second), ordered=node.ordered)
     if not plain:
         yield statement
         return
+    values = replacing([store.value for store in statement.stores], plain)
+    fast = Assign(tuple(dataclasses.replace(store, value=value) for store, value in zip(statement.stores, values)))
+    if not tests:
+        yield fast
+        return
     is_finite = _local(both(*tests), None, width)
     yield Assign((Store(is_finite.buffer, (), both(*tests)),))
-    values = replacing([store.value for store in statement.stores], plain)
-    yield If(is_finite, [Assign(tuple(dataclasses.replace(s, value=v) for s, v in zip(statement.stores, values)))])
+    yield If(is_finite, [fast])
     yield If(op("not", is_finite), [statement])
 
 

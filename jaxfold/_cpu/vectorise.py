@@ -218,13 +218,13 @@ class Vectoriser:
 
     def _without_reductions(self, roots: Exprs) -> Exprs:
         """Emits a loop for the reductions along each axis, and returns `roots` reading their results."""
-        together: dict[tuple[Axis, bool], list[Reduce]] = {}
+        together: dict[tuple[Axis, bool, bool], list[Reduce]] = {}
         for found in costs.outer_reductions(roots):
-            together.setdefault((found.axis, bool(found.axes)), []).append(found)
+            together.setdefault((found.axis, bool(found.axes), found.ordered), []).append(found)
         if not together:
             return roots
         done: dict[Expr, Expr] = {}
-        for (axis, has_lanes), group in together.items():
+        for (axis, has_lanes, _), group in together.items():
             is_vector = not has_lanes and costs.reduces_in_vectors(group[0], self.width)
             done.update(zip(group, self._reduce(group, axis, is_vector, has_lanes or is_vector)))
         return algebra.replacing(roots, done)

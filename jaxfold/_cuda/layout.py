@@ -176,7 +176,8 @@ class Layout:
         )
 
     def summed(self, node: Reduce, spreads: Spreads) -> Spread:
-        return self._preferred[self.survey.family(node.axis)].without(bits_of(spreads, node.axes))
+        taken = set(self.bits) if node.ordered else bits_of(spreads, node.axes)
+        return self._preferred[self.survey.family(node.axis)].without(taken)
 
     def reached(self, roots: Sequence[Expr], spreads: Spreads) -> Iterator[tuple[Load | Reduce, Access | Spread]]:
         """Each load with its access, and each reduction with the spread of its axis."""

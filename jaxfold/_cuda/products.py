@@ -147,7 +147,9 @@ def with_products(kernel: Kernel, may_round: bool) -> Kernel:
                 stores = tuple(Store(Buffer(shape, piece.dtype, "local"), order, piece) for piece in pieces)
                 copies.append(Assign(stores))
                 right = _joined([Load(store.buffer, order) for store in stores])
-            return Reduce("add", node.axis, select(new.get(choice.mask), mul(left, right), 0), choice.precision)
+            return Reduce(
+                "add", node.axis, select(new.get(choice.mask), mul(left, right), 0), choice.precision, node.ordered
+            )
 
         def replace(node: Expr, children: list[Expr]) -> Expr:
             result = rebuilt(node, children)

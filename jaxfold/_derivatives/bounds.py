@@ -29,7 +29,7 @@ def with_level_bounds(
         tables = None
         if level == (along,):
             axes = [axis for axis in varying if axis in known]
-            tables = [Operand(table, leading(axes, along + 1)) for table in _envelope(loop, axes)]
+            tables = [Operand(table, leading(axes, along + 1)) for table in envelope(loop, axes)]
         elif len(level) == 1 and level[0] in varying and along in known:
             tables = _inverted(loop, [axis for axis in varying if axis in kept], level[0])
         if tables:
@@ -47,14 +47,14 @@ def with_level_bounds(
 
 def overall_bounds(loop: Loop) -> list[Any]:
     """A start and a stop outside which no point takes a step."""
-    return _envelope(loop, [])
+    return envelope(loop, [])
 
 
 def _two_views(first: int, views: Sequence[Any]) -> Sequence[Any]:
     return views[first : first + 2]
 
 
-def _envelope(loop: Loop, axes: Sequence[int]) -> list[Any]:
+def envelope(loop: Loop, axes: Sequence[int]) -> list[Any]:
     """Tables along `axes` of the lowest start and the highest stop over the other axes. Empty ranges do not count."""
     others = [axis for axis in loop.axes_of(loop.part("bounds")) if axis not in axes]
     start, stop = (clamp(table, loop.length) for table, _ in tabulate(loop, loop.part("bounds"), [*others, *axes]))
@@ -73,4 +73,4 @@ def _inverted(loop: Loop, axes: Sequence[int], walked: int) -> list[Operand]:
     for _ in axes:
         invert = jax.vmap(invert)
     dims = leading([*axes, len(loop.grid)], len(loop.extents))
-    return [Operand(table, dims) for table in invert(*_envelope(loop, [*axes, walked]))]
+    return [Operand(table, dims) for table in invert(*envelope(loop, [*axes, walked]))]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.interpreters import partial_eval as pe
 
 from jaxfold._loop import meshless
-from jaxfold._loop.spec import Function
+from jaxfold._loop.spec import Function, wide
 
 T = TypeVar("T")
 # One entry for each argument of a function, `views` first: some of that argument's leaves, by number.
@@ -37,11 +37,6 @@ def size_in_bytes(avals: Iterable[Any]) -> int:
 
 def is_inexact(aval: Any) -> bool:
     return jnp.issubdtype(aval.dtype, jnp.inexact)
-
-
-def wide(dtype: Any) -> Any:
-    """The dtype in which values of `dtype` are summed."""
-    return jnp.dtype(jnp.float32) if dtype.itemsize < 4 else dtype
 
 
 def widen(values: Iterable[Any]) -> list[Any]:

@@ -15,6 +15,7 @@ from jaxfold._derivatives.calculus import Terms, pick, pullback, size_in_bytes
 from jaxfold._derivatives.flow import any_result_sources, copy_among, own_sources
 from jaxfold._derivatives.reads import Read, reads_of
 from jaxfold._derivatives.sums import as_views, derived, index_axes, summed_over
+from jaxfold._derivatives.widening import widely
 from jaxfold._loop.dims import Dims, clamp, in_range, index_dtype, leading, take, view_dimensions
 from jaxfold._loop.rewrite import with_grid_axis, with_guard
 from jaxfold._loop.spec import Function, Loop, Operand
@@ -59,12 +60,16 @@ def operand_cotangents(loop: Loop, function: Function, seeds: Function, wanted: 
             if math.prod(read.places) and ~0 in any_result_sources(read.rest, own_sources(1)):
                 terms.append((number, _table_cotangent(loop, number, read, seeds, wanted)))
 
-    def cotangents(group: Sequence[int], views: Sequence[Any]) -> list[Any]:
+    def cotangents(group: Sequence[int], are_summed: bool, views: Sequence[Any]) -> list[Any]:
         # Differentiating by all of `wanted` replaces every `custom_vjp` by its rules, which forward mode can follow.
-        return pick(dict(zip(wanted, pullback(step, [views], [wanted])(list(seeds(views)))[0])), group)
+        transposed = pullback(step, [views], [wanted])
+        of_group = lambda given: pick(dict(zip(wanted, transposed(given)[0])), group)
+        if are_summed:
+            return widely(of_group, step.out_avals, seeds(views))
+        return of_group([seed.astype(aval.dtype) for seed, aval in zip(seeds(views), step.out_avals)])
 
     for axes, group in groups.items():
-        term = stateless(loop, functools.partial(cotangents, group))
+        term = stateless(loop, functools.partial(cotangents, group, bool(axes)))
         layouts = [loop.operands[number].dims for number in group]
         terms += zip(group, (not axes and _as_operands(term, layouts)) or summed_over(term, axes, layouts))
     return terms
@@ -112,7 +117,8 @@ def _table_cotangent(loop: Loop, number: int, read: Read, seeds: Function, wante
     row = [size for dim, size in enumerate(view) if dim not in keyed]
 
     def rows(views: Sequence[Any]) -> list[Any]:
-        (cotangent,) = pullback(read.rest, [views, read.value(views)], [wanted, [0]])(list(seeds(views)))[1]
+        transposed = pullback(read.rest, [views, read.value(views)], [wanted, [0]])
+        (cotangent,) = widely(lambda given: transposed(given)[1], read.rest.out_avals, seeds(views))
         return [read.as_rows(cotangent).reshape(places, *row)]
 
     def own(arrays: Sequence[Any], views: Sequence[Any]) -> list[Any]:

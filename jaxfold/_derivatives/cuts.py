@@ -3,16 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Literal, Var
 
 from jaxfold._derivatives.flow import result_sources
 from jaxfold._loop.spec import Part
-
-
-def rebuilt(part: Part, inputs: Sequence[Any], results: Sequence[Any], eqns: Sequence[JaxprEqn]) -> Part:
-    effects = {effect for eqn in eqns for effect in eqn.effects}
-    jaxpr = Jaxpr([], inputs, results, eqns, effects, part.jaxpr.debug_info.with_unknown_names())
-    return Part(jaxpr, part.uses).only([True] * len(results))
 
 
 def follows_state(part: Part) -> set[Any]:
@@ -32,7 +26,7 @@ def upstream(part: Part, cut: Sequence[Any]) -> Part:
     """The function of the views alone that computes `cut`."""
     stateful = follows_state(part)
     eqns = [eqn for eqn in part.jaxpr.eqns if stateful.isdisjoint(variables(eqn.invars))]
-    return rebuilt(part, part.jaxpr.invars[: len(part.uses)], cut, eqns)
+    return part.rebuilt(part.jaxpr.invars[: len(part.uses)], cut, eqns)
 
 
 def downstream(part: Part, cut: Sequence[Any]) -> Part:
@@ -43,7 +37,7 @@ def downstream(part: Part, cut: Sequence[Any]) -> Part:
         return [atom if isinstance(atom, Literal) else given.get(atom, atom) for atom in atoms]
 
     eqns = [eqn.replace(invars=renamed(eqn.invars)) for eqn in part.jaxpr.eqns]
-    return rebuilt(part, [*part.jaxpr.invars, *given.values()], renamed(part.jaxpr.outvars), eqns)
+    return part.rebuilt([*part.jaxpr.invars, *given.values()], renamed(part.jaxpr.outvars), eqns)
 
 
 def prologue_results(part: Part, operands: Sequence[int]) -> list[Any]:

@@ -8,6 +8,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
@@ -15,9 +18,16 @@ from jaxfold._derivatives.calculus import is_inexact, pick
 from jaxfold._derivatives.cuts import downstream, follows_state, upstream
 from jaxfold._derivatives.flow import keeps_elements
 from jaxfold._derivatives.reads import INDEXED_READS, SMALL_TABLE
+from jaxfold._loop.dims import leading
 from jaxfold._loop.grid import tabulate
-from jaxfold._loop.inline import equations, rebind
-from jaxfold._loop.spec import Function, Loop, Part
+from jaxfold._loop.inline import equations, has_backward_rule, rebind
+from jaxfold._loop.rewrite import any_step, like
+from jaxfold._loop.spec import Function, Loop, Operand, Part
+
+_WITHOUT_FACTORS = frozenset(
+    """add broadcast_in_dim concatenate convert_element_type copy dynamic_slice gather iota neg pad reduce_sum reshape
+    rev select_n slice split squeeze stack sub transpose unstack""".split()  # noqa: SIM905
+)
 
 
 def _table_reads(part: Part) -> list[JaxprEqn]:
@@ -26,9 +36,28 @@ def _table_reads(part: Part) -> list[JaxprEqn]:
 
 
 def reads_before_branches(loop: Loop) -> Loop:
-    """Moves indexed reads out of the `cond`s of a flat loop. A read is clamped, so it is always safe."""
+    """Moves indexed reads out of the `cond`s of a flat loop. A read is clamped, so it is always safe.
+
+    What computes the table goes with it, which is sound only if a cotangent of zero passes through that as zero.
+    """
     parts = {name: part for name, part in loop.functions() if any(_table_reads(b) for _, b in _branches(part))}
     return loop.replace(**{name: functools.partial(_with_early_reads, part) for name, part in parts.items()}).traced()
+
+
+def _may_run_early(part: Part) -> bool:
+    return not part.jaxpr.effects and not any(eqn.primitive is lax.while_p for eqn in equations(part.jaxpr))
+
+
+def _keeps_zeros(part: Part) -> bool:
+    """Whether the derivative multiplies by nothing that could be a NaN or an infinity."""
+
+    def is_harmless(eqn: JaxprEqn) -> bool:
+        name, last = eqn.primitive.name, eqn.invars[-1] if eqn.invars else None
+        if name in ("mul", "div") and isinstance(last, Literal) and np.all(np.isfinite(last.val) & (last.val != 0)):
+            return True
+        return name in _WITHOUT_FACTORS or not any(is_inexact(var.aval) for var in eqn.outvars)
+
+    return _may_run_early(part) and all(map(is_harmless, part.jaxpr.eqns))
 
 
 def _branches(part: Part) -> list[tuple[JaxprEqn, Part]]:
@@ -41,11 +70,8 @@ def _with_early_reads(part: Part, views: Sequence[Any], *states: Sequence[Any]) 
     read = lambda atom: atom.val if isinstance(atom, Literal) else values[atom]
 
     def prepared(branch: Part, inputs: Sequence[Any]) -> Callable[[], list[Any]]:
-        cut = [eqn.outvars[0] for eqn in _table_reads(branch)]
-        reads = upstream(branch, cut)
-        if reads.jaxpr.effects or any(eqn.primitive is lax.while_p for eqn in equations(reads.jaxpr)):
-            return functools.partial(branch, inputs)
-        return functools.partial(downstream(branch, cut), inputs, reads(inputs))
+        cut = [eqn.outvars[0] for eqn in _table_reads(branch) if _keeps_zeros(upstream(branch, eqn.outvars))]
+        return functools.partial(downstream(branch, cut), inputs, upstream(branch, cut)(inputs))
 
     branches = _branches(part)
     for eqn in part.jaxpr.eqns:
@@ -58,7 +84,10 @@ def _with_early_reads(part: Part, views: Sequence[Any], *states: Sequence[Any]) 
 
 
 def computed_tables(loop: Loop, name: str) -> list[Any]:
-    """The tables that a function of a flat loop computes, the same at each step, and then indexes."""
+    """The tables that a function of a flat loop computes, the same at each step, and then indexes.
+
+    Computing one beforehand sums its cotangents first, which is sound only if its derivative is linear.
+    """
     part = loop.part(name)
     stateful = follows_state(part)
 
@@ -66,7 +95,8 @@ def computed_tables(loop: Loop, name: str) -> list[Any]:
         source = upstream(part, [table])
         axes, inputs = loop.axes_of(source), sum(value.size for value in pick(loop.values, source.uses))
         is_small = table.aval.size * math.prod(pick(loop.extents, axes)) <= inputs
-        return len(loop.grid) not in axes and is_small and not all(map(keeps_elements, source.jaxpr.eqns))
+        may_move = len(loop.grid) not in axes and _may_run_early(source) and not has_backward_rule(source.jaxpr.eqns)
+        return may_move and is_small and not all(map(keeps_elements, source.jaxpr.eqns))
 
     tables = dict.fromkeys(eqn.invars[0] for eqn in _table_reads(part))
     return [table for table in tables if table not in stateful and is_computed(table)]
@@ -80,6 +110,24 @@ def with_tables_as_operands(loop: Loop, names: Sequence[str]) -> Loop:
 
     for name in names:
         part, tables, first = loop.part(name), computed_tables(loop, name), len(loop.operands)
-        loop = loop.with_operands(*(tabulate(loop, upstream(part, [table]))[0] for table in tables))
+        loop = loop.with_operands(*(_tabulated(loop, upstream(part, [table])) for table in tables))
         loop = loop.replace(**{name: reading(downstream(part, tables), slice(first, len(loop.operands)))}).traced()
     return loop
+
+
+def _tabulated(loop: Loop, source: Part) -> Operand:
+    """The table at each point. Where no step reads it, a NaN in what it is made from must reach no gradient."""
+    if not (loop.guard or loop.bounds or loop.key) and 0 not in loop.extents:
+        return tabulate(loop, source)[0]
+    axes, first = loop.axes_of(source), len(loop.operands)
+    (stepped,) = any_step(loop.with_values([lax.stop_gradient(value) for value in loop.values])).bind()
+    is_read = stepped.any([axis for axis in range(len(loop.grid)) if axis not in axes])
+
+    def where_read(views: Sequence[jax.Array], state: Sequence[jax.Array]) -> list[jax.Array]:
+        return source([jnp.where(views[first], view, lax.stop_gradient(view)) for view in views[:first]])
+
+    flagged = like(
+        loop, operands=(*loop.operands, Operand(is_read, leading(axes, len(loop.extents)))), leave=where_read
+    )
+    flagged = flagged.traced()
+    return tabulate(flagged, flagged.part("leave"), axes)[0]

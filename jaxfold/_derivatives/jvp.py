@@ -5,6 +5,7 @@ that a `custom_vjp` inside a loop never meets forward mode.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,15 +20,19 @@ from jaxfold._derivatives.calculus import added, leaves_read, pick, push, replac
 from jaxfold._derivatives.flow import copy_among, flow_of, reached
 from jaxfold._derivatives.hoisting import computed_tables, reads_before_branches, with_tables_as_operands
 from jaxfold._derivatives.linear import Linear
-from jaxfold._derivatives.prepare import can_use_share, peeled, with_forward_rules, without_printing
+from jaxfold._derivatives.prepare import can_use_share, peeled, with_forward_rules
+from jaxfold._derivatives.recomputed import recomputed_sums
 from jaxfold._derivatives.rows import rows_of
 from jaxfold._derivatives.tangent import output_tangents
 from jaxfold._derivatives.transpose import operand_terms
 from jaxfold._loop import binding, meshless
+from jaxfold._loop.batches import batched_where_reached, varying_outputs, with_batch_axis
 from jaxfold._loop.dims import leading
-from jaxfold._loop.inline import EXPANSIONS, flatten
+from jaxfold._loop.inline import EXPANSIONS, flatten, has_backward_rule
 from jaxfold._loop.peel import peel
+from jaxfold._loop.rewrite import without_printing
 from jaxfold._loop.spec import Loop, Operand, fold_p, scatter_p
+from jaxfold._primitives.checks import check_as
 
 # Takes the operands of the loop in `Linear`, then the tangents. Its parameters are the fields of `Linear`.
 linear_p = Primitive("jaxfold_linear")
@@ -56,6 +61,7 @@ def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) ->
 
 def _linearize(loop: Loop, moving: Sequence[int], results: Sequence[int]) -> tuple[list[Any], Linear]:
     """Runs the loop, keeping what its derivative needs of the final state."""
+    loop = loop.replace(recomputed=recomputed_sums(loop))
     avals, finals = loop.state_avals, loop.final_count
     kept = without_printing(loop if can_use_share(loop, moving) else loop.replace(lift=None, share=None))
     kept = kept.replace(name=f"{loop.name} derivative")
@@ -108,7 +114,7 @@ def _loop_transpose(cotangents: Sequence[Any], *values: Any, loop: Loop) -> list
 
 
 def _is_zero(tangent: Any) -> bool:
-    return isinstance(tangent, ad.Zero) or tangent.dtype == jax.dtypes.float0
+    return isinstance(tangent, ad.Zero) or jax.typeof(tangent).dtype == jax.dtypes.float0
 
 
 def _zero_tangent(value: Any) -> Any:
@@ -118,7 +124,8 @@ def _zero_tangent(value: Any) -> Any:
 def _unpack(values: Sequence[Any], parameters: dict[str, Any]) -> tuple[Linear, Sequence[Any]]:
     linear = Linear(**parameters)
     count = len(linear.loop.operands)
-    return linear._replace(loop=linear.loop.with_values([jnp.asarray(v) for v in values[:count]])), values[count:]
+    values = [value if ad.is_undefined_primal(value) else jnp.asarray(value) for value in values]
+    return linear._replace(loop=linear.loop.with_values(values[:count])), values[count:]
 
 
 def _expand(*values: Any, **parameters: Any) -> list[Any]:
@@ -129,9 +136,31 @@ def _abstract_eval(*operands: Any, loop: Loop, results: Sequence[int], **_: Any)
     return binding.result_types(pick(loop.out_avals, results), operands), loop.effects
 
 
-def _batch(values: Sequence[Any], dims: Sequence[int | None], **parameters: Any) -> tuple[list[Any], list[int]]:
-    results = jax.vmap(functools.partial(_expand, **parameters), tuple(dims))(*values)
-    return results, [0] * len(results)
+def _batch(
+    values: Sequence[jax.Array], dims: Sequence[int | None], *, results: Sequence[int], **parameters: Any
+) -> tuple[list[jax.Array], list[int | None]]:
+    def run(kept: Sequence[bool], values: Sequence[jax.Array], is_batched: bool) -> list[jax.Array]:
+        chosen = {**parameters, "results": tuple(itertools.compress(results, kept))}
+        if not any(kept) or not is_batched:
+            return linear_p.bind(*values, **chosen) if any(kept) else []
+        if has_backward_rule(eqn for _, part in parameters["loop"].functions() for eqn in part.jaxpr.eqns):
+            return _with_batch_axis(Linear(**chosen), values, dims)
+        return jax.vmap(functools.partial(_expand, **chosen), tuple(dims))(*values)
+
+    owners = [*range(len(parameters["loop"].operands)), *parameters["moving"]]
+    varies = varying_outputs(parameters["loop"], [owner for owner, dim in zip(owners, dims) if dim is not None])
+    return batched_where_reached(run, pick(varies, results), values, dims)
+
+
+def _with_batch_axis(linear: Linear, values: Sequence[jax.Array], dims: Sequence[int | None]) -> list[jax.Array]:
+    """Stays transposable, at the cost of giving an operand and its tangent the batch if either has it."""
+    size = next(value.shape[dim] for value, dim in zip(values, dims) if dim is not None)
+    values, dims, count = list(values), list(dims), len(linear.loop.operands)
+    for pair in zip(linear.moving, range(count, len(values))):
+        for number in pair if pick(dims, pair) != [None, None] else ():
+            values[number], dims[number] = batching.bdim_at_front(values[number], dims[number], size), 0
+    loop = with_batch_axis(linear.loop, values[:count], dims[:count])
+    return linear_p.bind(*values, **linear._replace(loop=loop.abstract, rows=())._asdict())
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> Any:
@@ -141,7 +170,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> 
 
 def _transpose(cotangents: Sequence[Any], *values: Any, **parameters: Any) -> list[Any]:
     linear, tangents = _unpack(values, parameters)
-    given = {result: value for result, value in zip(linear.results, cotangents) if not _is_zero(value)}
+    given = {result: jnp.asarray(value) for result, value in zip(linear.results, cotangents) if not _is_zero(value)}
     unknown = [number for number, tangent in zip(linear.moving, tangents) if ad.is_undefined_primal(tangent)]
     narrowed = linear._replace(moving=tuple(unknown), results=tuple(given))
     totals = added(operand_terms(narrowed, list(given.values()))) if given else {}
@@ -158,6 +187,7 @@ def _dce(used_outputs: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], Jaxpr
 
 
 EXPANSIONS[linear_p] = _expand
+check_as(linear_p, _expand)
 linear_p.def_impl(_expand)
 linear_p.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(linear_p, meshless.lower_fun(_expand))

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxfold._derivatives.bounds import overall_bounds
-from jaxfold._derivatives.calculus import Terms, added, pick, selected, size_in_bytes, wide
+from jaxfold._derivatives.calculus import Terms, added, pick, selected, size_in_bytes
 from jaxfold._derivatives.cotangents import once, operand_cotangents
 from jaxfold._derivatives.prepare import with_forward_rules
 from jaxfold._derivatives.reverse import Backward, backward
 from jaxfold._loop import binding, meshless
 from jaxfold._loop.dims import COUNT, Dims, clamp, index_dtype, leading
 from jaxfold._loop.rewrite import like, with_guard, without_leave
-from jaxfold._loop.spec import Loop, Operand
+from jaxfold._loop.spec import Loop, Operand, wide
 
 # What one piece may store: this many bytes, or a quarter of what the loop reads along its axis if that is more.
 STORED_BYTES = 2**24

@@ -3,14 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-
 from jaxfold._derivatives.calculus import is_inexact, primal
-from jaxfold._derivatives.cuts import rebuilt
-from jaxfold._derivatives.flow import flow_of, keeps_elements, own_sources, reached, trace_sources
-from jaxfold._loop.inline import equations
+from jaxfold._derivatives.flow import flow_of, keeps_elements, own_sources, reached, result_sources, trace_sources
+from jaxfold._loop.inline import equations, has_backward_rule
 from jaxfold._loop.peel import peel_flat
-from jaxfold._loop.spec import Function, Loop, Part
+from jaxfold._loop.spec import Function, Loop, Part, stand_ins
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to"}
 # These give the same floats in every kernel.
@@ -22,30 +19,25 @@ _EXACT = frozenset(
 
 def peeled(loop: Loop) -> tuple[Loop, list[int | None]]:
     """Peels a flat loop, and gives for each new operand the number that it had before, if any."""
-    # One array may be several operands, so each is followed by a stand-in of its own.
-    stand_ins = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in loop.values]
-    numbers = {id(stand_in): number for number, stand_in in enumerate(stand_ins)}
-    wider = peel_flat(loop.with_values(stand_ins))
+    followed = stand_ins(loop.values)
+    numbers = {id(stand_in): number for number, stand_in in enumerate(followed)}
+    wider = peel_flat(loop.with_values(followed))
     origins = [numbers.get(id(value)) for value in wider.values]
     return wider.with_values([v if n is None else loop.values[n] for v, n in zip(wider.values, origins)]), origins
-
-
-def without_printing(loop: Loop) -> Loop:
-    """Drops the equations without results, such as `jax.debug.print`, which derivatives should not repeat."""
-
-    def quiet(part: Part) -> Part:
-        return rebuilt(part, part.jaxpr.invars, part.jaxpr.outvars, [eqn for eqn in part.jaxpr.eqns if eqn.outvars])
-
-    return loop.replace(**{name: quiet(part) for name, part in loop.functions() if part.jaxpr.effects})
 
 
 def can_use_share(loop: Loop, moving: Sequence[int]) -> bool:
     """Whether derivatives may follow from `share`."""
     if loop.share is None or not set(moving).isdisjoint(loop.part("combine").uses + loop.part("share").uses):
         return False
-    # A float that is computed again may round differently, and then equal nothing in the saved total.
     count = len(loop.state_avals)
     share, parts = loop.part("share"), frozenset().union(*own_sources(count))
+    # Holding the total fixed is sound for the result. For the state itself, what `share` reads must really be fixed.
+    if loop.returns_state:
+        merged = result_sources(loop.part("combine"), own_sources(count), own_sources(count))
+        if any(sources and is_read for sources, is_read in zip(merged, share.reads([True] * count)[count:])):
+            return False
+    # A float that is computed again may round differently, and then equal nothing in the saved total.
     sources_of = trace_sources(share, own_sources(count), own_sources(count, count))
     for eqn in share.jaxpr.eqns:
         inner = {inner.primitive.name for inner in equations(share.jaxpr.replace(eqns=[eqn]))}
@@ -70,7 +62,5 @@ def with_forward_rules(loop: Loop, moving: Sequence[int]) -> Loop:
         live = reached(flow_of(loop).state, moving)
         return lambda views, *states: primal(part, [views, *states], [moving, *[live] * len(states)])
 
-    def has_rule(part: Part) -> bool:
-        return any(eqn.primitive.name == "custom_vjp_call" for eqn in equations(part.jaxpr))
-
-    return loop.replace(**{name: forward(part) for name, part in loop.functions() if has_rule(part)}).traced()
+    ruled = {name: forward(part) for name, part in loop.functions() if has_backward_rule(part.jaxpr.eqns)}
+    return loop.replace(**ruled).traced()

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 
 from jaxfold._derivatives.affine import composable
 from jaxfold._derivatives.calculus import (
@@ -21,8 +23,10 @@ from jaxfold._derivatives.cotangents import lacking, once, operand_cotangents
 from jaxfold._derivatives.cuts import downstream, prologue_results, upstream
 from jaxfold._derivatives.flow import any_result_sources, own_sources
 from jaxfold._derivatives.prepare import with_forward_rules
+from jaxfold._derivatives.widening import widely
 from jaxfold._loop.dims import Dims, index_dtype, leading, take, view_dimensions
-from jaxfold._loop.spec import Function, Loop, Operand
+from jaxfold._loop.inline import has_backward_rule
+from jaxfold._loop.spec import Function, Loop, Operand, wide
 
 _LONG_ROW = 32  # A shorter one leaves vectors, or warps, to be filled by the points of the grid.
 
@@ -43,7 +47,7 @@ class Backward(NamedTuple):
 
     def pull(self, views: Sequence[Any], after: Sequence[Any], state: Sequence[Any]) -> Any:
         """The cotangents of the wanted views and of `state`, from those of the state after the step."""
-        step = selected(self.loop.step, self.results)
+        step = selected(self.loop.part("step"), self.results)
         return pullback(step, [views, state], [self.wanted, self.live])([*after, *self.stacked(views)])
 
     def relay(self) -> list[Any]:
@@ -58,7 +62,8 @@ class Backward(NamedTuple):
 
     def relayed_avals(self) -> list[Any]:
         shared = self.operands_in("step")[1]
-        return [var.aval for var in self.relay()] or pick(self.loop.state_avals, self.live if shared else [])
+        cut = [ShapedArray(var.aval.shape, wide(var.aval.dtype)) for var in self.relay()]
+        return cut or pick(self.loop.state_avals, self.live if shared else [])
 
     def needed(self) -> list[int]:
         """The state leaves that `pull` reads."""
@@ -90,7 +95,7 @@ def backward(problem: Backward, needed: Sequence[int]) -> Terms:
 
     def through_steps(loop: Loop, after: Function, wanted: Sequence[int]) -> Terms:
         seeds = lambda views: [*after(views), *problem.stacked(views)]
-        return operand_cotangents(loop, lambda v: pick(loop.step(v, before(v)), problem.results), seeds, wanted)
+        return operand_cotangents(loop, lambda v: pick(loop.part("step")(v, before(v)), problem.results), seeds, wanted)
 
     if not live or (loop.unique and not own_enter and not shared_enter):  # No step affects another's cotangent.
         return through_steps(loop, problem.final, own_step + shared_step)
@@ -103,7 +108,8 @@ def backward(problem: Backward, needed: Sequence[int]) -> Terms:
         if cut:
             arguments = [views, before(views), primal(prologue, [views], [problem.wanted])]
             transposed = pullback(rest, arguments, [problem.wanted, live, range(len(cut))])
-            relayed = transposed([*after, *problem.stacked(views)])[2]
+            seeds = [*after, *problem.stacked(views)]
+            relayed = widely(lambda given: transposed(given)[2], seeds, seeds)
         return [*earlier, *pick(dict(zip(problem.wanted, of_views)), own_step), *relayed]
 
     def leave(views: Sequence[Any], entered: Sequence[Any]) -> list[Any]:
@@ -123,8 +129,9 @@ def backward(problem: Backward, needed: Sequence[int]) -> Terms:
         covers=False,
         deterministic=True,
     )
-    if loop.combine and not loop.key:
-        linear = lambda v: pullback(selected(problem.loop.step, live), [v, before(v)], [problem.wanted, live])
+    if loop.combine and not loop.key and not has_backward_rule(loop.part("combine").jaxpr.eqns):
+        loop_step = problem.loop.part("step")
+        linear = lambda v: pullback(selected(loop_step, live), [v, before(v)], [problem.wanted, live])
         walk = composable(walk, avals, linear)
     outputs = iter(walk.bind())
     terms = list(zip(own_enter, outputs))
@@ -165,7 +172,7 @@ def _with_states(problem: Backward, needed: Sequence[int]) -> tuple[Loop, Functi
     missing = [leaf for leaf in needed if leaf not in known]
     dims = tuple(_stacked_dims(loop, aval) for aval in pick(avals, missing))
     stacking = forward.replace(
-        step=lambda views, state: [*forward.step(views, state)[: len(avals)], *pick(state, missing)],
+        step=lambda views, state: [*forward.part("step")(views, state)[: len(avals)], *pick(state, missing)],
         stacked_dims=dims,
         deterministic=True,
     )
@@ -179,7 +186,7 @@ def _with_states(problem: Backward, needed: Sequence[int]) -> tuple[Loop, Functi
         state, is_first = replaced(zeros(avals), missing, saved(views)), views[position] == first
         for leaf, row, (value, dims) in zip(known, rows(views), arrays):
             dim = view_dimensions(value.ndim, dims[:-1]).index(dims[-1] or 0)
-            previous = take(row, (dim,), [views[position] + back])  # The index is clamped.
+            previous = take(row, (dim,), [jnp.where(is_first, first, views[position] + back)])
             state[leaf] = lax.select(is_first, forward.enter(views)[leaf], previous)
         return state
 

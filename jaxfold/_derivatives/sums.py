@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxfold._derivatives.bounds import with_level_bounds
 from jaxfold._derivatives.calculus import pick, size_in_bytes, widen, zeros
+from jaxfold._derivatives.windows import in_any_order
 from jaxfold._errors import UnsupportedError
 from jaxfold._loop.dims import COUNT, Dims, Shape, index_dtype, mapped, view_dimensions
 from jaxfold._loop.rewrite import like
@@ -37,7 +38,7 @@ def as_sum(loop: Loop, term: Function, avals: Sequence[Any]) -> Loop:
 
     return loop.replace(
         enter=nothing,
-        step=lambda views, state: add(views, state, widen(term(views))),
+        step=None,
         identity=nothing,
         combine=add,
         lift=lambda views: widen(term(views)),
@@ -52,6 +53,14 @@ def summed_over(
 
     With `key`, each goes to that place in a table, and a layout has a further entry for each dimension of the table.
     """
+    keyed, along = loop.axes_of(key) if key else [], len(loop.grid)
+    inner = [axis for axis in axes if axis not in keyed] if along not in axes or along in keyed else []
+    return in_any_order(lambda loop, axes: _summed(loop, axes, layouts, key, table), loop, axes, inner)
+
+
+def _summed(
+    loop: Loop, axes: Sequence[int], layouts: Sequence[Dims], key: Part | None, table: Shape
+) -> list[jax.Array]:
     count = len(loop.extents)
     kept = [
         axis
@@ -119,8 +128,8 @@ def _nest(
             own = own.with_operands(own.counter(len(own.grid), _position_dtype(own.length)))
         if depth + 1 < len(levels):
             return as_sum(own, lambda views: build(locate(views), (), depth + 1).bind(), avals)
-        own = own.replace(guard=at_point(loop.guard))
-        return as_sum(own, at_point(loop.step), avals) if levels or keyed else own.replace(step=at_point(loop.step))
+        own, term = own.replace(guard=at_point(loop.guard)), at_point(loop.step)
+        return as_sum(own, term, avals) if levels or keyed else own.replace(step=term)
 
     outer = build(loop.operands, [*kept, *private], 0)
     return (outer.replace(final_dims=placed) if outer.combine else outer.replace(stacked_dims=placed)).bind()

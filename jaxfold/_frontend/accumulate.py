@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfold._frontend.arguments import Implementation, check_flags, check_function, static_int
+from jaxfold._frontend.arguments import Implementation, check_flags, check_function, static_int, taking
 from jaxfold._frontend.builder import Views
 from jaxfold._frontend.names import call_name
 from jaxfold._frontend.reducer import Leaves
@@ -80,7 +80,7 @@ class _Running:
 
         def show(state: Leaves, element: Any) -> Any:
             result = self.reducer.finish(state)
-            return result if output is None else output(result, element)
+            return result if output is None else taking("output", output, "result", "element")(result, element)
 
         self.show = Traced(self.name, show, self.reducer.types, self.walk.element_type)
 

@@ -1,13 +1,17 @@
 """Checks and conversions of single arguments. Every error names the argument."""
 
+import inspect
 import operator
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfold._loop.dims import is_symbolic
+
+T = TypeVar("T")
 Implementation = Literal["kernel", "xla"] | None
 Axis = int | Sequence[int] | None
 
@@ -20,6 +24,37 @@ def check_implementation(implementation: Any) -> None:
 def check_function(name: str, function: Any, *, optional: bool = False) -> None:
     if not callable(function) and not (optional and function is None):
         raise TypeError(f"{name} must be a function{' or None' * optional}, got {type(function).__name__}")
+
+
+def taking(name: str, function: Callable[..., T], *parameters: str) -> Callable[..., T]:
+    """`function`, with an error that names it if it does not take these parameters."""
+
+    def call(*arguments: object) -> T:
+        try:
+            return function(*arguments)
+        except TypeError:
+            if not (fault := _refusal(function, arguments)):
+                raise
+        count = ("no argument", "one argument", "two arguments", "three arguments")[len(parameters)]
+        raise TypeError(
+            f"{name} must take {count}, as in {name}({', '.join(parameters)}), but it takes {fault}. "
+            "A tuple arrives as one argument: unpack it inside, and close over any other value"
+        )
+
+    return call
+
+
+def _refusal(function: Callable[..., object], arguments: Sequence[object]) -> str | None:
+    """The function's signature, if that does not fit."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return None
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        return f"({', '.join(signature.parameters)})"
+    return None
 
 
 def check_flags(**flags: Any) -> None:
@@ -83,6 +118,10 @@ def index_array(name: str, value: Any) -> jax.Array:
 def is_constant(value: Any) -> bool:
     """Whether `value` is on the host, where it can be read at no cost."""
     return all(isinstance(leaf, int | range | np.ndarray | np.generic) for leaf in jax.tree.leaves(value))
+
+
+def static_size(name: str, value: int) -> int:
+    return value if is_symbolic(value) else static_int(name, value, least=0)
 
 
 def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxfold._frontend.arguments import Implementation, check_implementation
-from jaxfold._loop.dims import Shape, index_dtype, take
+from jaxfold._loop.dims import Shape, index_dtype, is_symbolic, take
 from jaxfold._loop.spec import Loop, Operand
 
 Views = Sequence[Any]
@@ -55,7 +55,7 @@ class Builder:
             view, rest, coordinates = read(views), position(views), list[Any]()
             if self.loop.length == 0:
                 return jnp.zeros([size for dim, size in enumerate(view.shape) if dim not in dims], view.dtype)
-            for size in map(rest.dtype.type, reversed(self.positions)):
+            for size in (jnp.asarray(size, rest.dtype) for size in reversed(self.positions)):
                 coordinates.insert(0, lax.rem(rest, size))
                 rest = lax.div(rest, size)
             return take(view, dims, coordinates)
@@ -64,7 +64,7 @@ class Builder:
 
     def position(self, dtype: Any) -> Reader:
         dtype = jax.dtypes.canonicalize_dtype(dtype)
-        if self.loop.length > np.iinfo(dtype).max:
+        if not is_symbolic(self.loop.length) and self.loop.length > np.iinfo(dtype).max:
             raise ValueError(
                 f"the axis of xs has {self.loop.length} elements, more positions than {dtype} holds; "
                 "enable jax_enable_x64, or fold it in pieces"

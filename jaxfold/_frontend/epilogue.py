@@ -7,23 +7,24 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxfold._frontend.tracing import Flattener, applied
+from jaxfold._loop.binding import needs_plain_jax
 from jaxfold._loop.dims import Shape, leading
-from jaxfold._loop.inline import flatten
+from jaxfold._loop.inline import flatten, has_backward_rule
 from jaxfold._loop.peel import peel_axis
-from jaxfold._loop.spec import Loop, Operand
+from jaxfold._loop.spec import Loop, Operand, stand_ins
 
 
 def bind_with_epilogue(loop: Loop, epilogue: Callable[[Sequence[Any]], Any]) -> Any:
     """`epilogue(loop.bind())`, as one loop if each point's share of the epilogue needs only that point's results."""
     loop = loop.traced().pruned()
-    outputs, results = Flattener(), loop.out_avals
+    outputs, results = Flattener(), stand_ins(loop.out_avals)
     whole = Loop(
         grid=(),
         length=0,
         operands=tuple(Operand(result, (None,)) for result in results),
         leave=lambda views, state: outputs.flatten("epilogue", applied("epilogue", epilogue, views[: len(results)])),
     ).traced()
-    split = _per_point(whole, loop.grid, results)
+    split = None if loop.effects or needs_plain_jax(loop) else _per_point(whole, loop.grid, results)
 
     def apart(values: Sequence[Any], captured: Sequence[Any]) -> list[Any]:
         return list(whole.leave([*loop.with_values(values).bind(), *captured], []))
@@ -49,7 +50,8 @@ def bind_with_epilogue(loop: Loop, epilogue: Callable[[Sequence[Any]], Any]) -> 
 
 def _per_point(whole: Loop, grid: Shape, results: Sequence[Any]) -> Loop | None:
     """The epilogue as a loop over `grid`, which must lead in all its outputs, or None if it mixes points."""
-    if whole.effects or not whole.final_count:
+    # The fused form has a forward-mode rule, which a `custom_vjp` cannot follow.
+    if whole.effects or not whole.final_count or has_backward_rule(whole.part("leave").jaxpr.eqns):
         return None
     split = flatten(whole, primal=True)
     for extent in grid:

@@ -6,7 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfold._frontend.arguments import Axis, Implementation, as_arrays, check_flags, check_function, static_int
+from jaxfold._frontend.arguments import (
+    Axis,
+    Implementation,
+    as_arrays,
+    check_flags,
+    check_function,
+    static_int,
+    static_size,
+    taking,
+)
 from jaxfold._frontend.builder import Builder, Reader, Views
 from jaxfold._frontend.names import call_name
 from jaxfold._frontend.tracing import Flattener, Traced, Type, applied, fit, leaves_like, next_state, type_of
@@ -45,7 +54,8 @@ def fold(
     check_flags(reverse=reverse)
     walk = Walk(call_name("fold", step), xs, axis, implementation, {"where": where})
     bounds = walk.bounds(start, stop)
-    body = _Body("step", lambda state, x: (step(state, x), None), init, walk.element_type, broadcast=True)
+    checked = taking("step", step, "state", "element")
+    body = _Body("step", lambda state, x: (checked(state, x), None), init, walk.element_type, broadcast=True)
     result = Flattener()
 
     def leave(views: Views, leaves: Views) -> list[Any]:
@@ -77,7 +87,7 @@ def scan(
     if not isinstance(unroll, bool):
         static_int("unroll", unroll, least=0)
     axis = static_int("axis", axis)
-    length = None if length is None else static_int("length", length, least=0)
+    length = None if length is None else static_size("length", length)
     name = call_name("scan", f)
     builder: Builder
     if jax.tree.leaves(xs):
@@ -93,7 +103,7 @@ def scan(
         builder, element_type, element = Builder(name, (), (length,), implementation), xs, lambda views: xs
 
     def checked(carry: Any, x: Any) -> tuple[Any, Any]:
-        pair = f(carry, x)
+        pair = taking("f", f, "carry", "x")(carry, x)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(f"f must return a pair (carry, y), got {jax.tree.structure(pair)}")
         return pair[0], pair[1]

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -12,8 +11,8 @@ from jaxfold._frontend.builder import Views
 from jaxfold._loop import meshless
 from jaxfold._loop.binding import shifted
 from jaxfold._loop.dims import COUNT, clamp, index_dtype, leading
-from jaxfold._loop.rewrite import like, without_leave
-from jaxfold._loop.spec import Loop, Operand, keep_state
+from jaxfold._loop.rewrite import any_step, like, without_leave
+from jaxfold._loop.spec import Loop, Operand
 
 
 def bind_split(loop: Loop, axis_name: Any) -> list[Any]:
@@ -71,7 +70,7 @@ def _merge(loop: Loop, gather: Callable[[Any], Any], devices: int) -> Loop:
     pieces = without_leave(loop.replace(enter=loop.identity)).bind()
     # `combine` must never get the state of a piece in which no step ran.
     can_skip = bool(loop.bounds or loop.guard or loop.key) or loop.length == 0
-    pieces += _any_step(loop).bind() if can_skip else []
+    pieces += any_step(loop).bind() if can_skip else []
     count, leaves = len(loop.operands), len(loop.state_avals)
     dims = (*range(1, len(loop.grid) + 1), 0)
     gathered = [Operand(gather(piece), dims) for piece in pieces]
@@ -93,16 +92,5 @@ def _merge(loop: Loop, gather: Callable[[Any], Any], devices: int) -> Loop:
         combine=loop.combine,
         lift=piece if loop.share else None,
         share=loop.share,
+        returns_state=loop.returns_state,
     ).traced()
-
-
-def _any_step(loop: Loop) -> Loop:
-    """The loop whose one final tells whether any step of `loop` runs."""
-    return loop.without_combine().replace(
-        enter=lambda views: [jnp.zeros((), bool)],
-        identity=lambda views: [jnp.zeros((), bool)],
-        step=lambda views, state: [jnp.ones((), bool)],
-        combine=lambda views, first, second: [first[0] | second[0]],
-        leave=keep_state,
-        final_dims=None,
-    )

@@ -18,7 +18,7 @@ from jaxfold._frontend.arguments import (
     static_int,
 )
 from jaxfold._frontend.builder import Builder, Reader
-from jaxfold._loop.dims import Shape, clamp, in_range, view_shape
+from jaxfold._loop.dims import Shape, clamp, in_range, is_symbolic, view_shape
 
 
 class Places:
@@ -31,7 +31,7 @@ class Places:
         self.grid = tuple(leaves[0].shape[number] for number in self.axes)
         shapes = [index.shape for index in self.indices]
         try:
-            self.positions = np.broadcast_shapes(*shapes)
+            self.positions = jnp.broadcast_shapes(*shapes)
         except ValueError:
             raise ValueError(f"indices must broadcast together, got shapes {shapes}") from None
         self.where = None if where is None else boolean_array("where", where)
@@ -62,7 +62,7 @@ class Places:
 
     def covers(self, promised: bool) -> bool:
         """Whether every place is certain to be hit. `promised` says that the indices are unique and in range."""
-        if self.where is not None or self.length < self.count:
+        if self.where is not None or any(map(is_symbolic, (self.length, self.count))) or self.length < self.count:
             return False
         if not is_constant(self._given):
             return promised and self.length == self.count

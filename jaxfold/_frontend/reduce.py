@@ -3,7 +3,15 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from jaxfold._frontend.arguments import Axis, Implementation, check_flags, check_function, index_array, static_int
+from jaxfold._frontend.arguments import (
+    Axis,
+    Implementation,
+    check_flags,
+    check_function,
+    index_array,
+    static_size,
+    taking,
+)
 from jaxfold._frontend.builder import Views
 from jaxfold._frontend.epilogue import bind_with_epilogue
 from jaxfold._frontend.names import call_name
@@ -52,7 +60,7 @@ def reduce(
     bounds = walk.bounds(start, stop)
     reduction = Reduction(reducer, walk, prologue, init)
     # With a mask per row, a point of the loop holds one row of the result, but the epilogue takes all of it.
-    of_point, of_all = (None, epilogue) if walk.rows else (epilogue, None)
+    of_point, of_all = (None, epilogue and taking("epilogue", epilogue, "result")) if walk.rows else (epilogue, None)
     outputs = Flattener()
 
     def leave(views: Views, state: Views) -> list[Any]:
@@ -62,7 +70,7 @@ def reduce(
             return outputs.flatten("finish", (result, final))
         return outputs.flatten("epilogue", (applied("epilogue", of_point, result), final))
 
-    loop = reduction.loop().replace(bounds=bounds, leave=leave)
+    loop = reduction.loop().replace(bounds=bounds, leave=leave, returns_state=bool(return_state))
     result, state = _run(reduction, loop, axis_name, outputs, of_all and (lambda pair: (of_all(pair[0]), pair[1])))
     return (result, state) if return_state else result
 
@@ -88,7 +96,7 @@ def segment_reduce(
     """
     check_function("epilogue", epilogue, optional=True)
     check_flags(indices_are_sorted=indices_are_sorted)
-    count = static_int("num_segments", num_segments, least=0)
+    count = static_size("num_segments", num_segments)
     name = call_name("segment_reduce", prologue, epilogue, reducer=reducer)
     walk = Walk(name, xs, 0, implementation, {"where": where}, segments=count)
     ids = index_array("segment_ids", segment_ids)
@@ -105,7 +113,7 @@ def segment_reduce(
         sorted=bool(indices_are_sorted),
         leave=lambda views, state: result.flatten("finish", reduction.reducer.finish(state)),
     )
-    return _run(reduction, loop, axis_name, result, epilogue)
+    return _run(reduction, loop, axis_name, result, epilogue and taking("epilogue", epilogue, "result"))
 
 
 def _run(reduction: Reduction, loop: Loop, axis_name: Any, outputs: Flattener, epilogue: Any) -> Any:

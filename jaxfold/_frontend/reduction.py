@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxfold._frontend.arguments import as_array_for, broadcasts_to, check_function
+import jax
+
+from jaxfold._frontend.arguments import as_array_for, broadcasts_to, check_function, taking
 from jaxfold._frontend.builder import Reader, Views
 from jaxfold._frontend.mesh import bind_split
 from jaxfold._frontend.reducer import Leaves, TracedReducer
@@ -16,9 +18,12 @@ class Reduction:
     def __init__(self, reducer: Any, walk: Walk, prologue: Callable[[Any], Any] | None, init: Any = None) -> None:
         check_function("prologue", prologue, optional=True)
         self.walk = walk
-        self._prologue = None if prologue is None else Traced("prologue", prologue, walk.element_type)
+        self._prologue = (
+            None if prologue is None else Traced("prologue", taking("prologue", prologue, "element"), walk.element_type)
+        )
         self.reducer = TracedReducer(reducer, walk.element_type if self._prologue is None else self._prologue.result)
         self._position = walk.position(int) if self.reducer.positional else lambda views: None
+        self._has_update = any(member.update for member in jax.tree.leaves(reducer))
         self._init = None
         if init is not None:
             leaves = leaves_like("init", init, "the reducer's state, as return_state gives it", self.reducer.state)
@@ -60,6 +65,7 @@ class Reduction:
         if not reducer.has_share or (reducer.positional and self._init is not None):
             return loop
         return loop.replace(
+            step=self.step if self._has_update else None,
             lift=lambda views: reducer.lift(*self._input(views)),
             share=lambda views, part, total: reducer.share(part, total),
         )

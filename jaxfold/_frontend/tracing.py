@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.interpreters import partial_eval as pe
 
-from jaxfold._frontend.arguments import as_array_for, as_arrays, broadcasts_to
+from jaxfold._frontend.arguments import as_array_for, as_arrays, broadcasts_to, taking
 from jaxfold._loop import meshless
 
 Type = jax.ShapeDtypeStruct
@@ -37,6 +37,7 @@ class Traced:
 
 def applied(name: str, function: Callable[[Any], Any], argument: Any) -> Any:
     """`function(argument)` for a user's function, inside a function of a loop."""
+    function = taking(name, function, "state" if name == "finish" else "result")
     return Traced(name, function, jax.tree.map(lambda leaf: type_of(jax.typeof(leaf)), argument))(argument)
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxfold._frontend.arguments import (
     Axis,
@@ -15,6 +14,7 @@ from jaxfold._frontend.arguments import (
     broadcasts_to,
     index_array,
     resolve_axes,
+    taking,
 )
 from jaxfold._frontend.builder import Builder, Reader, tree_reader
 from jaxfold._frontend.tracing import Traced, describe, type_of
@@ -83,7 +83,7 @@ class Walk(Builder):
         return self.add(array, grid=self.row_dims, walked=self.axes)
 
     def _predicate_reader(self, function: Any) -> Reader:
-        predicate = Traced("where", function, self.element_type)
+        predicate = Traced("where", taking("where", function, "element"), self.element_type)
         result = predicate.result
         if not isinstance(result, jax.ShapeDtypeStruct):
             raise TypeError(f"where must return one boolean scalar, got a {type(result).__name__}")
@@ -106,7 +106,7 @@ class Walk(Builder):
 
     def _bound(self, name: str, value: Any, default: int) -> Reader:
         if value is None:
-            return lambda views: jnp.asarray(np.asarray(default, index_dtype(default)))
+            return lambda views: jnp.asarray(default, index_dtype(default))
         array = index_array(name, value)
         if array.shape:
             raise ValueError(f"{name} must be a scalar, got shape {array.shape}. For bounds per row, use jax.vmap")

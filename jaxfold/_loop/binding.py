@@ -13,13 +13,14 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxfold._loop import meshless
-from jaxfold._loop.dims import COUNT, Dims, mapped
+from jaxfold._errors import fall_back
+from jaxfold._loop import meshless, xla
+from jaxfold._loop.dims import COUNT, Dims, is_symbolic, mapped
 from jaxfold._loop.inline import loop_equations
 from jaxfold._loop.meshless import sharded_dims
 from jaxfold._loop.opening import peel_through_calls
 from jaxfold._loop.peel import peel
-from jaxfold._loop.spec import Loop
+from jaxfold._loop.spec import Loop, is_ref
 
 Layout = tuple[tuple[Any, ...] | None, ...]  # For each grid axis, the mesh axes over which it is split.
 
@@ -31,6 +32,9 @@ sharded_p.multiple_results = True
 
 def bind(loop: Loop) -> list[Any]:
     """The outputs of a traced loop."""
+    if reason := needs_plain_jax(loop):
+        fall_back(reason, loop.implementation)
+        return _as_plain_jax(loop)
     if any(map(sharded_dims, loop.values)):
         if not meshless.in_body():
             with jax.sharding.use_abstract_mesh(meshless.NO_MESH):
@@ -43,6 +47,21 @@ def bind(loop: Loop) -> list[Any]:
         (n, other) for n, value in enumerate(loop.values) for other, same in walked if same is value and n != other
     )
     return list(loop.primitive.bind(*values, loop=loop.abstract.replace(twins=twins)))
+
+
+def needs_plain_jax(loop: Loop) -> str | None:
+    """Why the primitives cannot stand for this traced loop, if they cannot. JAX's own rules then transform it."""
+    if any(map(is_ref, loop.values)):
+        return "its functions use a jax.Ref"
+    if names := meshless.collective_axes(loop.effects) - set(jax.sharding.get_abstract_mesh().axis_names):
+        return f"its functions use the axes {sorted(map(str, names))} of a vmap around it"
+    if any(is_symbolic(size) for array in (*loop.values, *loop.out_avals) for size in (*array.shape, loop.length)):
+        return "its shapes are symbolic"
+    return None
+
+
+def _as_plain_jax(loop: Loop) -> list[jax.Array]:
+    return xla.run(loop, transformable=True)
 
 
 def alike(values: Sequence[Any], axes: frozenset[Any] = frozenset()) -> list[Any]:

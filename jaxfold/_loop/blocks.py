@@ -8,6 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.backend import register_backend_cache
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxfold._loop.inline import equations
@@ -78,6 +79,9 @@ def varying_leaves(loop: Loop, operands: Collection[int]) -> list[bool]:
 @functools.lru_cache(maxsize=16)
 def _producers(jaxpr: Jaxpr) -> dict[int, JaxprEqn]:
     return {id(eqn.outvars[0]): eqn for eqn in jaxpr.eqns if eqn.outvars}
+
+
+register_backend_cache(_producers, "jaxfold producers")
 
 
 def _producer(jaxpr: Jaxpr, atom: Any) -> JaxprEqn | None:
@@ -153,10 +157,12 @@ def with_block_form(loop: Loop) -> Loop:
     """The same loop, with a `share` just if it can fold whole blocks. It may no longer be differentiated."""
     if loop.combine and not loop.share and loop.state_avals and (names := step_operations(loop)):
         step, identity = loop.part("step"), loop.part("identity")
-        loop = loop.replace(
+        blocked = loop.replace(
+            step=None,
             lift=lambda views: step(views, identity(views)),
             share=lambda views, part, total: [a if op == "add" else b for op, a, b in zip(names, part, total)],
         ).traced()
+        return loop if pivots(blocked) is None else blocked
     if loop.share and (not loop.state_avals or pivots(loop) is None):
         return loop.replace(lift=None, share=None)
     return loop

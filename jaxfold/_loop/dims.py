@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,6 +14,11 @@ Shape = tuple[int, ...]
 
 # The view is the integer operand plus the index along this axis. This is how bodies learn positions.
 COUNT = -1
+
+
+def is_symbolic(size: int) -> bool:
+    """Whether `jax.export` has left this size open."""
+    return jax.export.is_symbolic_dim(size)
 
 
 def mapped(dims: Sequence[int | None]) -> list[int]:
@@ -66,15 +72,19 @@ def take(array: Any, dims: Dims, indices: Sequence[Any]) -> Any:
 
 def index_dtype(extent: int) -> np.dtype[Any]:
     """The narrower of int32 and int64 that holds `extent`."""
-    return np.dtype(np.int32 if extent < 2**31 else np.int64)
+    return np.dtype(jax.dtypes.canonicalize_dtype(int) if is_symbolic(extent) else "i4" if extent < 2**31 else "i8")
 
 
 def in_range(index: Any, extent: int) -> Any:
     """`0 <= index < extent` for any integer type, without narrowing either."""
+    if is_symbolic(extent):
+        return (index >= 0) & (clamp(index, extent) < extent)
     return (index >= 0) & (index < index.dtype.type(extent)) if extent <= np.iinfo(index.dtype).max else index >= 0
 
 
 def clamp(index: Any, extent: int) -> Any:
     """The nearest of `0, ..., extent` to an index of any integer type."""
+    if is_symbolic(extent):
+        return jnp.minimum(clamp(index, np.iinfo(index_dtype(extent)).max).astype(index_dtype(extent)), extent)
     highest = min(extent, np.iinfo(index.dtype).max)
     return jnp.clip(index, index.dtype.type(0), index.dtype.type(highest)).astype(index_dtype(extent))

@@ -9,9 +9,10 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from jaxfold._loop.inline import EXPANSIONS, expansion
 from jaxfold._loop.spec import Loop, Part
 
-# Derivative rules and names do not change a value.
+# Names change no value. Nor do derivative rules, once each primitive that stands for a derivative is expanded.
 _IGNORED_PARAMS = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy", "name"}
 
 
@@ -56,7 +57,10 @@ def _jaxpr_words(jaxpr: Jaxpr) -> Iterator[str]:
     yield from atoms([*jaxpr.constvars, *jaxpr.invars])
     for eqn in jaxpr.eqns:
         yield eqn.primitive.name
-        yield from _words([item for item in sorted(eqn.params.items()) if item[0] not in _IGNORED_PARAMS])
+        if eqn.primitive in EXPANSIONS:
+            yield from _words(expansion(eqn))
+        else:
+            yield from _words([item for item in sorted(eqn.params.items()) if item[0] not in _IGNORED_PARAMS])
         yield from atoms(eqn.invars)
         yield from atoms(eqn.outvars)
     yield from atoms(jaxpr.outvars)

@@ -1,19 +1,20 @@
 """Brings the functions of a loop to a flat form: no calls, and every counted loop a nested `Loop`."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
 
 from jaxfold._compat import scan_arity
-from jaxfold._loop.spec import Loop, Operand, fold_p, scatter_p
+from jaxfold._loop.spec import Loop, Operand, fold_p, scatter_p, wide
 
-_CALLS = {"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
+CALLS = {"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
 _CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
 _NO_OPERATION = {"stop_gradient", "copy", "name", "optimization_barrier", "stage", "device_put"}
 _RUNNING: dict[str, Any] = {
@@ -25,16 +26,20 @@ _RUNNING: dict[str, Any] = {
 }
 _WORTH_A_BRANCH = {"while", "scan", "dot_general", fold_p.name, scatter_p.name}
 
+Bind = Callable[[JaxprEqn, Sequence[jax.Array]], list[jax.Array]]
+
 # Primitives that stand for a function of loops, with that function. It takes the inputs and the parameters.
 EXPANSIONS: dict[Primitive, Callable[..., Any]] = {}
 
 
-def flatten(loop: Loop, *, primal: bool = False, nested: Callable[[Loop], Loop] | None = None) -> Loop:
-    """Flattens a traced loop. `nested` replaces this function for the loops inside it.
+def flatten(
+    loop: Loop, *, primal: bool = False, nested: Callable[[Loop], Loop] | None = None, bind: Bind | None = None
+) -> Loop:
+    """Flattens a traced loop. `nested` replaces this function for the loops inside it, and `bind` replaces `rebind`.
 
     With `primal` the result may no longer be differentiated: custom rules are gone and cheap branches are selects.
     """
-    inliner = _Inliner(loop, primal, nested or functools.partial(flatten, primal=primal))
+    inliner = _Inliner(loop, primal, nested or functools.partial(flatten, primal=primal, bind=bind), bind or rebind)
 
     def flat(part: Any) -> Callable[..., list[Any]]:
         return lambda views, *states: inliner.call(part.jaxpr, *part.arguments(views, *states))
@@ -42,14 +47,33 @@ def flatten(loop: Loop, *, primal: bool = False, nested: Callable[[Loop], Loop] 
     return loop.replace(**{name: flat(part) for name, part in loop.functions()}).traced()
 
 
+def callee_of(eqn: JaxprEqn) -> ClosedJaxpr:
+    callee = eqn.params["call_jaxpr" if "call_jaxpr" in eqn.params else "jaxpr"]
+    return callee if isinstance(callee, ClosedJaxpr) else ClosedJaxpr(callee, ())
+
+
+def expansion(eqn: JaxprEqn) -> ClosedJaxpr:
+    """What an equation of one of the `EXPANSIONS` stands for."""
+    return jax.make_jaxpr(functools.partial(EXPANSIONS[eqn.primitive], **eqn.params))(*map(aval_of, eqn.invars))
+
+
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """Every equation of `jaxpr`, at any depth."""
-    for eqn in jaxpr.eqns:
-        yield eqn
-        loop = eqn.params.get("loop")
-        inner = [part.jaxpr for _, part in loop.functions()] if isinstance(loop, Loop) else jaxprs_in_params(eqn.params)
-        for body in inner:
-            yield from equations(body)
+    return (inner for eqn in jaxpr.eqns for inner in within(eqn))
+
+
+def within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """`eqn`, and every equation inside it."""
+    yield eqn
+    loop = eqn.params.get("loop")
+    bodies = [part.jaxpr for _, part in loop.functions()] if isinstance(loop, Loop) else jaxprs_in_params(eqn.params)
+    for body in bodies:
+        yield from equations(body)
+
+
+def has_backward_rule(eqns: Iterable[JaxprEqn]) -> bool:
+    """Whether there is a `custom_vjp` inside. Its rule need not be linear, so no cotangent may be summed or split."""
+    return any(inner.primitive.name == "custom_vjp_call" for eqn in eqns for inner in within(eqn))
 
 
 def loop_equations(loop: Loop) -> Iterator[JaxprEqn]:
@@ -69,34 +93,40 @@ def read(values: Mapping[Any, Any], atom: Any) -> Any:
 
 def rebind(eqn: JaxprEqn, arguments: Sequence[Any], **changes: Any) -> list[Any]:
     """Applies the equation's primitive again, keeping the user's source line."""
-    with source_info_util.user_context(eqn.source_info.traceback):
+    with _at_line_of(eqn):
         results = eqn.primitive.bind(*arguments, **eqn.primitive.get_bind_params({**eqn.params, **changes}))
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
+def _at_line_of(eqn: JaxprEqn) -> contextlib.AbstractContextManager[None]:
+    """What a library's `jit` holds has no line of the user's, so it keeps that of the call."""
+    has_line = source_info_util.summarize(eqn.source_info)
+    return source_info_util.user_context(eqn.source_info.traceback if has_line else None)
+
+
 class _Inliner:
-    def __init__(self, loop: Loop, primal: bool, nested: Callable[[Loop], Loop]) -> None:
-        self.implementation, self.primal, self.nested = loop.implementation, primal, nested
+    def __init__(self, loop: Loop, primal: bool, nested: Callable[[Loop], Loop], bind: Bind) -> None:
+        self.implementation, self.primal, self.nested, self.bind = loop.implementation, primal, nested, bind
 
     def call(self, callee: Any, *arguments: Any) -> list[Any]:
         jaxpr = getattr(callee, "jaxpr", callee)
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(callee, "consts", ()), *arguments], strict=True))
         for eqn in jaxpr.eqns:
-            with source_info_util.user_context(eqn.source_info.traceback):
+            with _at_line_of(eqn):
                 inputs = [atom.val if isinstance(atom, Literal) else values[atom] for atom in eqn.invars]
                 values.update(zip(eqn.outvars, self.apply(eqn, inputs)))
         return [read(values, atom) for atom in jaxpr.outvars]
 
     def apply(self, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
         name, params = eqn.primitive.name, eqn.params
-        if name in _CALLS or (self.primal and name in _CUSTOM_RULES):
-            return self.call(params["call_jaxpr"] if "call_jaxpr" in params else params["jaxpr"], *inputs)
+        if name in CALLS or (self.primal and name in _CUSTOM_RULES):
+            return self.call(callee_of(eqn), *inputs)
         if self.primal and name in _NO_OPERATION:
             return inputs
         if eqn.primitive in (fold_p, scatter_p):
             return self.loop(params["loop"].with_values([jnp.asarray(value) for value in inputs]))
         if eqn.primitive in EXPANSIONS:
-            return self.call(jax.make_jaxpr(functools.partial(EXPANSIONS[eqn.primitive], **params))(*inputs), *inputs)
+            return self.call(expansion(eqn), *inputs)
         if name == "scan":
             return self.scan([jnp.asarray(value) for value in inputs], params)
         if name in _RUNNING and inputs[0].size:
@@ -105,7 +135,7 @@ class _Inliner:
             return self.while_(inputs, params)
         if name == "cond" and params.get("branches_platforms") is None:
             return self.cond(eqn, inputs[0], inputs[1:])
-        return rebind(eqn, inputs)
+        return self.bind(eqn, inputs)
 
     def loop(self, loop: Loop) -> list[Any]:
         return self.nested(loop.replace(implementation=self.implementation or loop.implementation).traced()).bind()
@@ -126,16 +156,19 @@ class _Inliner:
         return self.loop(loop)
 
     def running(self, combine: Callable[..., Any], array: Any, axis: int, reverse: bool) -> list[Any]:
+        dtype = wide(array.dtype)
+
         def step(views: Sequence[Any], state: Sequence[Any]) -> list[Any]:
-            total = lax.select(state[1], combine(state[0], views[0]), views[0])
-            return [total, jnp.ones((), bool), total]
+            latest = views[0].astype(dtype)
+            total = lax.select(state[1], combine(state[0], latest), latest)
+            return [total, jnp.ones((), bool), total.astype(array.dtype)]
 
         element = Operand(jnp.asarray(array), (axis,))
         loop = Loop(
             grid=(),
             length=array.shape[axis],
             operands=(element,),
-            enter=lambda views: [jnp.zeros(element.view.shape, array.dtype), jnp.zeros((), bool)],
+            enter=lambda views: [jnp.zeros(element.view.shape, dtype), jnp.zeros((), bool)],
             step=step,
             leave=lambda views, state: [],
             stacked_dims=((axis,),),

@@ -71,8 +71,7 @@ def trace(function: Callable[..., Any], *examples: Any) -> tuple[core.ClosedJaxp
     """`jax.make_jaxpr` with `return_shape`, for a body. Only the captured values keep their types."""
     with _in_body(True):
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
-    if get_abstract_mesh().manual_axes:
-        closed = _hoist_axis_indices(closed)
+    closed = _hoist_axis_indices(closed)
     has_mesh = not get_abstract_mesh().empty or mesh_of(closed.consts)
     return _strip(closed) if has_mesh else closed, shapes
 

@@ -154,6 +154,6 @@ def _sliced(loop: Loop, extent: int, state_dims: list[Dim], out_dims: list[Dim],
         operands=tuple(operands),
         final_dims=tuple(placed[: loop.final_count]),
         stacked_dims=tuple(placed[loop.final_count :]),
-        **{name: sliced(name) for name in slices},
+        **{name: sliced(name) for name in slices if getattr(loop, name)},
     )
     return wider.with_operands(wider.counter(len(loop.grid), index_dtype(extent))).traced().pruned()

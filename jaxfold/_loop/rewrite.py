@@ -4,18 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 
 from jaxfold._loop.dims import COUNT, Dims, index_dtype, leading, take, view_dimensions
 from jaxfold._loop.spec import Function, Loop, Operand, Part, keep_state
 
 
 def like(loop: Loop, **fields: Any) -> Loop:
-    """A new loop with the name and implementation of `loop`, and its grid and operands unless `fields` gives others."""
-    defaults = dict(
-        grid=loop.grid, length=0, operands=loop.operands, implementation=loop.implementation, name=loop.name
-    )
-    return Loop(**{**defaults, **fields})
+    """A new loop with the name and settings of `loop`, and its grid and operands unless `fields` gives others."""
+    kept = {name: getattr(loop, name) for name in ("grid", "operands", "implementation", "name", "recomputed")}
+    return Loop(**{**kept, "length": 0, **fields})
 
 
 def without_leave(loop: Loop) -> Loop:
@@ -32,6 +29,29 @@ def leave_of(loop: Loop, state: Sequence[Any]) -> Loop:
         leave=lambda views, _: loop.leave(views, views[count : count + len(state)]),
         final_dims=loop.final_dims,
     ).traced()
+
+
+def without_printing(loop: Loop) -> Loop:
+    """Drops the equations without results, such as `jax.debug.print`, for a loop that must not repeat them."""
+
+    def quiet(part: Part) -> Part:
+        return part.rebuilt(part.jaxpr.invars, part.jaxpr.outvars, [eqn for eqn in part.jaxpr.eqns if eqn.outvars])
+
+    return loop.replace(**{name: quiet(part) for name, part in loop.functions() if part.jaxpr.effects})
+
+
+def any_step(loop: Loop) -> Loop:
+    """The loop whose one final tells whether any step of `loop` runs."""
+    return loop.without_combine().replace(
+        enter=lambda views: [jnp.zeros((), bool)],
+        identity=lambda views: [jnp.zeros((), bool)],
+        step=lambda views, state: [jnp.ones((), bool)],
+        combine=lambda views, first, second: [first[0] | second[0]],
+        leave=keep_state,
+        final_dims=None,
+        stacked_dims=None,
+        covers=False,
+    )
 
 
 def with_guard(loop: Loop, condition: Any) -> Loop:
@@ -119,7 +139,7 @@ def search(ascending: Any, queries: Any, *, side: str = "left", implementation: 
 
     def step(views: Sequence[Any], state: Sequence[Any]) -> list[Any]:
         count, stride = state
-        probe = lax.dynamic_index_in_dim(ascending, count + stride - 1, keepdims=False, allow_negative_indices=False)
+        probe = take(ascending, (0,), [jnp.minimum(count + stride, size) - 1])
         before = probe < views[0] if side == "left" else probe <= views[0]
         return [jnp.where(before & (count + stride <= size), count + stride, count), stride >> 1]
 

@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxfold._loop.dims import COUNT
-from jaxfold._loop.inline import aval_of, rebind
+from jaxfold._loop.inline import aval_of, has_backward_rule, rebind
 from jaxfold._loop.spec import fold_p, scatter_p
 
 Dim = int | None  # None stands for the whole value.
@@ -60,6 +60,10 @@ class Slice:
                 for atom, dim in zip(eqn.invars, variant[0], strict=True):
                     need(atom, dim)
         self.uses.reverse()
+        # Work that the slices share is repeated in each, which then gets only its own part of the cotangent.
+        shared = (eqn for eqn, (_, dims) in self.uses if None in dims)
+        if set(wanted.values()) - {None} and has_backward_rule(shared):
+            raise Entangled
         self.inputs = [list(needs[var]) for var in jaxpr.invars]
 
     @property

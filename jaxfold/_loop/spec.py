@@ -14,12 +14,15 @@ A loop with a key is a scatter: each step visits the one point that its key name
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import Jaxpr, Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import partial_eval as pe
 
 from jaxfold._loop import meshless
@@ -67,6 +70,20 @@ class Part:
         jaxpr, used = pe.dce_jaxpr(self.jaxpr, list(kept), instantiate=is_state)
         return Part(jaxpr, tuple(number for number, is_used in zip(self.uses, used) if is_used))
 
+    def rebuilt(self, inputs: Sequence[Any], results: Sequence[Any], eqns: Sequence[JaxprEqn]) -> Part:
+        effects = {effect for eqn in eqns for effect in eqn.effects}
+        jaxpr = Jaxpr([], inputs, results, eqns, effects, self.jaxpr.debug_info.with_unknown_names())
+        return Part(jaxpr, self.uses).only([True] * len(results))
+
+    def after(self, last: Part) -> Part:
+        """This function with the results of `last`, a function of the views, for its last state."""
+        kept = len(self.jaxpr.invars) - len(last.jaxpr.outvars)
+        given = dict(zip(map(id, self.jaxpr.invars[kept:]), last.jaxpr.outvars))
+        eqns = [eqn.replace(invars=[given.get(id(atom), atom) for atom in eqn.invars]) for eqn in self.jaxpr.eqns]
+        results = [given.get(id(atom), atom) for atom in self.jaxpr.outvars]
+        inputs = [*last.jaxpr.invars, *self.jaxpr.invars[:kept]]
+        return Part(self.jaxpr, last.uses + self.uses).rebuilt(inputs, results, [*last.jaxpr.eqns, *eqns])
+
     def reads(self, results: Sequence[bool]) -> list[bool]:
         """For each state leaf that it takes, whether the chosen results depend on it."""
         return pe.dce_jaxpr(self.jaxpr, list(results))[1][len(self.uses) :]
@@ -101,7 +118,7 @@ class Loop:
     bounds: Function | None = None
     guard: Function | None = None
     key: Function | None = None
-    step: Function = keep_state
+    step: Function | None = keep_state  # None means `combine(views, state, lift(views))`, and holds `lift` only once.
     leave: Function = keep_state
     keyed: tuple[int, ...] = ()
     reverse: bool = False
@@ -120,8 +137,13 @@ class Loop:
     # - The leaves of `total` that `share` does not read are the sums of the shares. So are those that it reads, if
     #   their shares depend on the part and not on themselves.
     # - The tangent of the final state, as far as `leave` can tell, is the sum of the shares' tangents, `total` fixed.
+    #   With `returns_state` that is promised only for some of the finals.
     lift: Function | None = None
     share: Function | None = None
+    returns_state: bool = False
+
+    # The lengths of sums that a loop and its derivatives all compute, and must round alike; 2 stands for an addition.
+    recomputed: tuple[int, ...] = ()
 
     # Promises about the keys of the steps that run. Breaking one may give wrong values but never a wild access.
     unique: bool = False
@@ -142,6 +164,8 @@ class Loop:
     twins: tuple[tuple[int, int], ...] = ()
 
     def replace(self, **changes: Any) -> Loop:
+        if self.step is None and "step" not in changes and changes.get("lift", self.lift) is None:
+            changes["step"] = self.part("step")
         return dataclasses.replace(self, **{"twins": (), **changes})
 
     def with_values(self, values: Sequence[Any]) -> Loop:
@@ -185,9 +209,13 @@ class Loop:
     # What follows, up to `traced`, needs a traced loop.
 
     def part(self, name: str) -> Part:
-        part = getattr(self, name)
+        part = self._combining_step if name == "step" and self.step is None else getattr(self, name)
         assert isinstance(part, Part), f"{name} is not traced"
         return part
+
+    @functools.cached_property
+    def _combining_step(self) -> Part:
+        return self.part("combine").after(self.part("lift"))
 
     def axes_of(self, part: Part) -> list[int]:
         """The axes along which the views that `part` reads vary."""
@@ -226,7 +254,7 @@ class Loop:
         finals, stacked = kept[: self.final_count], kept[self.final_count :]
         return self.replace(
             leave=self.part("leave").only(finals),
-            step=self.part("step").only([True] * len(self.state_avals) + list(stacked)),
+            step=self.step and self.part("step").only([True] * len(self.state_avals) + list(stacked)),
             final_dims=tuple(dims for dims, keep in zip(self.final_dims or (), finals) if keep),
             stacked_dims=tuple(dims for dims, keep in zip(self.stacked_dims or (), stacked) if keep),
         )
@@ -257,8 +285,13 @@ class Loop:
         return loop
 
     def _trace(self, name: str, function: Function, states: list[list[ShapedArray]]) -> Loop:
-        views = [operand.view for operand in self.operands]
-        closed, _ = meshless.trace(lambda *arguments: list(function(*arguments)), views, *states)
+        # A ref cannot be an example, so it is captured each time.
+        views = {number: operand.view for number, operand in enumerate(self.operands) if not is_ref(operand.value)}
+
+        def of_arrays(given: dict[int, jax.Array], *states: Sequence[jax.Array]) -> list[jax.Array]:
+            return list(function([given.get(number, value) for number, value in enumerate(self.values)], *states))
+
+        closed, _ = meshless.trace(of_arrays, views, *states)
         jaxpr, loop, captured = closed.jaxpr, self, []
         for value in closed.consts:
             known = (n for n, o in enumerate(loop.operands) if o.value is value and o.dims == loop.shared(value).dims)
@@ -268,7 +301,7 @@ class Loop:
         inputs = [*jaxpr.constvars, *jaxpr.invars]
         info = jaxpr.debug_info.with_unknown_names()
         opened = Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info)
-        part = Part(opened, (*captured, *range(len(views))))
+        part = Part(opened, (*captured, *views))
         return loop.replace(**{name: part.only([True] * len(jaxpr.outvars))})
 
     @property
@@ -283,6 +316,20 @@ class Loop:
 
     def __repr__(self) -> str:
         return f"Loop(grid={self.grid}, length={self.length})"
+
+
+def wide(dtype: np.dtype[np.generic]) -> np.dtype[np.generic]:
+    """The dtype in which values of `dtype` are summed."""
+    return np.dtype(np.float32) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+
+
+def stand_ins(arrays: Iterable[ShapedArray]) -> list[jax.ShapeDtypeStruct]:
+    """A new object for each, to follow operands through a rewrite by `id`. Equal types may be one object."""
+    return [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+
+
+def is_ref(value: object) -> bool:
+    return isinstance(value, jax.Ref)
 
 
 def plain(array: Any) -> ShapedArray:

@@ -10,7 +10,6 @@ from jax.extend.core import ClosedJaxpr
 from jax.interpreters import partial_eval as pe
 
 from jaxfold._compiler.target import Target
-from jaxfold._errors import UnsupportedError
 from jaxfold._loop.inline import read, rebind
 from jaxfold._loop.peel import peel_flat
 from jaxfold._loop.rewrite import leave_of, without_leave
@@ -36,7 +35,8 @@ def plan(loop: Loop, target: Target) -> ClosedJaxpr:
         simple = simplified(loop.with_values(values))
         kernels: list[Loop] = []
         outputs = _expanded(simple, target, kernels)
-        if loop.implementation is None and (reason := target.loses_to_xla(simple, kernels)):
+        # XLA would round a recomputed sum in another way than the kernels of the same derivative.
+        if loop.implementation is None and not loop.recomputed and (reason := target.loses_to_xla(simple, kernels)):
             raise SlowerThanXla(reason)
         return outputs
 
@@ -61,8 +61,6 @@ def _expanded(loop: Loop, target: Target, kernels: list[Loop]) -> list[Any]:
 
 
 def _rewritten(loop: Loop, target: Target) -> Sequence[Any]:
-    if loop.effects:
-        raise UnsupportedError(f"its functions have the side effects {sorted(map(str, loop.effects))}")
     if 0 in loop.grid or not any(aval.size for aval in loop.out_avals):
         return [jnp.zeros(aval.shape, aval.dtype) for aval in loop.out_avals]
     if loop.key:

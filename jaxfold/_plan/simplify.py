@@ -16,6 +16,8 @@ MOST_NESTING = 8
 def check_limits(loop: Loop) -> None:
     for aval in (*loop.values, *loop.out_avals):
         dtype_name(aval)
+    if loop.effects:
+        raise UnsupportedError(f"its functions have the side effects {sorted(map(str, loop.effects))}")
     size = sum(1 for _ in loop_equations(loop))
     if size > MOST_OPERATIONS:
         raise UnsupportedError(f"its functions hold {size} operations, and a kernel at most {MOST_OPERATIONS}")

@@ -38,7 +38,7 @@ def partial_states(pieces: Loop) -> list[Any]:
     return pieces.replace(
         enter=empty,
         identity=empty,
-        step=lambda views, state: [*step(views, state[:count])[:count], *seen()],
+        step=pieces.step and (lambda views, state: [*step(views, state[:count])[:count], *seen()]),
         combine=merge,
         lift=lift and (lambda views: [*lift(views), *seen()]),
         share=share and (lambda views, part, total: [*share(views, part[:count], total[:count]), *part[count:]]),

@@ -1,5 +1,5 @@
 """The rules of the primitives `jaxfold_fold` and `jaxfold_scatter`. Importing this package registers them."""
 
-from jaxfold._primitives import lowering, rules
+from jaxfold._primitives import checks, lowering, rules
 
-__all__ = ["lowering", "rules"]
+__all__ = ["checks", "lowering", "rules"]

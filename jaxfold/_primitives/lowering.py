@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,13 +16,12 @@ from jaxfold._compiler.ir import Program
 from jaxfold._compiler.target import Client, Target
 from jaxfold._cpu import target as cpu
 from jaxfold._cuda import launch  # noqa: F401 (registers the handler, which an exported function needs)
-from jaxfold._errors import FallbackWarning, UnsupportedError
-from jaxfold._loop import meshless
+from jaxfold._errors import UnsupportedError, fall_back
+from jaxfold._loop import meshless, xla
 from jaxfold._loop.inline import flatten, loop_equations
 from jaxfold._loop.spec import Loop, fold_p, scatter_p
 from jaxfold._plan import calls
 from jaxfold._plan.planner import SlowerThanXla, plan
-from jaxfold._primitives import xla
 
 
 def _cuda_target(client: Client | None) -> Target:
@@ -78,11 +76,7 @@ def _run(platform: str | None, client: Client | None, loop: Loop) -> list[Any]:
     except SlowerThanXla:
         pass
     except UnsupportedError as error:
-        line = source_info_util.summarize(source_info_util.current())
-        problem = f"No kernel can be made for the jaxfold call{f' at {line}' if line else ''}: {error}."
-        if loop.implementation == "kernel":
-            raise UnsupportedError(f"{problem} With implementation=None it runs as plain XLA.") from None
-        warnings.warn(f'{problem} It runs as plain XLA; implementation="xla" accepts that.', FallbackWarning, 2)
+        fall_back(str(error), loop.implementation)
     nests = any("loop" in eqn.params for eqn in loop_equations(loop))
     return xla.run(flatten(loop.replace(implementation="xla")) if nests else loop)
 

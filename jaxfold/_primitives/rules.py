@@ -1,21 +1,23 @@
 """Abstract evaluation, eager evaluation, batching and dead-code elimination."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching
 from jax.interpreters import partial_eval as pe
 
 from jaxfold._compat import dce_rule
 from jaxfold._loop import binding, meshless
-from jaxfold._loop.dims import after_insert
+from jaxfold._loop.batches import batched_where_reached, varying_outputs, with_batch_axis
 from jaxfold._loop.fingerprint import fingerprint
-from jaxfold._loop.spec import Loop, Operand, fold_p, scatter_p
+from jaxfold._loop.rewrite import without_printing
+from jaxfold._loop.spec import Loop, fold_p, scatter_p
 from jaxfold._primitives.sharding import sharded_p
 
 
@@ -28,6 +30,7 @@ class _ByStructure:
 
     def __init__(self, loop: Loop) -> None:
         self.loop, self.digest = loop, fingerprint(loop)
+        self.traceback = source_info_util.current().traceback  # `jit` hides the frames around it.
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -36,18 +39,18 @@ class _ByStructure:
         return isinstance(other, _ByStructure) and self.digest == other.digest
 
 
-@functools.lru_cache(maxsize=1024)
-def _jitted(primitive: Primitive, key: _ByStructure, **params: Any) -> Callable[..., Any]:
-    def jaxfold_call(*operands: Any) -> Any:
-        return primitive.bind(*operands, loop=key.loop, **params)
-
-    return jax.jit(jaxfold_call)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _jaxfold_call(
+    primitive: Primitive, key: _ByStructure, params: tuple[tuple[str, Hashable], ...], *operands: jax.Array
+) -> list[jax.Array]:
+    with source_info_util.user_context(key.traceback):
+        return primitive.bind(*operands, loop=key.loop, **dict(params))
 
 
 def _impl(primitive: Primitive, *operands: Any, loop: Loop, **params: Any) -> Any:
     # Each of these settings would make `jit` run the primitive eagerly, which is this function again.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        results = _jitted(primitive, _ByStructure(loop), **params)(*operands)
+        results = _jaxfold_call(primitive, _ByStructure(loop), tuple(params.items()), *operands)
     for kind, test in (("nan", jnp.isnan), ("inf", jnp.isinf)):
         inexact = (result for result in results if jnp.issubdtype(result.dtype, jnp.inexact))
         if getattr(jax.config, f"jax_debug_{kind}s") and any(test(result).any() for result in inexact):
@@ -55,27 +58,16 @@ def _impl(primitive: Primitive, *operands: Any, loop: Loop, **params: Any) -> An
     return results
 
 
-def with_batch_axis(loop: Loop, values: Sequence[Any], batch_dims: Sequence[int | None]) -> Loop:
-    """Adds a first grid axis, which leads in every output. The functions are not touched."""
-    size = next(value.shape[dim] for value, dim in zip(values, batch_dims) if dim is not None)
-    operands = tuple(
-        Operand(value, (dim, *(dims if dim is None else after_insert(dims, dim))))
-        for (value, dims), dim in zip(loop.with_values(values).operands, batch_dims, strict=True)
-    )
-    return loop.replace(
-        grid=(size, *loop.grid),
-        operands=operands,
-        keyed=tuple(axis + 1 for axis in loop.keyed),
-        final_dims=tuple((0, *after_insert(dims, 0)) for dims in loop.final_dims or ()),
-        stacked_dims=tuple((0, *after_insert(dims, 0)) for dims in loop.stacked_dims or ()),
-    )
-
-
 def _batch(
     values: Sequence[Any], batch_dims: Sequence[int | None], *, loop: Loop, **_: Any
-) -> tuple[list[Any], list[int]]:
-    results = with_batch_axis(loop, values, batch_dims).bind()
-    return results, [0] * len(results)
+) -> tuple[list[jax.Array], list[int | None]]:
+    def run(kept: Sequence[bool], values: Sequence[jax.Array], is_batched: bool) -> list[jax.Array]:
+        if is_batched:
+            return with_batch_axis(loop if all(kept) else loop.only(kept), values, batch_dims).bind()
+        return without_printing(loop).only(kept).with_values(values).bind()
+
+    varies = varying_outputs(loop, [number for number, dim in enumerate(batch_dims) if dim is not None])
+    return batched_where_reached(run, varies, values, batch_dims)
 
 
 def _dce(used_outputs: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:

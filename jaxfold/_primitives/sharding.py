@@ -88,7 +88,9 @@ def _of_some(values: Sequence[Any], numbers: Sequence[int], params: dict[str, An
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    moving = [n for n, t in enumerate(tangents) if not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0]
+    moving = [
+        n for n, t in enumerate(tangents) if not isinstance(t, ad.Zero) and jax.typeof(t).dtype != jax.dtypes.float0
+    ]
     return jax.jvp(_of_some(primals, moving, params), [primals[n] for n in moving], [tangents[n] for n in moving])
 
 

@@ -78,6 +78,9 @@ def clamped(name: str, value: Any, shape: tuple[int, ...], highest: int, lowest:
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
     limits, number = np.iinfo(array.dtype), array.dtype.type
+    if any(map(jax.export.is_symbolic_dim, (lowest, highest))):
+        widest = np.iinfo(jax.dtypes.canonicalize_dtype(int))
+        return clamped(name, array, shape, widest.max, widest.min).clip(lowest, highest)
     return jnp.asarray(array.clip(number(max(lowest, limits.min)), number(min(highest, limits.max))), int)
 
 

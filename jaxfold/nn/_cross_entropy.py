@@ -26,7 +26,7 @@ def linear_cross_entropy(
         raise ValueError(
             f"hidden must be [..., width] and weight [classes, width], got shapes {hidden.shape} and {weight.shape}"
         )
-    classes, dtype = len(weight), at_least_float32(hidden, weight)
+    classes, dtype = weight.shape[0], at_least_float32(hidden, weight)
     labels = clamped("labels", labels, hidden.shape[:-1], classes)
     bias = None if bias is None else floats("bias", bias)
     if bias is not None and bias.shape != (classes,):

@@ -46,7 +46,7 @@ def _lift_softmax(name: str, logit: Any, value: Any) -> _Softmax:
                 f"reducer {name} needs the logit to broadcast against the leading dimensions of the value, "
                 f"but xs or the prologue gives shapes {logit.shape} and {leaf.shape}"
             )
-        shape = np.broadcast_shapes(_leading(logit, leaf.ndim).shape, leaf.shape)
+        shape = jnp.broadcast_shapes(_leading(logit, leaf.ndim).shape, leaf.shape)
         return jnp.broadcast_to(leaf.astype(jnp.promote_types(leaf.dtype, logit.dtype)), shape)
 
     return _Softmax(logit, jnp.ones_like(logit), jax.tree.map(spread, value))
@@ -81,11 +81,24 @@ class SoftmaxMean(NamedTuple):
     logsumexp: jax.Array
 
 
+@jax.custom_jvp
+def _mean(weighted: jax.Array, mass: jax.Array) -> jax.Array:
+    return weighted / mass
+
+
+@_mean.defjvp
+def _mean_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    # In this form, the cotangents of the two sums cancel exactly at an element that has all the weight.
+    mean = _mean(*primals)
+    return mean, (tangents[0] + mean * -tangents[1]) / primals[1]
+
+
 def _finish_softmax_mean(state: _Softmax) -> SoftmaxMean:
     divisor = state.divisor()
-    return SoftmaxMean(
-        jax.tree.map(lambda leaf: leaf / _leading(divisor, leaf.ndim), state.weighted), state.logsumexp()
-    )
+    means = jax.tree.map(lambda leaf: _mean(leaf, _leading(divisor, leaf.ndim).astype(leaf.dtype)), state.weighted)
+    return SoftmaxMean(means, state.logsumexp())
 
 
 softmax_mean = Reducer(

@@ -9,17 +9,19 @@ from jax import lax
 
 from jaxfold._loop.dims import Dims, after_remove, clamp, in_range, index_dtype, leading, mapped, take
 from jaxfold._loop.grid import over_axes
+from jaxfold._loop.inline import flatten
+from jaxfold._loop.ordering import in_fixed_order
 from jaxfold._loop.spec import Loop, Operand
 
 
-def run(loop: Loop) -> list[Any]:
-    """The outputs of a traced loop."""
+def run(loop: Loop, *, transformable: bool = False) -> list[Any]:
+    """The outputs of a traced loop. If `transformable`, JAX may differentiate it, and skipped steps have no effects."""
     if 0 in loop.grid and not loop.keyed:
         return [jnp.zeros(aval.shape, aval.dtype) for aval in loop.out_avals]
+    if loop.recomputed:
+        loop = flatten(loop, primal=not transformable, bind=functools.partial(in_fixed_order, loop.recomputed))
     free = [axis for axis in range(len(loop.grid)) if axis not in loop.keyed]
-    if loop.chunk is not None:
-        loop = loop.with_operands(loop.counter(len(loop.grid) - 1, index_dtype(loop.length)))
-    results = over_axes(functools.partial(_point, loop), loop.operands, free, loop.grid)
+    results = over_axes(functools.partial(_point, loop, transformable), loop.operands, free, loop.grid)
     layouts = [[*free, *loop.keyed]] * loop.final_count + [[*free, len(loop.grid)]] * len(loop.stacked_dims or ())
     return [_place(*output) for output in zip(results, layouts, loop.out_dims, strict=True)]
 
@@ -31,13 +33,13 @@ def _place(array: Any, axes: Sequence[int], dims: Dims) -> Any:
     return jnp.moveaxis(array, range(len(targets)), targets)
 
 
-def _point(loop: Loop, operands: Sequence[Operand]) -> list[Any]:
+def _point(loop: Loop, transformable: bool, operands: Sequence[Operand]) -> list[Any]:
     """Walks the loop axis at one point of the axes that are not keyed. The state leads with the keyed axes."""
     count = len(loop.state_avals)
     values = [operand.value for operand in operands]
     state = over_axes(lambda at: loop.enter([o.value for o in at]), operands, loop.keyed, loop.grid)
     # XLA widens 16-bit floats even to move them, which changes NaNs, so tables are held as bits.
-    narrow = [bool(loop.key) and leaf.dtype in (jnp.float16, jnp.bfloat16) for leaf in state]
+    narrow = [bool(loop.key) and not transformable and leaf.dtype in (jnp.float16, jnp.bfloat16) for leaf in state]
 
     def as_bits(leaves: Sequence[Any]) -> list[Any]:
         return [*(x.view(jnp.uint16) if is_narrow else x for x, is_narrow in zip(leaves, narrow)), *leaves[count:]]
@@ -47,10 +49,14 @@ def _point(loop: Loop, operands: Sequence[Operand]) -> list[Any]:
 
     state = as_bits(state)
     stacked = [jnp.zeros((loop.length, *view.shape), view.dtype) for view in loop.out_views[loop.final_count :]]
+    visits_all = bool(stacked) or transformable
+    # Under `vmap`, `cond` broadcasts all that its branches capture, so there a skipped step runs and is discarded.
+    conditional = [part for name, part in loop.functions() if name in ("bounds", "guard", "key")]
+    branches = transformable or all(axis == len(loop.grid) for part in conditional for axis in loop.axes_of(part))
 
     def visit(state: list[Any], position: Any) -> tuple[list[Any], list[Any]]:
         views = [take(o.value, o.dims[-1:], [position]) for o in operands]
-        live = [(start <= position) & (position < stop)] if loop.bounds and stacked else []
+        live = [(start <= position) & (position < stop)] if loop.bounds and visits_all else []
         live += loop.guard(views) if loop.guard else []
         place, old = [], state
         if loop.key:
@@ -61,18 +67,19 @@ def _point(loop: Loop, operands: Sequence[Operand]) -> list[Any]:
             views = [take(view, dims, place) for view, dims in zip(views, keyed_dims)]
             old = [take(leaf, tuple(range(len(place))), place) for leaf in state]
         skipped = old + [jnp.zeros(array.shape[1:], array.dtype) for array in stacked]
-        results = _when(live, lambda: as_bits(loop.step(views, from_bits(old))), skipped, loop)
+        results = _when(live, lambda: as_bits(loop.part("step")(views, from_bits(old))), skipped, branches)
         if loop.key:
             return [leaf.at[tuple(place)].set(new) for leaf, new in zip(state, results)], results[count:]
         return results[:count], results[count:]
 
     dtype = index_dtype(loop.length)
-    start, stop = _range(loop, values, dtype)
-    if 0 not in loop.extents and stacked:
+    start, stop = (clamp(bound, loop.length) for bound in loop.bounds(values)) if loop.bounds else (0, loop.length)
+    if 0 not in loop.extents and visits_all:
         state, stacked = lax.scan(visit, state, jnp.arange(loop.length, dtype=dtype), reverse=loop.reverse)
     elif 0 not in loop.extents:
         position = (lambda n: stop - 1 - n) if loop.reverse else (lambda n: start + n)
-        state = lax.fori_loop(dtype.type(0), stop - start, lambda n, state: visit(state, position(n))[0], state)
+        steps = stop - start if loop.bounds else dtype.type(loop.length)
+        state = lax.fori_loop(dtype.type(0), steps, lambda n, state: visit(state, position(n))[0], state)
 
     tables = [Operand(leaf, leading(loop.keyed, len(loop.extents))) for leaf in from_bits(state)]
 
@@ -83,22 +90,12 @@ def _point(loop: Loop, operands: Sequence[Operand]) -> list[Any]:
     return over_axes(leave, [*operands, *tables], loop.keyed, loop.grid) + stacked
 
 
-def _range(loop: Loop, views: Sequence[Any], dtype: Any) -> tuple[Any, Any]:
-    start, stop = dtype.type(0), dtype.type(loop.length)
-    if loop.bounds:
-        start, stop = (clamp(bound, loop.length) for bound in loop.bounds(views))
-    if loop.chunk is not None:
-        first = views[-1] * loop.chunk
-        start, stop = jnp.maximum(start, first), first + jnp.minimum(stop - first, loop.chunk)
-    return start, stop
-
-
-def _when(conditions: Sequence[Any], compute: Callable[[], list[Any]], otherwise: list[Any], loop: Loop) -> list[Any]:
+def _when(
+    conditions: Sequence[Any], compute: Callable[[], list[Any]], otherwise: list[Any], branches: bool
+) -> list[Any]:
     if not conditions:
         return compute()
     live = functools.reduce(jnp.logical_and, conditions)
-    # Under `vmap`, `cond` broadcasts all that its branches capture, so there a skipped step runs and is discarded.
-    conditional = [part for name, part in loop.functions() if name in ("bounds", "guard", "key")]
-    if all(axis == len(loop.grid) for part in conditional for axis in loop.axes_of(part)):
+    if branches:
         return lax.cond(live, compute, lambda: otherwise)
     return [lax.select(live, new, old) for new, old in zip(compute(), otherwise)]

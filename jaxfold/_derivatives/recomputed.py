@@ -1,0 +1,32 @@
+"""Finds the sums that a derivative must compute again with the very same rounding.
+
+A softmax saves its largest logit, and the backward pass takes `exp(logit - saved)` of logits that it computes again.
+Near 1e8 floats lie 8 apart, so a dot whose terms were added in another order would be off by a factor of `exp(8)`.
+"""
+
+import jax.numpy as jnp
+
+from jaxfold._derivatives.cuts import follows_state
+from jaxfold._loop.blocks import reduced_size
+from jaxfold._loop.inline import aval_of, equations, within
+from jaxfold._loop.spec import Loop
+
+_ORDERINGS = {"max", "min", "lt", "le", "gt", "ge"}
+_SUMS = {"dot_general", "reduce_sum", "reduce_prod"}
+
+
+def recomputed_sums(loop: Loop) -> tuple[int, ...]:
+    """`Loop.recomputed` for a flat loop: the sums of its prologue, if its `combine` ranks floats."""
+    merges = equations(loop.part("combine").jaxpr) if loop.combine else ()
+    ranked = (aval_of(eqn.invars[0]).dtype for eqn in merges if eqn.primitive.name in _ORDERINGS)
+    if not any(jnp.issubdtype(dtype, jnp.floating) for dtype in ranked):
+        return loop.recomputed
+    step = loop.part("step")
+    stateful = follows_state(step)
+    prologue = [inner for eqn in step.jaxpr.eqns if stateful.isdisjoint(eqn.outvars) for inner in within(eqn)]
+    lengths = {reduced_size(eqn) for eqn in prologue if eqn.primitive.name in _SUMS}
+    lengths |= {eqn.params["loop"].length for eqn in prologue if "loop" in eqn.params}
+    if lengths - {1}:
+        # Where one element has all the weight, its sum over a leaf's cotangent then cancels the total's exactly.
+        lengths |= {aval.size for aval in loop.state_avals}
+    return tuple(sorted({2, *lengths, *loop.recomputed} - {1}))

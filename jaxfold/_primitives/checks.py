@@ -1,0 +1,109 @@
+"""`checkify`: a loop carries its first error in its state, so a skipped step raises none."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import checkify
+from jax.experimental.checkify import Error
+from jax.extend.core import Primitive, jaxpr_as_fun
+
+from jaxfold._compat import register_checkify_rule
+from jaxfold._loop.binding import sharded_p
+from jaxfold._loop.dims import leading
+from jaxfold._loop.rewrite import like
+from jaxfold._loop.spec import STATE_COUNTS, Loop, Operand, fold_p, scatter_p
+
+Arrays = Sequence[jax.Array]
+Kinds = frozenset[checkify.ErrorCategory]
+
+
+def _first(errors: Sequence[Error], kinds: Kinds) -> Error:
+    """The first of these that has failed."""
+    return checkify.checkify(lambda: list(map(checkify.check_error, errors)), kinds)()[0]
+
+
+class _Checked:
+    """A function of a loop that also returns the leaves of its error. It is traced once, so their codes stay."""
+
+    def __init__(self, loop: Loop, name: str, kinds: Kinds) -> None:
+        self.part, self.kinds = loop.part(name), kinds
+        examples = self.part.arguments([o.view for o in loop.operands], *[loop.state_avals] * STATE_COUNTS[name])
+        function = checkify.checkify(functools.partial(jax.core.eval_jaxpr, self.part.jaxpr, ()), kinds)
+        self._closed, (error, _) = jax.make_jaxpr(function, return_shape=True)(*examples)
+        self.types = jax.tree.leaves(error)
+        self.error = functools.partial(jax.tree.unflatten, jax.tree.structure(error))
+
+    def __call__(self, views: Arrays, *states: Arrays) -> tuple[Arrays, Arrays]:
+        results = [jnp.asarray(leaf) for leaf in jaxpr_as_fun(self._closed)(*self.part.arguments(views, *states))]
+        return results[: len(self.types)], results[len(self.types) :]
+
+    def none(self) -> list[jax.Array]:
+        return [jnp.zeros(leaf.shape, leaf.dtype) for leaf in self.types]
+
+    def first(self, earlier: Arrays, later: Arrays) -> list[jax.Array]:
+        return jax.tree.leaves(_first([self.error(earlier), self.error(later)], self.kinds))
+
+    def among_points(self, loop: Loop, leaves: Arrays) -> Error:
+        """The first of the errors that the points of `loop` left."""
+        if loop.grid and leaves:
+            points = math.prod(loop.grid)
+            rows = tuple(Operand(x.reshape(points, *kind.shape), (0,)) for x, kind in zip(leaves, self.types))
+            step = lambda views, state: self.first(state, views[: len(rows)])
+            leaves = like(loop, grid=(), length=points, operands=rows, enter=lambda _: self.none(), step=step).bind()
+        return self.error(leaves)
+
+
+def _loop_rule(error: Error, kinds: Kinds, *values: jax.Array, loop: Loop, **_: object) -> tuple[Error, Arrays]:
+    loop = loop.with_values(values)
+    serial = loop.without_combine()
+    checked = {name: _Checked(serial, name, kinds) for name, _ in serial.functions()}
+    if 0 in loop.grid or not any(function.types for function in checked.values()):
+        return error, loop.bind()
+    quiet = serial.replace(**{name: lambda *given, f=f: f(*given)[1] for name, f in checked.items()}).traced()
+    step, leave, count, errors = checked["step"], checked["leave"], len(loop.state_avals), [error]
+
+    if (guard := checked.get("guard")) and guard.types:
+        found = like(
+            quiet,
+            length=loop.length,
+            bounds=quiet.bounds,
+            enter=lambda views: guard.none(),
+            step=lambda views, state: guard.first(state, guard(views)[0]),
+        )
+        errors.append(guard.among_points(loop, found.bind()))
+
+    def checked_step(views: Arrays, state: Arrays) -> Arrays:
+        failed, results = step(views, state[:count])
+        return [*results[:count], *step.first(state[count:], failed), *results[count:]]
+
+    def checked_leave(views: Arrays, state: Arrays) -> Arrays:
+        failed, finals = leave(views, state[:count])
+        return [*state[count:], *failed, *finals]
+
+    middle, end = len(step.types), len(step.types) + len(leave.types)
+    outputs = quiet.replace(
+        enter=lambda views: [*quiet.enter(views), *step.none()],
+        step=checked_step,
+        leave=checked_leave,
+        final_dims=(leading(range(len(loop.grid)), len(loop.extents)),) * end + loop.out_dims[: loop.final_count],
+        covers=False,
+    ).bind()
+    errors += [step.among_points(loop, outputs[:middle]), leave.among_points(loop, outputs[middle:end])]
+    return _first(errors, kinds), outputs[end:]
+
+
+def check_as(primitive: Primitive, expand: Callable[..., Arrays]) -> None:
+    """Checks a primitive that stands for a function of loops."""
+
+    def rule(error: Error, kinds: Kinds, *values: jax.Array, **params: object) -> tuple[Error, Arrays]:
+        found, outputs = checkify.checkify(functools.partial(expand, **params), kinds)(*values)
+        return _first([error, found], kinds), outputs
+
+    register_checkify_rule(primitive, rule)
+
+
+for _primitive in (fold_p, scatter_p, sharded_p):
+    register_checkify_rule(_primitive, _loop_rule)
