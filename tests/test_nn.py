@@ -74,6 +74,70 @@ def test_attention_gradients_ignore_unused_cache_slots():
     )
 
 
+ADDITIVE = np.where(np.tri(19, 33), 0, -np.inf)
+ADDITIVE_MASKS = {
+    "-inf": ADDITIVE,
+    "bfloat16": ADDITIVE.astype(jnp.bfloat16),
+    "a JAX array": lambda: jnp.asarray(ADDITIVE).clip(-1e9),
+    "NaN": np.float32([1] * 32 + [np.nan]),
+    "int8": np.int8([[1]] * 18 + [[-1]]),
+    "lost in 32 bits": np.int64([-(2**32)]),
+    "a list": [1.0] * 32 + [-1.0],
+    "a scalar": -1,
+}
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("name", ADDITIVE_MASKS)
+def test_an_additive_mask_with_known_values_is_an_error(name):
+    mask = ADDITIVE_MASKS[name]() if callable(ADDITIVE_MASKS[name]) else ADDITIVE_MASKS[name]
+    function = lambda *qkv: attention(*qkv, mask=mask, is_causal=True).sum()
+    for transformed in function, jax.jit(function), jax.grad(function):
+        with pytest.raises(ValueError, match=r"mask must be true or positive.*holds (-|nan).*as bias"):
+            transformed(*QKV)
+
+
+@pytest.mark.parametrize(
+    ("shape", "place", "entry", "dtype"),
+    [
+        ((2, 4, 19, 33), (1, 2, 3, 1), -np.inf, np.float32),
+        ((19, 33), (3, 30), np.nan, jnp.bfloat16),  # Causality skips this key,
+        ((2, 1, 19, 1), (0, 0, 18, 0), -1, np.int8),  # and the lengths skip this query.
+    ],
+)
+def test_a_traced_additive_mask_spoils_exactly_its_rows(shape, place, entry, dtype):
+    mask, lengths = coins(1, shape).astype(dtype), np.int32([17, 19])
+    mask[place] = entry
+    options = {"is_causal": True, "query_seq_lengths": lengths, "return_residual": True}
+    actual = jax.jit(lambda mask: attention(*QKV, mask=mask, **options))(mask)
+    seen = (wide(mask) > 0) & np.tri(19, 33, dtype=bool) & (np.arange(19)[:, None] < lengths[:, None, None, None])
+    output, residual = oracles.attention(*QKV, seen)
+    marked = np.zeros(shape, bool)
+    marked[place] = True
+    rows = np.broadcast_to(marked.any(-1), (2, 4, 19)).transpose(0, 2, 1)
+    output[rows] = residual[rows] = np.nan
+    assert_close(actual, (output, residual))
+
+
+@pytest.mark.cpu_only
+def test_a_traced_mask_of_zeros_and_ones_has_finite_gradients():
+    mask, (q, k, v) = np.where(np.tri(3), 1, -0.0).astype(np.float32), normal(1, *[(3, 1, 2)] * 3)
+    assert_gradients_close(
+        lambda q, mask: attention(q, k, v, mask=mask),
+        lambda q, mask: jax.nn.dot_product_attention(q, k, v, mask=mask > 0),
+        q,
+        mask,
+    )
+
+
+@pytest.mark.cpu_only
+def test_only_a_signed_mask_is_searched_and_a_complex_one_is_refused():
+    names = lambda dtype: oracles.primitives(lambda mask: attention(*QKV, mask=mask), np.ones((19, 33), dtype))
+    assert ["reduce_and" in names(dtype) for dtype in (bool, np.uint8, np.int8)] == [False, False, True]
+    with pytest.raises(TypeError, match="mask must be boolean or real, got complex64"):
+        names(np.complex64)
+
+
 @pytest.mark.parametrize(
     ("shape", "axis", "mask_shape"),
     [((9, 257), -1, None), ((31, 17), 0, (17,)), ((2, 15, 5), 1, (2, 15, 1)), ((3, 4, 5), (0, 2), (4, 5))],

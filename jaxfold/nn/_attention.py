@@ -6,9 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 import jaxfold as jf
-from jaxfold.nn._arrays import Implementation, at_least_float32, clamped, floats, index_along, vmap_over, with_rank_of
+from jaxfold.nn import _flax
+from jaxfold.nn._arrays import (
+    Implementation,
+    as_array,
+    at_least_float32,
+    clamped,
+    floats,
+    index_along,
+    vmap_over,
+    with_rank_of,
+)
 
 
 def dot_product_attention(
@@ -26,16 +37,29 @@ def dot_product_attention(
     return_residual: bool = False,
     score_mod: Callable[..., Any] | None = None,
     mask_mod: Callable[..., Any] | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: jax.Array | None = None,
+    broadcast_dropout: bool = True,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    module: object = None,
+    force_fp32_for_softmax: bool = False,
+    qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
+    attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
     implementation: Implementation = None,
 ) -> Any:
     """`jax.nn.dot_product_attention` without the matrix of scores. A query that sees no key gives 0.
+
+    The keywords from `dropout_rate` on are those that Flax passes to an `attention_fn`.
 
     Args:
         query: `[batch, queries, heads, size]`. The batch dimension may be left out, here and in the result.
         key: `[batch, keys, kv_heads, size]`, where `kv_heads` divides `heads`.
         value: `[batch, keys, kv_heads, value_size]`.
         bias: Added to the scaled scores; broadcasts to `[batch, heads, queries, keys]`.
-        mask: Nonzero where a query sees a key; broadcasts like `bias`.
+        mask: True or positive where a query sees a key; broadcasts like `bias`. A negative or NaN entry is an error,
+            or makes its row NaN if the mask is traced.
         scale: The scalar that multiplies the scores, by default `size ** -0.5`.
         is_causal: Whether query `i` sees only keys up to `i`.
         query_seq_lengths: `[batch]` ints. Later queries see nothing.
@@ -44,9 +68,26 @@ def dot_product_attention(
         return_residual: Whether to also return the logsumexp of the scores, `[batch, queries, heads]`.
         score_mod: `score_mod(score, batch, head, q_index, kv_index)`, on scalars, after scale and bias.
         mask_mod: `mask_mod(batch, head, q_index, kv_index)`, on scalars; true where the query sees the key.
+        dropout_rate: Must be 0 unless `deterministic`: there is no dropout.
+        dropout_rng: Matters only with dropout.
+        broadcast_dropout: Matters only with dropout.
+        deterministic: Whether dropout is off.
+        dtype: The type that `query`, `key` and `value` are cast to.
+        precision: That of both products, as in `jnp.dot`.
+        module: Must be None: the weights are never stored, so they cannot be sown.
+        force_fp32_for_softmax: Whether the result is at least float32, as the softmax always is.
+        qk_attn_weights_einsum: Must be None.
+        attn_weights_value_einsum: Must be None.
         implementation: "kernel", "xla", or None for a kernel wherever one can be made.
     """
     query, key, value = floats("query", query), floats("key", key), floats("value", value)
+    _flax.refuse_dropout(dropout_rate, deterministic)
+    _flax.refuse_weights(
+        module=module,
+        qk_attn_weights_einsum=qk_attn_weights_einsum,
+        attn_weights_value_einsum=attn_weights_value_einsum,
+    )
+    query, key, value = _flax.cast(dtype, query, key, value)
     unbatched = query.ndim == 3
     query, key, value = _batched(query, key, value)
     (batches, queries, heads, size), (_, keys, kv_heads, _) = query.shape, key.shape
@@ -58,7 +99,9 @@ def dot_product_attention(
         if function is not None and not callable(function):
             raise TypeError(f"{name} must be a function or None, got {type(function).__name__}")
     left, right = _window(local_window_size, queries + keys)
-    dtype = at_least_float32(query, key)
+    score_dtype = at_least_float32(query, key)
+    output_dtype = at_least_float32(query) if force_fp32_for_softmax else query.dtype
+    mask_is_valid = _check_mask(mask)
 
     def attend(q: Any, k: Any, v: Any, bias: Any, mask: Any, q_length: Any, kv_length: Any) -> Any:
         batch, head, q_index = index_along("b"), index_along("k") * group + index_along("g"), index_along("t")
@@ -74,11 +117,12 @@ def dot_product_attention(
         entry = lambda x, name: x[name] if name in x else rows[name].squeeze()
 
         def score_and_value(x: Any) -> Any:
-            score = jnp.dot(q, x["k"], preferred_element_type=dtype) * jnp.asarray(scale, dtype)
+            score = jnp.dot(q, x["k"], precision=precision, preferred_element_type=score_dtype)
+            score *= jnp.asarray(scale, score_dtype)
             if bias is not None:
-                score += entry(x, "bias").astype(dtype)
+                score += entry(x, "bias").astype(score_dtype)
             if score_mod is not None:
-                score = _scalar("score_mod", score_mod(score, batch, head, q_index, x["index"])).astype(dtype)
+                score = _scalar("score_mod", score_mod(score, batch, head, q_index, x["index"])).astype(score_dtype)
             return score, x["v"]
 
         def sees(x: Any) -> Any:
@@ -87,6 +131,13 @@ def dot_product_attention(
                 seen &= _scalar("mask_mod", mask_mod(batch, head, q_index, x["index"])).astype(bool)
             return seen
 
+        # The whole row of the mask counts, even where the walk skips it.
+        spoil = None if mask_is_valid else jnp.where((mask >= 0).all(), 1, jnp.nan)
+
+        def finish(result: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array | None]:
+            mean, logsumexp = result if spoil is None else (leaf * spoil for leaf in result)
+            return mean.astype(output_dtype), logsumexp if return_residual else None
+
         return jf.reduce(
             jf.reducers.softmax_mean,
             walked,
@@ -94,7 +145,7 @@ def dot_product_attention(
             where=None if mask is None and mask_mod is None else sees,
             start=start,
             stop=None if stop is keys else stop,
-            epilogue=lambda result: (result.mean.astype(q.dtype), result.logsumexp if return_residual else None),
+            epilogue=finish,
             implementation=implementation,
         )
 
@@ -136,6 +187,29 @@ def _batched(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Ar
     if query.shape[2] % key.shape[2] if key.shape[2] else query.shape[2]:
         raise ValueError(f"the heads of query must be a multiple of those of key; {shapes}")
     return query, key, value
+
+
+def _check_mask(mask: ArrayLike | None) -> bool:
+    """Refuses an additive mask. Returns whether it could tell, which it cannot if the mask is signed and traced."""
+    if mask is None:
+        return True
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(mask))
+    kind = (mask if isinstance(mask, np.ndarray) else as_array("mask", mask)).dtype
+    if kind.kind in "bu":
+        return True
+    if not jnp.issubdtype(kind, jnp.floating) and not jnp.issubdtype(kind, jnp.integer):
+        raise TypeError(f"mask must be boolean or real, got {kind}")
+    if is_traced or (isinstance(mask, jax.Array) and not mask.is_fully_addressable):
+        return False
+    entries = np.asarray(jax.device_get(mask))
+    with np.errstate(invalid="ignore"):
+        wrong = entries[~(entries >= 0)]
+    if wrong.size:
+        raise ValueError(
+            f"mask must be true or positive where a query sees a key, and 0 elsewhere, but it holds {wrong[0]}; "
+            "pass a mask that is added to the scores as bias"
+        )
+    return True
 
 
 def _window(window: Any, widest: int) -> list[Any]:
