@@ -1,7 +1,8 @@
 // The XLA FFI handler that runs jaxfold's CPU kernels on XLA's thread pool.
 //
-// A call has one attribute, `kernel`, the content hash under which Python registered the code. Executables outlive the
-// process in JAX's compilation cache and in exports, so they never hold an address.
+// Besides the attributes of handler.h, a call has `code`, an object file; `needs`, what that requires of a processor;
+// and `plan`: the scratch bytes, the numbers of operands and results, each buffer's bytes, then each phase's tasks and
+// work.
 
 #include <sys/mman.h>
 
@@ -12,10 +13,8 @@
 #include <cstdint>
 #include <cstdlib>
 #include <fstream>
-#include <map>
 #include <memory>
 #include <mutex>
-#include <shared_mutex>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -26,9 +25,7 @@
 #include <xmmintrin.h>
 #endif
 
-#include "xla/ffi/api/ffi.h"
-
-namespace ffi = xla::ffi;
+#include "handler.h"
 
 namespace {
 
@@ -41,44 +38,90 @@ constexpr size_t kScratchAlignment = 64;
 constexpr size_t kKeptScratchBytes = 8 << 20;
 constexpr uintptr_t kHugePageBytes = 2 << 20;
 
-// The table of kernels
+// Kernels
+
+using Entry = void (*)(void* const* buffers, void* scratch, int64_t phase, int64_t begin, int64_t end);
+
+// What the loader fills in: `run` and the engine that holds its memory, or else `error`. _cpu/launch.py mirrors it.
+struct Loaded {
+  Entry run;
+  void* engine;
+  void (*dispose)(void* engine);
+  char error[1024];
+};
+
+using Loader = void (*)(const char* needs, const char* code, size_t size, Loaded* loaded);
+
+std::atomic<Loader> loader{nullptr};
+std::mutex& unloading = *new std::mutex;  // Never freed: executables may be destroyed while the process exits.
+bool is_exiting = false;
+
+// Loaded code. Any thread may drop the last executable, at any time, so unloading does not involve Python.
+class Code {
+ public:
+  ~Code() { Unload(engine_, dispose_); }
+
+  // The loader takes the GIL, so no lock is held around it. Of two threads that load at once, the first one wins.
+  ffi::Error Load(const std::string& needs, std::string_view object) {
+    if (run_) return ffi::Error::Success();
+    Loaded loaded{nullptr, nullptr, nullptr, "loading it was interrupted"};
+    if (Loader load = loader) load(needs.c_str(), object.data(), object.size(), &loaded);
+    if (!loaded.run) {
+      return ffi::Error(ffi::ErrorCode::kFailedPrecondition,
+                        std::string("jaxfold: this CPU kernel cannot run here: ") + loaded.error);
+    }
+    if (Entry none = nullptr; run_.compare_exchange_strong(none, loaded.run)) {
+      engine_ = loaded.engine;
+      dispose_ = loaded.dispose;
+    } else {
+      Unload(loaded.engine, loaded.dispose);
+    }
+    return ffi::Error::Success();
+  }
+
+  Entry run() const { return run_; }
+
+ private:
+  static void Unload(void* engine, void (*dispose)(void*)) {
+    std::lock_guard lock(unloading);
+    if (engine && !is_exiting) dispose(engine);
+  }
+
+  std::atomic<Entry> run_{nullptr};
+  void* engine_ = nullptr;
+  void (*dispose_)(void*) = nullptr;
+};
 
 struct Phase {
   int64_t tasks, work;
 };
 
 struct Kernel {
-  void (*run)(void* const* buffers, void* scratch, int64_t phase, int64_t begin, int64_t end);
+  static inline ffi::TypeId id;
+
+  std::shared_ptr<Code> code;
   std::vector<Phase> phases;
   size_t scratch_bytes;
   size_t operand_count;
   std::vector<int64_t> buffer_bytes;
+
+  ffi::Error Parse(ffi::Dictionary attributes) {
+    std::string_view object, needs;
+    Numbers plan;
+    RETURN_IF_FAILED(Read(attributes, "code", object));
+    RETURN_IF_FAILED(Read(attributes, "needs", needs));
+    RETURN_IF_FAILED(Read(attributes, "plan", plan));
+    if (plan.size() < 3 || *std::min_element(plan.begin(), plan.end()) < 0) return Damaged("its plan is malformed");
+    size_t rest = plan.size() - 3, count = static_cast<size_t>(plan[1]) + plan[2];
+    if (count > rest || (rest - count) % 2) return Damaged("its plan is malformed");
+    scratch_bytes = plan[0];
+    operand_count = plan[1];
+    buffer_bytes.assign(plan.begin() + 3, plan.begin() + 3 + count);
+    for (size_t at = 3 + count; at < plan.size(); at += 2) phases.push_back({plan[at], plan[at + 1]});
+    code = Shared<Code>(std::string(needs).append(object));
+    return code->Load(std::string(needs), object);
+  }
 };
-
-struct Table {
-  std::shared_mutex mutex;
-  std::map<std::string, Kernel, std::less<>> kernels;
-  std::atomic<void (*)(const char* name)> resolver{nullptr};
-};
-
-// Never freed: calls may still run while the process exits.
-Table& table() {
-  static Table& instance = *new Table;
-  return instance;
-}
-
-const Kernel* Find(std::string_view name) {
-  std::shared_lock lock(table().mutex);
-  auto found = table().kernels.find(name);
-  return found == table().kernels.end() ? nullptr : &found->second;
-}
-
-ffi::Error Missing(std::string_view name) {
-  return ffi::Error(ffi::ErrorCode::kNotFound,
-                    "jaxfold: CPU kernel " + std::string(name) +
-                        " is neither in this process nor in the disk cache (JAXFOLD_CACHE_DIR). A kernel is specific to"
-                        " the CPU model and to the versions of jaxfold, jax and numba. Lower the function again here.");
-}
 
 // What a thread needs to run a kernel
 
@@ -135,18 +178,24 @@ class Scratch {
 thread_local Scratch::Block Scratch::block_;
 
 // One phase on several threads. The caller waits only for tasks that a running thread has claimed, so a busy pool
-// delays nothing. A helper that starts after the call has returned finds no task and never reads `buffers`.
+// delays nothing. A helper may outlive the call and its executable: it then finds no task, and so touches neither the
+// code nor `buffers`. All else that it reads is a copy.
 class Job {
  public:
   Job(const Kernel& kernel, void* const* buffers, int64_t phase, int64_t threads)
-      : kernel_(kernel), buffers_(buffers), phase_(phase), tasks_(kernel.phases[phase].tasks), threads_(threads) {}
+      : run_(kernel.code->run()),
+        scratch_bytes_(kernel.scratch_bytes),
+        buffers_(buffers),
+        phase_(phase),
+        tasks_(kernel.phases[phase].tasks),
+        threads_(threads) {}
 
   void Work(void* scratch) {
     int64_t largest = tasks_ / (kBatchesPerThread * threads_);
     for (int64_t begin = next_; begin < tasks_;) {
       int64_t count = std::max<int64_t>(1, std::min(largest, (tasks_ - begin) / (2 * threads_)));
       if (!next_.compare_exchange_weak(begin, begin + count)) continue;
-      kernel_.run(buffers_, scratch, phase_, begin, begin + count);
+      run_(buffers_, scratch, phase_, begin, begin + count);
       if ((done_ += count) == tasks_) {
         std::lock_guard lock(mutex_);
         finished_.notify_one();
@@ -158,7 +207,7 @@ class Job {
   // A helper without scratch memory leaves its share to the others.
   void Help() {
     if (next_ >= tasks_) return;
-    Scratch scratch(kernel_.scratch_bytes);
+    Scratch scratch(scratch_bytes_);
     ScopedFloatMode mode;
     if (scratch.data()) Work(scratch.data());
   }
@@ -171,7 +220,8 @@ class Job {
   }
 
  private:
-  const Kernel& kernel_;
+  const Entry run_;
+  const size_t scratch_bytes_;
   void* const* buffers_;
   const int64_t phase_, tasks_, threads_;
   std::atomic<int64_t> next_{0}, done_{0};
@@ -247,22 +297,12 @@ ffi::Error Collect(const Kernel& kernel, ffi::RemainingArgs operands, ffi::Remai
   return ffi::Error::Success();
 }
 
-// The stages of a call
+// The call
 
-// The resolver takes the GIL, so it runs here, at compile time, and never during execution.
-ffi::Error Instantiate(std::string_view name) {
-  auto resolver = table().resolver.load();
-  if (!Find(name) && resolver) resolver(std::string(name).c_str());
-  return Find(name) ? ffi::Error::Success() : Missing(name);
-}
-
-ffi::Error Execute(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                   std::string_view name) {
-  const Kernel* kernel = Find(name);
-  if (!kernel) return Missing(name);
+ffi::Error Execute(ffi::ThreadPool pool, Kernel* kernel, ffi::RemainingArgs operands, ffi::RemainingRets results) {
   std::vector<void*> buffers;
   HugePages pages;
-  if (ffi::Error error = Collect(*kernel, operands, results, buffers, pages); error.failure()) return error;
+  RETURN_IF_FAILED(Collect(*kernel, operands, results, buffers, pages));
   Scratch scratch(kernel->scratch_bytes);
   if (!scratch.data()) {
     return ffi::Error(ffi::ErrorCode::kResourceExhausted,
@@ -284,7 +324,7 @@ ffi::Error Execute(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remai
       job->Work(scratch.data());
       job->Wait();
     } else if (tasks > 0) {
-      kernel->run(buffers.data(), scratch.data(), phase, 0, tasks);
+      kernel->code->run()(buffers.data(), scratch.data(), phase, 0, tasks);
     }
   }
   return ffi::Error::Success();
@@ -292,22 +332,18 @@ ffi::Error Execute(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remai
 
 }  // namespace
 
-// `plan` holds the scratch bytes, the numbers of operands, results and phases, each buffer's bytes, and then each
-// phase's tasks and work. The first registration of a name stays.
-extern "C" void jaxfold_cpu_register(const char* name, decltype(Kernel::run) run, const int64_t* plan) {
-  const int64_t* sizes = plan + 4;
-  const int64_t* phases = sizes + plan[1] + plan[2];
-  Kernel kernel{run, {}, static_cast<size_t>(plan[0]), static_cast<size_t>(plan[1]), {sizes, phases}};
-  for (int64_t at = 0; at < plan[3]; ++at) kernel.phases.push_back({phases[2 * at], phases[2 * at + 1]});
-  std::unique_lock lock(table().mutex);
-  table().kernels.emplace(name, std::move(kernel));
+extern "C" void jaxfold_cpu_set_loader(Loader load) { loader = load; }
+
+// Ends all unloading, since LLVM's own state is about to be destroyed.
+extern "C" void jaxfold_cpu_exit() {
+  std::lock_guard lock(unloading);
+  is_exiting = true;
 }
 
-// `resolver` is asked to register a kernel that the table lacks. It may be null.
-extern "C" void jaxfold_cpu_set_resolver(void (*resolver)(const char* name)) { table().resolver = resolver; }
+extern "C" XLA_FFI_Error* jaxfold_cpu_instantiate(XLA_FFI_CallFrame* frame) {
+  return Instantiate<Kernel>("jaxfold_cpu_kernel", frame);
+}
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxfold_cpu_instantiate, Instantiate,
-                              ffi::Ffi::BindInstantiate().Attr<std::string_view>("kernel"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxfold_cpu_execute, Execute,
-    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attr<std::string_view>("kernel"));
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Ctx<ffi::State<Kernel>>().RemainingArgs().RemainingRets());

@@ -1,7 +1,7 @@
 // The XLA FFI handler that launches jaxfold's CUDA kernels. It builds without a CUDA toolkit.
 //
-// A call has five attributes. `ptx`, `cubin` and `digests` hold the launches' images and their content hashes, end to
-// end. `plan` holds, for each launch in order:
+// Besides the attributes of handler.h, a call has five. `ptx`, `cubin` and `digests` hold the launches' images and
+// their content hashes, end to end. `plan` holds, for each launch in order:
 //   PTX size, cubin size, blocks, threads, dynamic shared bytes, pointer count, then (buffer, byte offset) per pointer.
 // Buffers are numbered through the operands and then the results. `aliases` holds, for each result, the operand whose
 // contents it starts with, or -1.
@@ -11,23 +11,19 @@
 #include <atomic>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-#include "xla/ffi/api/ffi.h"
-
-namespace ffi = xla::ffi;
+#include "handler.h"
 
 // The driver library, opened at the first use.
 extern "C" {
 const char* jaxfold_cuda_driver = "libcuda.so.1";
 }
-
-#define RETURN_IF_FAILED(expression) \
-  if (ffi::Error error = (expression); error.failure()) return error
 
 namespace {
 
@@ -85,6 +81,7 @@ struct Driver {
   DriverFunction<CUcontext> push_context{"cuCtxPushCurrent_v2"};
   DriverFunction<CUcontext*> pop_context{"cuCtxPopCurrent_v2"};
   DriverFunction<CUmodule*, const void*> load_module{"cuModuleLoadData"};
+  DriverFunction<CUmodule> unload_module{"cuModuleUnload"};
   DriverFunction<CUfunction*, CUmodule, const char*> get_function{"cuModuleGetFunction"};
   DriverFunction<CUfunction, int, int> set_attribute{"cuFuncSetAttribute"};
   DriverFunction<void*, void*, size_t, CUstream> copy{"cuMemcpyDtoDAsync_v2"};
@@ -114,14 +111,113 @@ ffi::Error InContextOf(CUstream stream, Action action) {
   return outcome.failure() ? outcome : popped;
 }
 
+// Modules
+
+// What the handler keeps for a context. It is never freed: executables may be destroyed while the process exits.
+class Context {
+ public:
+  static Context& Of(unsigned long long id) {
+    static auto& contexts = *new std::map<unsigned long long, Context>;
+    static auto& guard = *new std::mutex;
+    std::lock_guard lock(guard);
+    return contexts[id];
+  }
+
+  // Unloading waits for running kernels as loading does, and needs a live context. The thread that drops an executable
+  // can count on neither, so its modules go just before the context's next load.
+  void Retire(CUmodule module) {
+    std::lock_guard lock(retiring_);
+    retired_.push_back(module);
+  }
+
+  void UnloadRetired() {
+    std::unique_lock lock(retiring_);
+    std::vector<CUmodule> modules = std::exchange(retired_, {});
+    lock.unlock();
+    for (CUmodule module : modules) driver().unload_module(module);  // A failure only costs the module's memory.
+  }
+
+  // A load can wait for its GPU's running kernels, which in a collective wait for other GPUs. So GPUs share no lock.
+  std::mutex loading;
+
+ private:
+  std::mutex retiring_;
+  std::vector<CUmodule> retired_;
+};
+
+// A kernel, and its module in each context that has run it. Graphs that captured it go with their executable.
+class Kernel {
+ public:
+  // The copies are aligned and end in NUL, which attributes do not.
+  Kernel(std::string_view ptx, std::string_view cubin, std::string_view name, int shared_bytes)
+      : ptx_(ptx), cubin_(cubin), name_(name), shared_bytes_(shared_bytes) {}
+
+  ~Kernel() {
+    for (const Loaded* entry = loaded_; entry; delete std::exchange(entry, entry->next)) {
+      Context::Of(entry->context).Retire(entry->module);
+    }
+  }
+
+  // The context must be current.
+  ffi::Error Load(unsigned long long id, CUfunction& function) {
+    if ((function = Find(id))) return ffi::Error::Success();
+    Context& context = Context::Of(id);
+    std::lock_guard lock(context.loading);
+    if ((function = Find(id))) return ffi::Error::Success();
+    context.UnloadRetired();
+
+    CUmodule module;
+    // A cubin for another GPU fails to load.
+    if (cubin_.empty() || driver().load_module(&module, cubin_.c_str()).failure()) {
+      RETURN_IF_FAILED(driver().load_module(&module, ptx_.c_str()));
+    }
+    ffi::Error outcome = driver().get_function(&function, module, name_.c_str());
+    if (outcome.success()) outcome = driver().set_attribute(function, kMaxDynamicSharedAttribute, shared_bytes_);
+    if (outcome.failure()) {
+      context.Retire(module);
+      return outcome;
+    }
+    auto* entry = new Loaded{id, module, function, nullptr};
+    while (!loaded_.compare_exchange_weak(entry->next, entry)) continue;
+    return outcome;
+  }
+
+ private:
+  // A list that only grows at the front, so that reading needs no lock.
+  struct Loaded {
+    unsigned long long context;
+    CUmodule module;
+    CUfunction function;
+    const Loaded* next;
+  };
+
+  CUfunction Find(unsigned long long context) const {
+    for (const Loaded* entry = loaded_; entry; entry = entry->next) {
+      if (entry->context == context) return entry->function;
+    }
+    return nullptr;
+  }
+
+  const std::string ptx_, cubin_, name_;
+  const int shared_bytes_;
+  std::atomic<const Loaded*> loaded_{nullptr};
+};
+
 // The plan
 
-using Numbers = ffi::Span<const int64_t>;
-
 struct Launch {
-  std::string_view ptx, cubin, digest, name;
+  std::shared_ptr<Kernel> kernel;
   int64_t blocks, threads, shared_bytes;
   std::vector<std::pair<int64_t, int64_t>> pointers;
+};
+
+struct Plan {
+  static inline ffi::TypeId id;
+
+  std::vector<Launch> launches;
+  std::vector<int64_t> aliases;
+
+  ffi::Error Parse(ffi::Dictionary attributes);
 };
 
 ffi::Error Malformed(const std::string& why) {
@@ -136,25 +232,32 @@ bool Take(std::string_view& from, int64_t size, std::string_view& into) {
 }
 
 // Finds the kernel's name, and returns the number of its parameters: the driver reads so many, whatever it is given.
-int64_t ReadEntry(Launch& launch) {
+int64_t ReadEntry(std::string_view ptx, std::string_view& name) {
   constexpr std::string_view kKeyword = ".entry ";
-  size_t entry = launch.ptx.find(kKeyword);
-  if (entry == launch.ptx.npos) return -1;
-  std::string_view header = launch.ptx.substr(entry + kKeyword.size());
+  size_t entry = ptx.find(kKeyword);
+  if (entry == ptx.npos) return -1;
+  std::string_view header = ptx.substr(entry + kKeyword.size());
   header = header.substr(0, header.find(')'));
-  launch.name = header.substr(0, header.find('('));
+  name = header.substr(0, header.find('('));
   int64_t count = 0;
   for (size_t at = header.find(".param"); at != header.npos; at = header.find(".param", at + 1)) ++count;
   return count;
 }
 
-ffi::Error Parse(std::string_view ptx, std::string_view cubin, std::string_view digests, Numbers plan,
-                 std::vector<Launch>& launches) {
+ffi::Error Plan::Parse(ffi::Dictionary attributes) {
+  std::string_view ptx, cubin, digests;
+  Numbers plan, sources;
+  RETURN_IF_FAILED(Read(attributes, "ptx", ptx));
+  RETURN_IF_FAILED(Read(attributes, "cubin", cubin));
+  RETURN_IF_FAILED(Read(attributes, "digests", digests));
+  RETURN_IF_FAILED(Read(attributes, "plan", plan));
+  RETURN_IF_FAILED(Read(attributes, "aliases", sources));
+  aliases.assign(sources.begin(), sources.end());
   for (size_t at = 0; at < plan.size();) {
     if (plan.size() - at < 6) return Malformed("a launch is cut short");
     Launch launch;
-    if (!Take(ptx, plan[at++], launch.ptx) || !Take(cubin, plan[at++], launch.cubin) ||
-        !Take(digests, kDigestSize, launch.digest)) {
+    std::string_view source, binary, digest, name;
+    if (!Take(ptx, plan[at++], source) || !Take(cubin, plan[at++], binary) || !Take(digests, kDigestSize, digest)) {
       return Malformed("an image lies outside its attribute");
     }
     launch.blocks = plan[at++];
@@ -165,11 +268,13 @@ ffi::Error Parse(std::string_view ptx, std::string_view cubin, std::string_view 
     if (launch.threads < 1 || launch.threads > 1024) return Malformed("threads must be in [1, 1024]");
     if (launch.shared_bytes < 0 || launch.shared_bytes > INT32_MAX) return Malformed("shared bytes are out of range");
     if (count < 0 || static_cast<size_t>(count) > (plan.size() - at) / 2) return Malformed("a launch is cut short");
-    if (count != ReadEntry(launch)) return Malformed("the pointers do not match the kernel's parameters");
+    if (count != ReadEntry(source, name)) return Malformed("the pointers do not match the kernel's parameters");
     for (; count > 0; --count, at += 2) {
       if (plan[at] < 0 || plan[at + 1] < 0) return Malformed("a pointer is negative");
       launch.pointers.emplace_back(plan[at], plan[at + 1]);
     }
+    std::string key = std::string(digest) + std::to_string(launch.shared_bytes);
+    launch.kernel = Shared<Kernel>(key, source, binary, name, launch.shared_bytes);
     launches.push_back(std::move(launch));
   }
   if (!ptx.empty() || !cubin.empty() || !digests.empty()) return Malformed("an image belongs to no launch");
@@ -195,7 +300,7 @@ ffi::Error Unexpected(const std::string& what) {
 }
 
 // The lowering keeps XLA from passing windows of other buffers. If a later XLA still does, no kernel may run on them.
-ffi::Error Collect(ffi::RemainingArgs operands, ffi::RemainingRets results, Numbers aliases,
+ffi::Error Collect(ffi::RemainingArgs operands, ffi::RemainingRets results, const std::vector<int64_t>& aliases,
                    std::vector<Buffer>& buffers) {
   if (aliases.size() != results.size()) return Malformed("the aliases do not match the results");
   for (size_t n = 0; n < operands.size(); ++n) buffers.emplace_back(operands.get<ffi::AnyBuffer>(n).value());
@@ -226,81 +331,20 @@ ffi::Error Resolve(const Launch& launch, const std::vector<Buffer>& buffers, std
   return ffi::Error::Success();
 }
 
-// Modules
-
-// The loaded kernels, in lists that only grow at the front, so that reading needs no lock. They are never freed:
-// captured graphs refer to the functions, and calls may still run while the process exits.
-struct Loaded {
-  unsigned long long context;
-  std::string digest;
-  int64_t shared_bytes;
-  CUfunction function;
-  const Loaded* next;
-};
-
-std::atomic<const Loaded*>& ListFor(const Launch& launch) {
-  static std::atomic<const Loaded*> lists[4096];
-  return lists[std::hash<std::string_view>()(launch.digest) % std::size(lists)];
-}
-
-CUfunction Find(unsigned long long context, const Launch& launch) {
-  for (const Loaded* entry = ListFor(launch); entry; entry = entry->next) {
-    if (entry->context == context && entry->digest == launch.digest && entry->shared_bytes == launch.shared_bytes) {
-      return entry->function;
-    }
-  }
-  return nullptr;
-}
-
-// A load can wait for its GPU's running kernels, which in a collective wait for the other GPUs. So they share no lock.
-std::mutex& LoadingLock(unsigned long long context) {
-  static auto& locks = *new std::map<unsigned long long, std::mutex>;
-  static auto& guard = *new std::mutex;
-  std::lock_guard<std::mutex> lock(guard);
-  return locks[context];
-}
-
-ffi::Error Load(unsigned long long context, const Launch& launch, CUfunction& function) {
-  if ((function = Find(context, launch))) return ffi::Error::Success();
-  std::lock_guard<std::mutex> lock(LoadingLock(context));
-  if ((function = Find(context, launch))) return ffi::Error::Success();
-
-  // The copies are aligned and end in NUL, which attributes do not. A cubin for another GPU fails to load.
-  CUmodule module;
-  if (launch.cubin.empty() || driver().load_module(&module, std::string(launch.cubin).c_str()).failure()) {
-    RETURN_IF_FAILED(driver().load_module(&module, std::string(launch.ptx).c_str()));
-  }
-  RETURN_IF_FAILED(driver().get_function(&function, module, std::string(launch.name).c_str()));
-  RETURN_IF_FAILED(driver().set_attribute(function, kMaxDynamicSharedAttribute, launch.shared_bytes));
-  auto* entry = new Loaded{context, std::string(launch.digest), launch.shared_bytes, function, nullptr};
-  while (!ListFor(launch).compare_exchange_weak(entry->next, entry)) continue;
-  return ffi::Error::Success();
-}
-
 // The stages of a call
 
-ffi::Error Instantiate(std::string_view ptx, std::string_view cubin, std::string_view digests, Numbers plan, Numbers) {
-  std::vector<Launch> launches;
-  return Parse(ptx, cubin, digests, plan, launches);
-}
-
 // Loading a module can wait for running kernels, so doing it during execution could deadlock with a collective.
-ffi::Error Initialize(CUstream stream, ffi::RemainingArgs, ffi::RemainingRets, std::string_view ptx,
-                      std::string_view cubin, std::string_view digests, Numbers plan, Numbers) {
-  std::vector<Launch> launches;
-  RETURN_IF_FAILED(Parse(ptx, cubin, digests, plan, launches));
+ffi::Error Initialize(CUstream stream, Plan* plan, ffi::RemainingArgs, ffi::RemainingRets) {
   return InContextOf(stream, [&](unsigned long long context) {
     CUfunction function;
-    for (const Launch& launch : launches) RETURN_IF_FAILED(Load(context, launch, function));
+    for (const Launch& launch : plan->launches) RETURN_IF_FAILED(launch.kernel->Load(context, function));
     return ffi::Error::Success();
   });
 }
 
-ffi::Error Execute(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view ptx,
-                   std::string_view cubin, std::string_view digests, Numbers plan, Numbers aliases) {
-  std::vector<Launch> launches;
+ffi::Error Execute(CUstream stream, Plan* plan, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  const std::vector<int64_t>& aliases = plan->aliases;
   std::vector<Buffer> buffers;
-  RETURN_IF_FAILED(Parse(ptx, cubin, digests, plan, launches));
   RETURN_IF_FAILED(Collect(operands, results, aliases, buffers));
   return InContextOf(stream, [&](unsigned long long context) {
     // The kernels write only the places that change, so the rest must be there even if XLA did not alias the two.
@@ -309,12 +353,12 @@ ffi::Error Execute(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingR
       if (aliases[n] == -1 || !result.size || buffers[aliases[n]].data == result.data) continue;
       RETURN_IF_FAILED(driver().copy(result.data, buffers[aliases[n]].data, result.size, stream));
     }
-    for (const Launch& launch : launches) {
+    for (const Launch& launch : plan->launches) {
       std::vector<char*> addresses;
       RETURN_IF_FAILED(Resolve(launch, buffers, addresses));
       if (launch.blocks == 0) continue;
       CUfunction function;
-      RETURN_IF_FAILED(Load(context, launch, function));
+      RETURN_IF_FAILED(launch.kernel->Load(context, function));
       std::vector<void*> arguments;
       for (char*& address : addresses) arguments.push_back(&address);
       RETURN_IF_FAILED(driver().launch(function, launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes, stream,
@@ -325,18 +369,12 @@ ffi::Error Execute(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingR
 }
 
 template <typename Binding>
-auto WithPlan(Binding binding) {
+auto WithCall(Binding binding) {
   return std::move(binding)
-      .template Attr<std::string_view>("ptx")
-      .template Attr<std::string_view>("cubin")
-      .template Attr<std::string_view>("digests")
-      .template Attr<Numbers>("plan")
-      .template Attr<Numbers>("aliases");
-}
-
-template <typename Binding>
-auto WithStreamAndBuffers(Binding binding) {
-  return WithPlan(std::move(binding).template Ctx<ffi::PlatformStream<CUstream>>().RemainingArgs().RemainingRets());
+      .template Ctx<ffi::PlatformStream<CUstream>>()
+      .template Ctx<ffi::State<Plan>>()
+      .RemainingArgs()
+      .RemainingRets();
 }
 
 }  // namespace
@@ -347,8 +385,11 @@ extern "C" int jaxfold_cuda_driver_version() {
   return driver().version(&version).success() ? version : 0;
 }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxfold_cuda_instantiate, Instantiate, WithPlan(ffi::Ffi::BindInstantiate()));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxfold_cuda_initialize, Initialize, WithStreamAndBuffers(ffi::Ffi::BindInitialize()),
+extern "C" XLA_FFI_Error* jaxfold_cuda_instantiate(XLA_FFI_CallFrame* frame) {
+  return Instantiate<Plan>("jaxfold_cuda_plan", frame);
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxfold_cuda_initialize, Initialize, WithCall(ffi::Ffi::BindInitialize()),
                               {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxfold_cuda_execute, Execute, WithStreamAndBuffers(ffi::Ffi::Bind()),
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxfold_cuda_execute, Execute, WithCall(ffi::Ffi::Bind()),
                               {ffi::Traits::kCmdBufferCompatible});

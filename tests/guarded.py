@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfold._cpu import launch, toolchain
+from jaxfold._cpu import launch, loader, toolchain
 
 GUARD_BYTES = 1 << 36  # Farther than any 32-bit index reaches.
 
@@ -36,7 +36,9 @@ class Buffer:
 def call(key, build, operands, results, aliases):
     """Stands in for `launch.call`."""
     image = build()
-    kernel = Kernel(toolchain.load(toolchain.object_code(image)))
+    address, engine = loader.load(toolchain.object_code(image))
+    engine.detach()  # Executables may run the code for as long as they live.
+    kernel = Kernel(address)
     # Arrays travel as bytes: the callback may run on a thread without `enable_x64`, which would narrow them.
     types = [jax.ShapeDtypeStruct((math.prod(kind.shape) * kind.dtype.itemsize,), np.uint8) for kind in results]
 

@@ -1,7 +1,8 @@
-"""The kernel cache, and what depends on it: warm starts, JAX's persistent cache and `jax.export`."""
+"""The kernel cache, and what works without it: `jax.export` and executables that were saved."""
 
 import concurrent.futures
 import os
+import pickle
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 import processes
 import pytest
+from jax.experimental import serialize_executable
 from oracles import KERNEL, assert_close, normal
 
 import jaxfold as jf
@@ -42,7 +44,7 @@ def test_an_entry_is_built_once_and_is_private(folder):
 
 def test_new_source_or_versions_miss(folder, monkeypatch):
     cache.cached("a", lambda: b"old")
-    assert jax.__version__ in cache._salt() and cache._SOURCE in cache._salt()
+    assert jax.__version__ in cache._salt() and cache.SOURCE in cache._salt()
     monkeypatch.setattr(cache, "_salt", lambda: "upgraded")
     assert cache.cached("a", lambda: b"new") == b"new"
 
@@ -139,26 +141,35 @@ def run_with_persistent_cache(directory):
     assert_close(jax.jit(scaled_sum)(XS), 2 * XS.sum(0))
     print("hit" if "/jax/compilation_cache/cache_hits" in events else "miss", "numba" in sys.modules)
     allowed = [jax.export.DisabledSafetyCheck.custom_call("jaxfold_cpu")]
-    Path(directory, "export").write_bytes(
-        jax.export.export(jax.jit(scaled_sum), disabled_checks=allowed)(XS).serialize()
-    )
+    exported = jax.export.export(jax.jit(scaled_sum), disabled_checks=allowed)(XS)
+    Path(directory, "export").write_bytes(exported.serialize())
+    compiled = jax.jit(lambda xs: scaled_sum(xs, 3.0)).lower(XS).compile()
+    Path(directory, "executable").write_bytes(pickle.dumps(serialize_executable.serialize(compiled)))
 
 
-def run_export(directory):
-    exported = jax.export.deserialize(bytearray(Path(directory, "export").read_bytes()))
-    kernels = os.environ["JAXFOLD_CACHE_DIR"]
-    os.environ["JAXFOLD_CACHE_DIR"] = ""
-    with pytest.raises(jax.errors.JaxRuntimeError, match="neither in this process nor in the disk cache"):
-        exported.call(XS)
-    os.environ["JAXFOLD_CACHE_DIR"] = kernels
-    assert_close(exported.call(XS), 2 * XS.sum(0))
+def run_without_kernel_cache(directory):
+    executable = serialize_executable.deserialize_and_load(*pickle.loads(Path(directory, "executable").read_bytes()))
+    assert_close(executable(XS), 3 * XS.sum(0))
+    assert_close(jax.export.deserialize(bytearray(Path(directory, "export").read_bytes())).call(XS), 2 * XS.sum(0))
     print("numba" in sys.modules)
 
 
 def test_warm_start_persistent_cache_and_export(folder):
     assert processes.call(run_with_persistent_cache, folder.parent) == "miss True\n"
     assert processes.call(run_with_persistent_cache, folder.parent) == "hit False\n"
-    assert processes.call(run_export, folder.parent) == "False\n"
+    # Lowering builds the kernel again, to the same bytes.
+    assert processes.call(run_with_persistent_cache, folder.parent, JAXFOLD_CACHE_DIR="") == "hit True\n"
+    # What this process would compile for plays no part.
+    settings = {"JAXFOLD_CACHE_DIR": "", "NUMBA_CPU_NAME": "generic"}
+    assert processes.call(run_without_kernel_cache, folder.parent, **settings) == "False\n"
+
+
+def test_clearing_jaxs_caches_empties_the_memory(folder, monkeypatch):
+    monkeypatch.setenv("JAXFOLD_CACHE_DIR", "")
+    monkeypatch.setattr(cache, "MEMORY_ENTRIES", 1)
+    assert cache.cached("a", lambda: b"1") == cache.lookup("a")
+    jax.clear_caches()
+    assert cache.lookup("a") is None
 
 
 def test_eager_calls_compile_once_for_each_structure(folder):

@@ -1,7 +1,9 @@
 """The CPU toolchain and handler, on kernels whose LLVM IR is written here."""
 
 import concurrent.futures
+import ctypes
 import dataclasses
+import gc
 import re
 import resource
 from pathlib import Path
@@ -13,12 +15,16 @@ import processes
 import pytest
 from llvmlite import ir
 
-from jaxfold._cpu import launch, toolchain
+from jaxfold._cpu import launch, loader, processor, toolchain
+from jaxfold._runtime import handler
 
 pytestmark = pytest.mark.cpu_only
 
 I64, I32, F32 = ir.IntType(64), ir.IntType(32), ir.FloatType()
 MUCH_WORK = 10**9
+X = np.float32([2, 4, 6])
+
+x86_only = pytest.mark.skipif(not toolchain.host().triple.startswith("x86"), reason="names an x86 CPU")
 
 
 def image(task, kind, phases, scratch_bytes=0):
@@ -86,19 +92,92 @@ def test_scratch_that_cannot_be_allocated_is_an_error():
     np.testing.assert_array_equal(run("halve", image(halve, F32, [(3, 3)]), x), x / 2)
 
 
+def halving():
+    """The attributes of a call that halves X, before they are sealed."""
+    jaxpr = jax.make_jaxpr(lambda x: launch.call("halve", lambda: image(halve, F32, [(3, 3)]), [x], [x], {}))(X)
+    attributes = dict(jaxpr.eqns[0].params["attributes"])
+    return {"code": attributes["code"], "needs": attributes["needs"], "plan": np.int64([0, 1, 1, 12, 12, 3, 3])}
+
+
+def run_attributes(attributes, operands=(X,), result=X):
+    return np.asarray(jax.jit(lambda *xs: jax.ffi.ffi_call(launch.TARGET, result)(*xs, **attributes))(*operands))
+
+
+def assert_refused(message, *arguments):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        run_attributes(*arguments)
+
+
 def test_buffers_must_be_those_that_the_kernel_was_built_for():
-    x = np.ones(3, np.float32)
-    jaxpr = jax.make_jaxpr(lambda x: launch.call("halve", lambda: image(halve, F32, [(3, 3)]), [x], [x], {}))(x)
-    name = re.search("[0-9a-f]{64}", str(jaxpr))[0]
-    for operands, result, kernel, message in [
-        ([x[:2]], x, name, "built for 12 bytes in buffer 0, but got 8"),
-        ([x], x.astype(np.int8), name, "built for 12 bytes in buffer 1, but got 3"),
-        ([x, x], x, name, "built for 1 operands and 1 results, but got 2 and 1"),
-        ([x], x, "0" * 64, "neither in this process nor in the disk cache"),
-        ([x], x, "../\xff", "neither in this process nor in the disk cache"),
-    ]:
-        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
-            jax.ffi.ffi_call(launch.TARGET, result)(*operands, kernel=kernel).block_until_ready()
+    attributes = handler.sealed(halving())
+    np.testing.assert_array_equal(run_attributes(attributes), X / 2)
+    assert_refused("built for 12 bytes in buffer 0, but got 8", attributes, [X[:2]])
+    assert_refused("built for 12 bytes in buffer 1, but got 3", attributes, [X], X.astype(np.int8))
+    assert_refused("built for 1 operands and 1 results, but got 2 and 1", attributes, [X, X])
+
+
+def test_another_versions_call_is_refused(monkeypatch):
+    remedy = f", but this is jaxfold {re.escape(handler.VERSION)}. Export or compile it again"
+    assert_refused("by jaxfold of an earlier version" + remedy, {"kernel": "0" * 64})
+    assert_refused(r"by jaxfold 9\?" + remedy, {"version": b"9\xff", "other": np.float32(1)})
+    release, source = handler.VERSION.split(" ", 1)
+    for version in f"0.0.1 {source}", f"{release} (source 000000000000)":
+        monkeypatch.setattr(handler, "VERSION", version)
+        assert_refused(f"by jaxfold {re.escape(version)}{remedy}", handler.sealed(halving()))
+
+
+@pytest.mark.parametrize("name", ["code", "needs", "plan", "checksum"])
+def test_a_damaged_attribute_is_refused(name):
+    others = handler.sealed(halving())
+    value = others.pop(name)
+    flipped = value ^ 1 if name == "plan" else value[:1] + bytes([value[1] ^ 1]) + value[2:]
+    for damage in {name: value[:-1]}, {name: flipped}, {name: np.float32(1)}, {}:
+        assert_refused("is damaged.*Export or compile it again", others | damage)
+
+
+@pytest.mark.parametrize("plan", [[0, 1], [0, 1, 1, 12], [0, 1, 1, 12, 12, 3], [0, -1, 1], [0, 2**63 - 1, 2**63 - 1]])
+def test_a_malformed_plan_is_refused(plan):
+    assert_refused("plan is malformed", handler.sealed(halving() | {"plan": np.int64(plan)}))
+
+
+def compile_for(monkeypatch, cpu, features):
+    monkeypatch.setenv("NUMBA_CPU_NAME", cpu)
+    monkeypatch.setenv("NUMBA_CPU_FEATURES", features)
+    other = toolchain.host.__wrapped__()
+    monkeypatch.setattr(toolchain, "host", lambda: other)
+
+
+def pretend_to_have(monkeypatch, *features):
+    found = {name: name in features for name in processor.detected()}
+    monkeypatch.setattr(processor, "detected", lambda: found)
+
+
+SSE2 = ("64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2")
+
+
+@x86_only
+@pytest.mark.parametrize(
+    ("cpu", "features", "lacking"),
+    [("skylake-avx512", "", "avx512f"), ("haswell", "", "avx2"), ("x86-64", "+fma", "avx, fma"), ("k8", "+bmi", "bmi")],
+)
+def test_a_processor_that_lacks_a_feature_runs_nothing(monkeypatch, cpu, features, lacking):
+    compile_for(monkeypatch, cpu, features)
+    pretend_to_have(monkeypatch, *SSE2)
+    assert_refused(f"processor with .*{lacking}.*which this one lacks.*export it again", handler.sealed(halving()))
+
+
+@x86_only
+@pytest.mark.parametrize(
+    ("cpu", "features"), [("generic", ""), ("znver3", "-sse3,-bmi,-bmi2,-crc32,-lzcnt,-movbe,-popcnt")]
+)
+def test_another_processor_needs_only_what_kernels_use(monkeypatch, cpu, features):
+    compile_for(monkeypatch, cpu, features)
+    pretend_to_have(monkeypatch, *SSE2)
+    np.testing.assert_array_equal(run_attributes(handler.sealed(halving())), X / 2)
+
+
+def test_another_architecture_runs_nothing():
+    assert_refused("riscv64-linux, which this one lacks", handler.sealed(halving() | {"needs": b"riscv64-linux"}))
 
 
 def calling(symbol):
@@ -112,7 +191,7 @@ def calling(symbol):
 def test_kernels_may_call_libm_and_an_unknown_symbol_is_an_error():
     x = np.array([8, 27, 64], np.float32)
     np.testing.assert_allclose(run("cbrtf", calling("cbrtf"), x), [2, 3, 4], 1e-6)
-    with pytest.raises(RuntimeError):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="calls jaxfold_no_such_function, which this system"):
         run("unknown", calling("jaxfold_no_such_function"), x)
 
 
@@ -123,19 +202,103 @@ def wide_kernel():
     print(host.vector_bytes, host.registers, toolchain.assembly(image(square, kind, [(1, 1)])))
 
 
-@pytest.mark.skipif(not toolchain.host().triple.startswith("x86"), reason="names an x86 CPU")
+@x86_only
 def test_512_bit_vectors_stay_whole_on_a_named_cpu():
     output = processes.call(wide_kernel, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES="")
     assert output.startswith("64 32") and "%zmm" in output and "%ymm" not in output and "Py" not in output
 
 
-def test_a_kernel_for_another_cpu_has_another_name(monkeypatch):
-    kernel, x = image(halve, F32, [(3, 3)]), np.ones(3, np.float32)
-    jaxpr = lambda: str(jax.make_jaxpr(lambda x: launch.call("halve", lambda: kernel, [x], [x], {}))(x))
-    here, other = jaxpr(), dataclasses.replace(toolchain.host(), l2_bytes=1)
-    assert jaxpr() == here
-    monkeypatch.setattr(toolchain, "host", lambda: other)
-    assert jaxpr() != here
+def test_a_kernel_compiles_to_the_same_bytes_each_time():
+    assert toolchain.object_code(calling("sinf")) == toolchain.object_code(calling("sinf"))
+
+
+def test_a_kernel_for_another_cpu_is_built_again(monkeypatch):
+    built = []
+    build = lambda: built.append(1) or image(halve, F32, [(3, 3)])
+    for host in toolchain.host(), toolchain.host(), dataclasses.replace(toolchain.host(), l2_bytes=1):
+        monkeypatch.setattr(toolchain, "host", lambda host=host: host)
+        jax.make_jaxpr(lambda x: launch.call("built again", build, [x], [x], {}))(X)
+    assert len(built) == 2
+
+
+def scaling(factor, tasks=3):
+    """A new function with code of its own."""
+    scale = lambda builder, at, *_: builder.store(builder.fmul(builder.load(at(0)), F32(factor)), at(1))
+    build = lambda: image(scale, F32, [(tasks, MUCH_WORK)])
+    return jax.jit(lambda x: launch.call(f"scale by {factor}", build, [x], [x], {})[0])
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The addresses of the kernels that are loaded from now on."""
+    addresses, load = [], loader.load
+
+    def record(code):
+        address, engine = load(code)
+        addresses.append(address)
+        return address, engine
+
+    monkeypatch.setattr(loader, "load", record)
+    return addresses
+
+
+def executable_among(addresses):
+    spans = re.findall(r"(?m)^(\w+)-(\w+) r-xp", Path("/proc/self/maps").read_text())
+    return [address for address in addresses if any(int(low, 16) <= address < int(high, 16) for low, high in spans)]
+
+
+def test_code_is_shared_and_stays_as_long_as_an_executable_can_call_it(loads):
+    first, second = (scaling(11.0).lower(X).compile() for _ in range(2))
+    functions = [scaling(factor) for factor in (12.0, 13.0)]
+    for function in functions:
+        function(X).block_until_ready()
+    assert len(executable_among(loads)) == 3
+    del first
+    jax.clear_caches()
+    gc.collect()
+    np.testing.assert_array_equal(second(X), 11 * X)
+    assert executable_among(loads) == loads[:1]
+    del second
+    gc.collect()
+    assert not executable_among(loads)
+    np.testing.assert_array_equal(functions[0](X), 12 * X)
+
+
+def test_threads_load_run_and_drop_kernels_at_once():
+    def check(number):
+        # The function is dropped while its call may still be running.
+        return np.array_equal(scaling(number % 3 + 0.25, x.size)(x), x * (number % 3 + 0.25))
+
+    x = np.arange(100_000, dtype=np.float32)
+    with concurrent.futures.ThreadPoolExecutor(4) as callers:
+        assert all(callers.map(check, range(48)))
+
+
+def test_compiling_and_loading_leave_little_on_the_heap():
+    class Statistics(ctypes.Structure):
+        _fields_ = (("before", ctypes.c_size_t * 7), ("in_use", ctypes.c_size_t), ("after", ctypes.c_size_t * 2))
+
+    if not (statistics := getattr(ctypes.CDLL(None), "mallinfo2", None)):
+        pytest.skip("needs glibc's mallinfo2")
+    statistics.restype, sizes = Statistics, []
+    for _ in range(2):
+        for _ in range(5):
+            loader.load(toolchain.object_code(calling("sinf")))
+        gc.collect()
+        sizes.append(statistics().in_use)
+    assert sizes[1] - sizes[0] < 5 * 20_000
+
+
+AT_EXIT = """
+import atexit
+atexit.register(lambda: print(scaling(5.0)(X)))
+from test_cpu_handler import X, np, scaling
+running = scaling(3.0, 1 << 24)(np.ones(1 << 24, np.float32))
+"""
+
+
+def test_a_process_may_exit_during_a_call_and_compile_as_it_exits():
+    assert processes.python("-c", AT_EXIT) == "[10. 20. 30.]\n"
 
 
 def test_large_results_get_huge_pages():

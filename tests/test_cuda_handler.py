@@ -1,6 +1,7 @@
 """The CUDA FFI handler, run from jax.jit against the simulator's driver."""
 
 import dataclasses
+import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import pytest
 from deviceless import compile_for_h100
 
 from jaxfold._cuda import launch, toolchain
+from jaxfold._runtime import handler
 
 pytestmark = pytest.mark.simulated
 
@@ -87,13 +89,49 @@ def test_failures_are_xla_errors(changes, message):
     np.testing.assert_array_equal(run([reverse()]), REVERSED)
 
 
-@pytest.mark.parametrize("name", ["ptx", "cubin", "digests", "plan", "aliases"])
-def test_a_truncated_attribute_is_refused(name):
-    attributes = launch.attributes([reverse()], 1, {})
-    attributes[name] = attributes[name][:-1]
+def assert_refused(message, attributes):
     call = jax.ffi.ffi_call(launch.TARGET, jax.ShapeDtypeStruct(X.shape, X.dtype))
-    with pytest.raises(jax.errors.JaxRuntimeError, match="malformed launch plan"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         jax.jit(lambda x: call(x, **attributes))(X).block_until_ready()
+
+
+def unsealed():
+    attributes = launch.attributes([reverse()], 1, {})
+    return {name: value for name, value in attributes.items() if name not in ("version", "checksum")}
+
+
+@pytest.mark.parametrize("name", ["ptx", "cubin", "digests", "plan", "aliases"])
+def test_a_damaged_attribute_is_refused(name):
+    whole = unsealed()
+    assert_refused("malformed launch plan", handler.sealed(whole | {name: whole[name][:-1]}))
+    changed = whole[name][:-1] + b"?" if isinstance(whole[name], bytes) else whole[name] ^ 1
+    assert_refused("is damaged.*Export or compile it again", handler.sealed(whole) | {name: changed})
+
+
+def test_another_versions_call_is_refused(monkeypatch):
+    assert_refused("by jaxfold of an earlier version.*Export or compile it again", unsealed())
+    monkeypatch.setattr(handler, "VERSION", "0.0.1")
+    assert_refused("by jaxfold 0.0.1, but this is jaxfold .*Export or compile it again", handler.sealed(unsealed()))
+
+
+def test_a_module_is_shared_and_goes_at_the_first_load_after_its_last_executable():
+    def started(name, **changes):
+        function = jax.jit(lambda x: launch.call([reverse(name=name, **changes)], [x], [X])[0]).lower(X).compile()
+        np.testing.assert_array_equal(function(X), REVERSED)
+        return function
+
+    with ptxsim.configured(context=7) as settings:
+        before = settings.modules
+        kept, twin, dropped = started("kept"), started("kept"), started("dropped")
+        assert settings.modules == before + 2
+        with pytest.raises(jax.errors.JaxRuntimeError, match="cuFuncSetAttribute failed"):
+            started("dropped", shared_bytes=300_000)
+        del twin, dropped
+        jax.clear_caches()
+        gc.collect()
+        started("next")
+        assert settings.modules == before + 2
+        np.testing.assert_array_equal(kept(X), REVERSED)
 
 
 def run_with_other_aliases(launches, ours, xlas):
@@ -128,7 +166,8 @@ def test_a_load_that_waits_holds_up_neither_a_launch_nor_another_gpu():
             return run([kernel])
 
     loaded, slow, fresh = (reverse(name=name) for name in ("loaded", "slow", "fresh"))
-    run([loaded])
+    holder = jax.jit(lambda x: launch.call([loaded], [x], [X]))  # Its executable keeps the module loaded.
+    jax.block_until_ready(holder(X))
     with ThreadPoolExecutor(3) as pool, ptxsim.configured(stall=1) as settings:
         waiting = pool.submit(on_device, 1, slow)
         while settings.stall != 2 and not waiting.done():
@@ -148,6 +187,9 @@ def test_the_gpu_plugin_compiles_the_call():
     assert compiled.memory_analysis().alias_size_in_bytes == X.nbytes
 
 
-def test_the_gpu_plugin_validates_the_plan():
+def test_the_gpu_plugin_validates_the_plan_and_the_version(monkeypatch):
     with pytest.raises(jax.errors.JaxRuntimeError, match="threads must be"):
         compile_for_h100(lambda x: launch.call([reverse(threads=0)], [x], [X]), X)
+    monkeypatch.setattr(handler, "VERSION", "0.0.1")
+    with pytest.raises(jax.errors.JaxRuntimeError, match="compiled by jaxfold 0"):
+        compile_for_h100(lambda x: launch.call([reverse()], [x], [X]), X)

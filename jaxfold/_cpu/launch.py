@@ -4,25 +4,23 @@ import atexit
 import ctypes
 import json
 import math
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxfold._cpu import toolchain
+from jaxfold._cpu import loader, processor, toolchain
 from jaxfold._runtime import cache, library_path
-from jaxfold._runtime.handler import Handler
+from jaxfold._runtime.handler import Handler, sealed
 
 TARGET = "jaxfold_cpu"
 
 _INT64_MAX = 2**63 - 1
+_ERROR_BYTES = 1024
 
 # Registered at import, because an exported function reaches the handler without any call into jaxfold.
 handler = Handler(library_path("cpu_launch"), TARGET, ("instantiate", "execute"), "cpu")
-_lock = threading.Lock()
-_loaded: set[str] = set()
 
 
 def call(
@@ -38,43 +36,50 @@ def call(
     its contents.
     """
     sizes = [math.prod(array.shape) * np.dtype(array.dtype).itemsize for array in (*operands, *results)]
-    name = cache.digest(repr((key, toolchain.host(), len(operands), sizes, sorted(aliases.items()))))
 
     def compile_entry() -> bytes:
         image = build()
         phases = [number for phase in image.phases for number in phase]
-        plan = [image.scratch_bytes, len(operands), len(results), len(image.phases), *sizes, *phases]
-        header = json.dumps([min(int(number), _INT64_MAX) for number in plan])
+        numbers = [image.scratch_bytes, len(operands), len(results), *sizes, *phases]
+        plan = [min(int(number), _INT64_MAX) for number in numbers]
+        header = json.dumps([plan, " ".join(toolchain.needs(toolchain.host()))])
         return header.encode() + b"\n" + toolchain.object_code(image)
 
-    if name not in _loaded:
-        _load(name, cache.cached(_cache_key(name), compile_entry))
+    whole_key = repr((TARGET, key, toolchain.host(), len(operands), sizes, sorted(aliases.items())))
+    header, code = cache.cached(whole_key, compile_entry).split(b"\n", 1)
+    plan, needs = json.loads(header)
+    attributes = sealed({"code": code, "needs": needs.encode(), "plan": np.array(plan, np.int64)})
     types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
-    return jax.ffi.ffi_call(TARGET, types, input_output_aliases=dict(aliases))(*operands, kernel=name)
+    return jax.ffi.ffi_call(TARGET, types, input_output_aliases=dict(aliases))(*operands, **attributes)
 
 
-def _cache_key(name: str) -> str:
-    # An exported call may name a kernel that another CPU put in a shared directory.
-    return f"{TARGET} {toolchain.host()} {name}"
+class _Loaded(ctypes.Structure):
+    _fields_ = (
+        ("run", ctypes.c_void_p),
+        ("engine", ctypes.c_void_p),
+        ("dispose", ctypes.c_void_p),
+        ("error", ctypes.c_char * _ERROR_BYTES),
+    )
 
 
-def _load(name: str, entry: bytes) -> None:
-    header, code = entry.split(b"\n", 1)
-    plan = json.loads(header)
-    with _lock:
-        if name not in _loaded:
-            address = ctypes.c_void_p(toolchain.load(code))
-            handler.library.jaxfold_cpu_register(name.encode(), address, (ctypes.c_int64 * len(plan))(*plan))
-            _loaded.add(name)
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
+def _load(needs: bytes, code: int, size: int, answer: int) -> None:
+    """The handler calls this when an executable is compiled or loaded, for code that no other one holds."""
+    loaded = _Loaded.from_address(answer)
+    try:
+        if lacking := processor.lacking(needs.decode().split()):
+            raise RuntimeError(
+                f"it was compiled for a processor with {', '.join(lacking)}, which this one lacks. Compile or export "
+                "it again on this machine, with NUMBA_CPU_NAME and NUMBA_CPU_FEATURES unset or naming what it has."
+            )
+        run, engine = loader.load(ctypes.string_at(code, size))
+        loaded.engine, loaded.dispose = loader.hand_over(engine)
+        loaded.run = run
+    except Exception as error:  # It cannot be raised through XLA.
+        loaded.error = str(error).encode()[: _ERROR_BYTES - 1]
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_char_p)
-def _resolve(encoded: bytes) -> None:
-    """Loads a kernel that was lowered in another process. If it stays unknown, the handler reports that."""
-    name = encoded.decode(errors="replace")
-    if (entry := cache.lookup(_cache_key(name))) is not None:
-        _load(name, entry)
-
-
-handler.library.jaxfold_cpu_set_resolver(_resolve)
-atexit.register(handler.library.jaxfold_cpu_set_resolver, None)
+handler.library.jaxfold_cpu_set_loader(_load)
+# The handler has only the address, and may be called for as long as the interpreter runs.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_load))
+atexit.register(handler.library.jaxfold_cpu_exit)

@@ -1,21 +1,18 @@
-"""From emitted LLVM IR to object code for this CPU, and from object code to an address."""
+"""From emitted LLVM IR to object code for this CPU."""
 
 import contextlib
 import dataclasses
 import functools
-import itertools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
-ENTRY = "jaxfold_kernel"
+from jaxfold._cpu import loader, processor
 
 _WIDE_ADD = "define void @f(ptr %p) { %x = load <16 x float>, ptr %p  %y = fadd <16 x float> %x, %x  \
 store <16 x float> %y, ptr %p  ret void }"
-
-_library_numbers = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +47,7 @@ def host() -> Host:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     triple, cpu = llvm.get_process_triple(), os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
-    features = os.environ.get("NUMBA_CPU_FEATURES", "" if cpu == "generic" else _host_features())
+    features = processor.allowed(os.environ.get("NUMBA_CPU_FEATURES", "" if cpu == "generic" else None))
     # A CPU's name implies features that the string does not list, so LLVM is asked which registers it would use.
     probe = _machine(triple, cpu, features).emit_assembly(llvm.parse_assembly(_WIDE_ADD))
     vector_bytes = 64 if "%zmm" in probe else 32 if "%ymm" in probe else 16
@@ -58,11 +55,10 @@ def host() -> Host:
     return Host(triple, cpu, features, vector_bytes, registers, _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10))
 
 
-def _host_features() -> str:
-    try:
-        return llvm.get_host_cpu_features().flatten()
-    except RuntimeError:
-        return ""
+@functools.cache
+def needs(target: Host) -> list[str]:
+    """What a processor must have to run the code that is made for `target`."""
+    return processor.needs(_machine(target.triple, target.cpu, target.features), target.cpu, target.features)
 
 
 def _cache_bytes(level: int, default: int) -> int:
@@ -89,16 +85,22 @@ def _optimised(image: Image) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
         module.link_in(other)
     module.verify()
     # With one visible symbol, Numba's error path is proven dead, and with it every reference to Python.
-    for symbol in (*module.functions, *module.global_variables):
+    for number, symbol in enumerate((*module.functions, *module.global_variables)):
         if symbol.name == entry:
-            symbol.name = ENTRY
+            symbol.name = loader.ENTRY
         elif not symbol.is_declaration:
-            symbol.linkage = "internal"
+            # Numba's names count its compilations. JAX's persistent cache needs the same bytes in every process.
+            symbol.name, symbol.linkage = f"jaxfold_{number}", "internal"
+    module.link_in(llvm.parse_assembly(loader.PADDING, context))
     # The IR is already vectorised and unrolled. Loops that ask for unrolling in their metadata still get it.
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = options.loop_unrolling = False
     passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    # llvmlite's `close` reaches an empty `_dispose` of another base class, and so leaks 100 KB or more.
+    llvm.NewPassManager._dispose(manager)
+    manager.detach()
     return machine, module
 
 
@@ -110,21 +112,3 @@ def assembly(image: Image) -> str:
 def object_code(image: Image) -> bytes:
     machine, module = _optimised(image)
     return machine.emit_object(module)
-
-
-@functools.cache
-def _linker() -> llvm.LLJIT:
-    # LLVM turns some operations into calls to these libraries, which Python may not have made visible.
-    for library in ("libm.so.6", "libgcc_s.so.1"):
-        with contextlib.suppress(RuntimeError):
-            llvm.load_library_permanently(library)
-    return llvm.create_lljit_compiler(_machine(host().triple, host().cpu, host().features), use_jit_link=True)
-
-
-def load(code: bytes) -> int:
-    """The address of the kernel in `code`, valid until the process ends. An unknown symbol is a RuntimeError."""
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(ENTRY)
-    library = builder.link(_linker(), f"kernel{next(_library_numbers)}")
-    address = library[ENTRY]
-    library.detach()  # Executables may run the code for as long as they live, which Python cannot see.
-    return address

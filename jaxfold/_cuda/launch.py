@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxfold._runtime import library_path
-from jaxfold._runtime.handler import Handler
+from jaxfold._runtime.handler import Attribute, Handler, sealed
 
 TARGET = "jaxfold_cuda"
 
@@ -40,7 +40,7 @@ def driver_version() -> tuple[int, int]:
     return major, rest // 10
 
 
-def attributes(launches: Sequence[Launch], result_count: int, aliases: Mapping[int, int]) -> dict[str, Any]:
+def attributes(launches: Sequence[Launch], result_count: int, aliases: Mapping[int, int]) -> dict[str, Attribute]:
     """The custom call's attributes, in the format that the handler documents."""
     images = [launch.ptx.encode() for launch in launches]
     plan: list[int] = []
@@ -49,13 +49,16 @@ def attributes(launches: Sequence[Launch], result_count: int, aliases: Mapping[i
         for pointer in launch.pointers:
             plan += pointer
     sources = {result: operand for operand, result in aliases.items()}
-    return {
-        "ptx": b"".join(images),
-        "cubin": b"".join(launch.cubin for launch in launches),
-        "digests": "".join(hashlib.sha256(ptx + launch.cubin).hexdigest() for launch, ptx in zip(launches, images)),
-        "plan": np.array(plan, np.int64),
-        "aliases": np.array([sources.get(result, -1) for result in range(result_count)], np.int64),
-    }
+    digests = (hashlib.sha256(ptx + launch.cubin).hexdigest() for launch, ptx in zip(launches, images))
+    return sealed(
+        {
+            "ptx": b"".join(images),
+            "cubin": b"".join(launch.cubin for launch in launches),
+            "digests": "".join(digests).encode(),
+            "plan": np.array(plan, np.int64),
+            "aliases": np.array([sources.get(result, -1) for result in range(result_count)], np.int64),
+        }
+    )
 
 
 def call(

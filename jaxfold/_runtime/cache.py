@@ -18,6 +18,8 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from jax.extend.backend import register_backend_cache
+
 DEFAULT_LIMIT = 512 << 20
 MEMORY_ENTRIES = 256
 
@@ -25,7 +27,28 @@ _CHECKSUM_BYTES = 32
 _OUR_FILES = re.compile(r"[0-9a-f]{64}\.kernel(\.\w+)?")
 
 _lock = threading.Lock()
-_memory: collections.OrderedDict[str, bytes] = collections.OrderedDict()
+
+
+class _Memory:
+    """The most recently used entries, until `jax.clear_caches()`."""
+
+    def __init__(self) -> None:
+        self.entries: collections.OrderedDict[str, bytes] = collections.OrderedDict()
+        register_backend_cache(self, "jaxfold's kernels")
+
+    def remember(self, name: str, payload: bytes) -> None:
+        with _lock:
+            self.entries[name] = payload
+            self.entries.move_to_end(name)
+            if len(self.entries) > MEMORY_ENTRIES:
+                self.entries.popitem(last=False)
+
+    def cache_clear(self) -> None:
+        with _lock:
+            self.entries.clear()
+
+
+_memory = _Memory()
 _allowances: dict[Path, int] = {}  # The bytes that this process may write to a directory before it measures it again.
 
 
@@ -38,12 +61,12 @@ def _source_digest() -> str:
 
 
 # Read at import, since the files may be upgraded while the old code still runs.
-_SOURCE = _source_digest()
+SOURCE = _source_digest()
 
 
 @functools.cache
 def _salt() -> str:
-    return " ".join([_SOURCE, *map(importlib.metadata.version, ("jax", "jaxlib", "numba", "llvmlite"))])
+    return " ".join([SOURCE, *map(importlib.metadata.version, ("jax", "jaxlib", "numba", "llvmlite"))])
 
 
 def digest(key: str) -> str:
@@ -56,7 +79,7 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     payload = lookup(key)
     if payload is None:
         payload, name = build(), digest(key)
-        _remember(name, payload)
+        _memory.remember(name, payload)
         with contextlib.suppress(OSError):
             _write(name, payload)
     return payload
@@ -64,12 +87,12 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
 
 def lookup(key: str) -> bytes | None:
     name = digest(key)
-    payload = _memory.get(name)
+    payload = _memory.entries.get(name)
     if payload is None:
         with contextlib.suppress(OSError):
             payload = _read(name)
     if payload is not None:
-        _remember(name, payload)
+        _memory.remember(name, payload)
     return payload
 
 
@@ -88,14 +111,6 @@ def _limit() -> int:
     if not text.isdecimal():
         raise ValueError(f"JAXFOLD_CACHE_BYTES must be a number of bytes, such as {DEFAULT_LIMIT}, but is {text!r}.")
     return int(text)
-
-
-def _remember(name: str, payload: bytes) -> None:
-    with _lock:
-        _memory[name] = payload
-        _memory.move_to_end(name)
-        if len(_memory) > MEMORY_ENTRIES:
-            _memory.popitem(last=False)
 
 
 def _checksum(name: str, payload: bytes) -> bytes:

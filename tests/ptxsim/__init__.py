@@ -31,6 +31,7 @@ import numpy as np
 from jaxfold._cuda import launch
 from jaxfold._primitives import lowering
 from jaxfold._runtime import library_path
+from jaxfold._runtime.handler import VERSION
 
 ORDERS = ("forward", "reverse", "shuffled")
 
@@ -81,6 +82,7 @@ class Settings(ctypes.Structure):
             "alignment",  # Buffers are aligned to this and to no more. The default is the least that XLA allows.
             "context",  # That of the calls which start now: a positive number for each GPU.
             "capturing",  # Whether calls execute while their stream is being captured.
+            "modules",  # How many are loaded.
             "stall",  # With 1, the next load of a module makes it 2, and waits until it changes again.
         )
     )
@@ -108,6 +110,7 @@ def install():
     for stage in "initialize", "execute":
         address = ctypes.cast(getattr(handler, f"{launch.TARGET}_{stage}"), ctypes.c_void_p)
         ctypes.c_void_p.in_dll(simulator, f"ptxsim_handler_{stage}").value = address.value
+    handler.jaxfold_set_version(VERSION.encode())
     stages = {"instantiate": handler.jaxfold_cuda_instantiate, "execute": simulator.ptxsim_execute}
     jax.ffi.register_ffi_target(launch.TARGET, {name: jax.ffi.pycapsule(f) for name, f in stages.items()}, "cpu")
     return handler

@@ -32,7 +32,7 @@ struct Module {
 
 // __init__.py mirrors and explains these.
 struct Settings {
-  std::atomic<int> driver_version = 99000, alignment = 16, context = 1, capturing = 0, stall = 0;
+  std::atomic<int> driver_version = 99000, alignment = 16, context = 1, capturing = 0, modules = 0, stall = 0;
 };
 enum Stall { kNoStall, kStallNextLoad, kStalled };
 
@@ -281,7 +281,16 @@ int cuModuleLoadData(Module** module, const char* image) {
   return Attempt(kInvalidPtx, [&] {
     *module = new Module{Parse(image), 0, contexts.back()};
     (*module)->shared_limit = kDefaultSharedLimit - (*module)->program.static_shared_bytes;
+    ++settings.modules;
   });
+}
+
+int cuModuleUnload(Module* module) {
+  if (contexts.empty() || contexts.back() != module->context) return Fail(kInvalidContext, "another context's module");
+  if (the_stream.capturing) return Fail(kCaptureUnsupported, "the stream is being captured");
+  delete module;
+  --settings.modules;
+  return kSuccess;
 }
 
 int cuModuleGetFunction(Module** function, Module* module, const char* name) {
