@@ -7,9 +7,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxfold._compiler import algebra
-from jaxfold._compiler.algebra import MATHS, add, both, cast, constant, div, eq, le, lt, mul, op, pair, select, sub
-from jaxfold._compiler.ir import HALVES, Expr, is_complex, is_float
+from jaxfold._compiler import algebra, complex_rules
+from jaxfold._compiler.algebra import MATHS, add, bitcast, cast, constant, div, eq, le, lt, mul, op, pair, select, sub
+from jaxfold._compiler.ir import HALVES, Const, Expr, is_complex, is_float
 
 Rule = Callable[..., Expr]
 
@@ -28,12 +28,38 @@ def _round(x: Expr, rounding_method: Any) -> Expr:
 
 
 def _integer_pow(x: Expr, y: int) -> Expr:
+    one = constant(1, x.dtype)
     if y < 0:
-        return apply("div", constant(1, x.dtype), _integer_pow(x, -y))
+        # A complex power that overflows has NaN parts, and no inverse.
+        return _integer_pow(apply("div", one, x), -y) if is_complex(x.dtype) else div(one, _integer_pow(x, -y))
     if y < 2:
-        return x if y else constant(1, x.dtype)
-    half = _integer_pow(x, y // 2)
-    return apply("mul", apply("mul", half, half), x) if y % 2 else apply("mul", half, half)
+        return x if y else one
+    even = apply("square", _integer_pow(x, y // 2))
+    return apply("mul", even, x) if y % 2 else even
+
+
+def _convert(x: Expr, dtype: str) -> Expr:
+    real = algebra.parts(x)[0]
+    if real.dtype != "float64" or dtype not in HALVES or isinstance(real, Const):
+        return cast(x, dtype)
+    # The cast goes through float32. Rounding to odd on the way there keeps it from making a tie of what was none.
+    bits, dropped = bitcast(real, "int64"), 2**29 - 1
+    odd = op("and", op("or", bits, add(op("and", bits, dropped), dropped)), ~dropped)
+    return cast(bitcast(odd, "float64"), dtype)
+
+
+def _reduce_precision(x: Expr, exponent_bits: int, mantissa_bits: int) -> Expr:
+    """Rounds to even, in a format without subnormal numbers."""
+    info, result = jnp.finfo(x.dtype), x
+    if (spare := info.nmant - mantissa_bits) > 0:
+        bits = bitcast(x, f"int{info.bits}")
+        raised = add(bits, add(op("and", op("shr", bits, spare), 1), 2 ** (spare - 1) - 1))
+        result = select(eq(x, x), bitcast(op("and", raised, -(2**spare)), x.dtype), x)
+    if exponent_bits < info.nexp:
+        size, highest = op("abs", result), 2 ** (exponent_bits - 1)
+        result = select(lt(size, 2.0 ** (2 - highest)), op("copysign", 0, x), result)
+        result = select(le(2.0**highest, size), op("copysign", math.inf, x), result)
+    return result
 
 
 def _multiply_add(x: Expr, y: Expr, z: Expr) -> Expr:
@@ -78,7 +104,7 @@ _SAME = MATHS | {"add", "sub", "mul", "div", "rem", "neg", "abs", "min", "max", 
 _SAME |= {"xor", "not", "clz", "sqrt", "floor", "ceil"}
 _RENAMED = dict(shift_left="shl", shift_right_logical="shr", shift_right_arithmetic="sar", population_count="popcount")
 
-# Rules that hold for real and complex numbers alike.
+# Rules in terms of other primitives. They serve complex numbers too, unless those have a rule of their own.
 _GENERIC: dict[str, Rule] = {
     "add_any": lambda x, y: apply("add", x, y),
     "square": lambda x: apply("mul", x, x),
@@ -86,8 +112,6 @@ _GENERIC: dict[str, Rule] = {
     "integer_pow": _integer_pow,
     "fmuladd": _multiply_add,
     "polynomial": lambda x, *terms: functools.reduce(lambda total, c: _multiply_add(total, x, c), reversed(terms)),
-    "rsqrt": lambda x: apply("div", constant(1, x.dtype), apply("sqrt", x)),
-    "logistic": lambda x: _integer_pow(apply("add", constant(1, x.dtype), apply("exp", apply("neg", x))), -1),
 }
 
 _REAL: dict[str, Rule] = {
@@ -99,61 +123,13 @@ _REAL: dict[str, Rule] = {
     "clamp": lambda low, x, high: op("min", op("max", x, low), high),
     "is_finite": lambda x: le(op("abs", x), jnp.finfo(x.dtype).max),  # LLVM would test `< inf` in integer registers.
     "log2": lambda x: div(op("log", x), math.log(2)),
+    "rsqrt": lambda x: div(1, op("sqrt", x)),
+    "logistic": lambda x: div(1, add(1, op("exp", op("neg", x)))),
     "sign": _sign,
     "round": _round,
     "digamma": _digamma,
     "erf_inv": _erf_inv,
     "complex": pair,
-}
-
-
-def _modulus(a: Expr, b: Expr) -> Expr:
-    large, small = (op(name, op("abs", a), op("abs", b)) for name in ("max", "min"))
-    ratio = select(eq(large, small), 1, div(small, large))
-    return mul(large, op("sqrt", add(mul(ratio, ratio), 1)))
-
-
-def _complex_div(a: Expr, b: Expr, c: Expr, d: Expr) -> Expr:
-    scale = op("max", op("abs", c), op("abs", d))  # Keeps the squares from overflowing.
-    c, d = div(c, scale), div(d, scale)
-    norm = mul(add(mul(c, c), mul(d, d)), scale)
-    return pair(div(add(mul(a, c), mul(b, d)), norm), div(sub(mul(b, c), mul(a, d)), norm))
-
-
-def _complex_sqrt(a: Expr, b: Expr) -> Expr:
-    large = op("sqrt", mul(add(_modulus(a, b), op("abs", a)), 0.5))
-    small = select(eq(large, 0), large, div(op("abs", b), mul(large, 2)))
-    return pair(select(le(0, a), large, small), op("copysign", select(le(0, a), small, large), b))
-
-
-def _complex_tanh(a: Expr, b: Expr) -> Expr:
-    t, sine, cosine = op("tanh", a), op("sin", b), op("cos", b)
-    return _complex_div(mul(t, cosine), sine, cosine, mul(t, sine))
-
-
-def _complex_exp(a: Expr, b: Expr) -> Expr:
-    return pair(mul(op("exp", a), op("cos", b)), select(eq(b, 0), b, mul(op("exp", a), op("sin", b))))
-
-
-# These take the real and imaginary parts of their arguments.
-_COMPLEX: dict[str, Rule] = {
-    "real": lambda a, b: a,
-    "imag": lambda a, b: b,
-    "conj": lambda a, b: pair(a, op("neg", b)),
-    "neg": lambda a, b: pair(op("neg", a), op("neg", b)),
-    "abs": _modulus,
-    "add": lambda a, b, c, d: pair(add(a, c), add(b, d)),
-    "sub": lambda a, b, c, d: pair(sub(a, c), sub(b, d)),
-    "mul": lambda a, b, c, d: pair(sub(mul(a, c), mul(b, d)), add(mul(a, d), mul(b, c))),
-    "div": _complex_div,
-    "eq": lambda a, b, c, d: both(eq(a, c), eq(b, d)),
-    "ne": lambda a, b, c, d: op("not", both(eq(a, c), eq(b, d))),
-    "exp": _complex_exp,
-    "log": lambda a, b: pair(op("log", _modulus(a, b)), op("atan2", b, a)),
-    "sqrt": _complex_sqrt,
-    "sin": lambda a, b: pair(mul(op("sin", a), op("cosh", b)), mul(op("cos", a), op("sinh", b))),
-    "cos": lambda a, b: pair(mul(op("cos", a), op("cosh", b)), op("neg", mul(op("sin", a), op("sinh", b)))),
-    "tanh": _complex_tanh,
 }
 
 _PARAMETERS = {"integer_pow": "y", "round": "rounding_method"}
@@ -165,27 +141,23 @@ def apply(name: str, *arguments: Any) -> Expr:
     if dtype in HALVES and name not in ("neg", "abs", "nextafter"):
         result = apply(name, *(cast(x, "float32") if isinstance(x, Expr) else x for x in arguments))
         return cast(result, dtype) if is_float(result.dtype) else result
-    if name in _GENERIC:
-        return _GENERIC[name](*arguments)
-    if is_complex(dtype):
-        return _COMPLEX[name](*(piece for argument in arguments for piece in algebra.parts(argument)))
-    return _REAL[name](*arguments)
+    if is_complex(dtype) and name in complex_rules.RULES:
+        return complex_rules.RULES[name](*(piece for argument in arguments for piece in algebra.parts(argument)))
+    return (_GENERIC.get(name) or _REAL[name])(*arguments)
 
 
 def rule(name: str, params: dict[str, Any], dtypes: list[str], result: str) -> Rule | None:
     """The function from elements of the inputs to an element of the result, if the primitive has one."""
     if name == "convert_element_type":
-        return lambda x: cast(x, result)
+        return lambda x: _convert(x, result)
     if name == "bitcast_convert_type":
         same_size = jnp.dtype(result).itemsize == jnp.dtype(dtypes[0]).itemsize
-        return (lambda x: algebra.bitcast(x, result)) if same_size else None
+        return (lambda x: bitcast(x, result)) if same_size else None
     if name == "select_n":
         return _choose
     if name == "reduce_precision":
-        formats = {(5, 10): "float16", (8, 7): "bfloat16", (8, 23): "float32", (11, 52): "float64"}
-        narrow = formats.get((params["exponent_bits"], params["mantissa_bits"]))
-        return (lambda x: cast(cast(x, narrow), result)) if narrow else None
-    if not dtypes or name not in _GENERIC | (_COMPLEX if is_complex(dtypes[0]) else _REAL):
+        return lambda x: _reduce_precision(x, params["exponent_bits"], params["mantissa_bits"])
+    if not dtypes or name not in _GENERIC | (complex_rules.RULES if is_complex(dtypes[0]) else _REAL):
         return None
     if (name == "nextafter" and result in HALVES) or (name in ("exp2", "pow") and not is_float(result)):
         return None

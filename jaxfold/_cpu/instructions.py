@@ -1,5 +1,6 @@
 """The IR's elementwise operations as LLVM instructions, on scalars or on vectors."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -122,15 +123,26 @@ def apply(builder: ir.IRBuilder, node: Map, values: Sequence[Any]) -> Any:
 
 
 def _extreme(builder: ir.IRBuilder, node: Map, a: Any, b: Any) -> Any:
-    """Propagates NaN in fewer instructions than `llvm.maximum`, which also orders the zeros."""
-    known = [isinstance(child, Const) and child.value == child.value for child in node.children]
-    a, b = (b, a) if known[1] else (a, b)
-    best = builder.select(builder.fcmp_ordered(">" if node.op == "max" else "<", a, b), a, b)
-    if any(known):
-        return best
-    bits = like(a, ir.IntType(8 * itemsize(node.dtype)))
+    """Propagates NaN and puts -0 below 0, in fewer instructions than `llvm.maximum`."""
+    width, is_max = 8 * itemsize(node.dtype), node.op == "max"
+    known = [child.value if isinstance(child, Const) else math.nan for child in node.children]
+    a, b, number = (a, b, known[0]) if math.isnan(known[1]) else (b, a, known[1])
+    bits, beats = like(a, ir.IntType(width)), ">" if is_max else "<"
+
+    def either(first: ir.Value, second: ir.Value) -> ir.Value:
+        """One instruction, which gives `second` for a tie or a NaN."""
+        return builder.select(builder.fcmp_ordered(beats, first, second), first, second)
+
+    if number == 0 and (math.copysign(1, number) > 0) == is_max:  # The constant must win a tie.
+        return builder.select(builder.fcmp_unordered(beats, b, a), b, a)
+    if not math.isnan(number):
+        return either(a, b)
+    best = builder.bitcast(either(a, b), bits)
+    if not is_max:  # Setting more bits keeps a NaN, and a minus sign.
+        return builder.bitcast(builder.or_(best, builder.bitcast(either(b, a), bits)), a.type)
+    sign = builder.or_(builder.bitcast(a, bits), filled(bits, 2 ** (width - 1) - 1))  # Minus only if both have it.
     spoiled = builder.sext(builder.fcmp_unordered("uno", a, b), bits)  # All ones is a NaN.
-    return builder.bitcast(builder.or_(builder.bitcast(best, bits), spoiled), a.type)
+    return builder.bitcast(builder.or_(builder.and_(best, sign), spoiled), a.type)
 
 
 def _from_libm(builder: ir.IRBuilder, name: str, values: Sequence[Any]) -> Any:
