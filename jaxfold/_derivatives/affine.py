@@ -4,20 +4,43 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxfold._derivatives.calculus import zeros
 from jaxfold._loop.spec import Loop
+from jaxfold._scaled import exponent_of, saturated, shifted
 
 # The state and the work grow with the square of the number of reals in the state.
 _MOST_REALS = 4
+
+Vector = Sequence[jax.Array]
+
+
+def _is_zero(vector: Vector) -> jax.Array:
+    return functools.reduce(jnp.logical_and, [(leaf == 0).all() for leaf in vector])
+
+
+def _normalised(column: Vector, exponent: jax.Array) -> list[jax.Array]:
+    """The same column with its largest entry just below 1, followed by its new exponent."""
+    largest = functools.reduce(jnp.maximum, [exponent_of(leaf).max(initial=-(2**29)) for leaf in column])
+    shift = jnp.where(_is_zero(column), 0, largest + 1)
+    return [*(shifted(leaf, -shift, 2) for leaf in column), saturated(exponent + shift)]
+
+
+def _weighted(leaf: jax.Array, weight: jax.Array, is_own: bool) -> jax.Array:
+    """An inf or NaN in one leaf of the state does not spoil another that it never reaches."""
+    weight = weight if is_own else jnp.where((leaf == 0) & ~jnp.isfinite(weight), 0, weight)
+    return weight.astype(leaf.dtype) * leaf
 
 
 def composable(walk: Loop, avals: Sequence[Any], transposed: Any) -> Loop:
     """Gives a walk with a tiny state a `combine`, by also carrying where its steps take each vector of a basis.
 
     `transposed(views)` is the linear part of a step, as a `pullback` whose second argument is the state.
+
+    Sound in any grouping: each such column has an exponent of its own, so only its product with a state can overflow.
     """
     count, units_of = len(avals), lambda aval: (1, 1j) if jnp.issubdtype(aval.dtype, jnp.complexfloating) else (1,)
     if not 0 < sum(aval.size * len(units_of(aval)) for aval in avals) <= _MOST_REALS:
@@ -26,28 +49,44 @@ def composable(walk: Loop, avals: Sequence[Any], transposed: Any) -> Loop:
         (n, index, unit) for n, aval in enumerate(avals) for index in np.ndindex(aval.shape) for unit in units_of(aval)
     ]
 
-    def units() -> list[Any]:
-        leaves: list[Any] = []
+    def units() -> list[jax.Array]:
+        leaves: list[jax.Array] = []
         for leaf, index, unit in basis:
             arrays = [np.zeros(aval.shape, aval.dtype) for aval in avals]
             arrays[leaf][index] = unit
-            leaves += map(jnp.asarray, arrays)
+            leaves += [*map(jnp.asarray, arrays), jnp.zeros((), np.int32)]
         return leaves
 
-    def columns(state: Sequence[Any]) -> list[list[Any]]:
-        return [list(state[first : first + count]) for first in range(count, len(state), count)]
+    def columns(state: Vector) -> list[tuple[Vector, jax.Array]]:
+        return [(state[first : first + count], state[first + count]) for first in range(count, len(state), count + 1)]
 
-    def step(views: Sequence[Any], state: Sequence[Any]) -> list[Any]:
+    def step(views: Sequence[Any], state: Vector) -> list[jax.Array]:
         results, linear = walk.step(views, state[:count]), transposed(views)
-        return [*results[:count], *(leaf for column in columns(state) for leaf in linear(column)[1]), *results[count:]]
+        moved = [_normalised(linear(list(column))[1], exponent) for column, exponent in columns(state)]
+        return [*results[:count], *(leaf for column in moved for leaf in column), *results[count:]]
 
-    def combine(views: Sequence[Any], first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
-        def carried(vector: Sequence[Any]) -> list[Any]:
+    def combine(views: Sequence[Any], first: Vector, second: Vector) -> list[jax.Array]:
+        exponents = [exponent for _, exponent in columns(second)]
+
+        def terms(vector: Vector) -> list[Vector]:
+            """Each column of `second`, without its exponent, times its entry of `vector`."""
             weights = [(jnp.real if unit == 1 else jnp.imag)(vector[leaf][index]) for leaf, index, unit in basis]
-            products = [[w.astype(leaf.dtype) * leaf for leaf in column] for w, column in zip(weights, columns(second))]
-            return [functools.reduce(jnp.add, addends) for addends in zip(*products)]
+            return [
+                [_weighted(leaf, weight, is_own=n == own) for n, leaf in enumerate(column)]
+                for weight, (own, _, _), (column, _) in zip(weights, basis, columns(second))
+            ]
 
-        return [*map(jnp.add, carried(first), second), *(leaf for column in columns(first) for leaf in carried(column))]
+        def total(terms: Sequence[Vector], unit: jax.Array | int) -> list[jax.Array]:
+            scaled = [[shifted(leaf, exponent - unit) for leaf in term] for term, exponent in zip(terms, exponents)]
+            return [functools.reduce(jnp.add, addends) for addends in zip(*scaled)]
+
+        merged, lowest = list(map(jnp.add, total(terms(first), 0), second)), functools.reduce(jnp.minimum, exponents)
+        for column, exponent in columns(first):
+            found = terms(column)
+            sizes = (jnp.where(_is_zero(term), lowest, size) for term, size in zip(found, exponents))
+            unit = functools.reduce(jnp.maximum, sizes)
+            merged += _normalised(total(found, unit), exponent + unit)
+        return merged
 
     return walk.replace(
         enter=lambda views: [*walk.enter(views), *units()],

@@ -11,6 +11,7 @@ import numpy as np
 from jaxfold._frontend import ties
 from jaxfold._frontend.reducer import Reducer
 from jaxfold._frontend.tracing import Type, cast
+from jaxfold._scaled import Product
 
 OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "set": lambda old, update: update,
@@ -32,6 +33,10 @@ def is_narrow_float(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
 
 
+def is_float_product(name: str, leaf: Type | jax.Array) -> bool:
+    return name == "mul" and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
 def is_associative(name: str, leaf: Any, update: Any) -> bool:
     """Whether casting each result to the operand's dtype is the same as casting each update first."""
     if name == "set":
@@ -41,7 +46,8 @@ def is_associative(name: str, leaf: Any, update: Any) -> bool:
     return update.dtype == leaf.dtype or np.can_cast(update.dtype, leaf.dtype)
 
 
-def named_combiner(name: str, old: Type, *, round_each_update: bool) -> Combiner:
+def named_combiner(name: str, old: Type, *, round_each_update: bool, keep_range: bool) -> Combiner:
+    """`keep_range` makes a product of floats safe to cut into pieces."""
     spread = lambda update, dtype: jnp.broadcast_to(cast(update, dtype), old.shape)
     if name not in NEUTRAL:
         reducer = Reducer(
@@ -55,11 +61,20 @@ def named_combiner(name: str, old: Type, *, round_each_update: bool) -> Combiner
 
     operation, narrow = OPERATIONS[name], is_narrow_float(old.dtype)
     share = (lambda part, total: part) if name == "add" and old.dtype != bool else None
+    # Sound: the product of a piece's updates never leaves its range, and then meets the value that came before it.
+    scales = keep_range and is_float_product(name, old)
+    factors = lambda value: Reducer(Product.times, Product.unit, lambda state: Product.of(value(state)))
     if not narrow or round_each_update:
         widely = lambda state, update: operation(cast(state, np.float32), cast(update, np.float32)).astype(old.dtype)
         lift = lambda update: spread(update, old.dtype)
         reducer = Reducer(
-            operation, NEUTRAL[name], lift, commutative=True, update=widely if narrow else None, share=share
+            operation,
+            NEUTRAL[name],
+            lift,
+            commutative=True,
+            update=widely if narrow else None,
+            share=share,
+            regroup=(factors(lambda state: state), lambda a, b, factor: factor.applied(a)) if scales else None,
         )
         return Combiner(reducer, lambda old: old, lambda old, state: state)
 
@@ -70,6 +85,9 @@ def named_combiner(name: str, old: Type, *, round_each_update: bool) -> Combiner
         lambda update: (spread(update, np.float32), np.int32(1)),
         commutative=True,
         share=share,
+        regroup=(factors(lambda state: state[0]), lambda a, b, factor: (factor.applied(a[0]), a[1] + b[1]))
+        if scales
+        else None,
     )
     return Combiner(
         reducer,

@@ -1,5 +1,6 @@
 """`check_reducer`: tries the laws that kernels rely on, on sample elements."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -34,8 +35,11 @@ def check_reducer(reducer: Any, xs: Any) -> None:
     numbers = np.linspace(0, walk.loop.length - 1, np.clip(walk.loop.length, 4, _MOST_SAMPLES)).round().astype(int)
     elements = [jax.tree.map(lambda leaf, number=number: jnp.asarray(leaf)[number], xs) for number in numbers]
     for path, member in jax.tree.leaves_with_path(reducer):
-        laws = _Laws(f"reducer{jax.tree_util.keystr(path)}", member, walk.element_type, elements)
+        name = f"reducer{jax.tree_util.keystr(path)}"
+        laws = _Laws(name, dataclasses.replace(member, regroup=None), walk.element_type, elements)
         laws.check_combine()
+        if member.regroup:
+            _Laws(name, member, walk.element_type, elements).check_regroup(laws)
         if member.update:
             laws.check_update()
         if member.share:
@@ -73,6 +77,16 @@ class _Laws:
         for a, b in self.samples(2) if self.reducer.commutative else ():
             sides = {"combine(a, b)": combine(parts[a], parts[b]), "combine(b, a)": combine(parts[b], parts[a])}
             self.same_states("is declared commutative but is not", sides, a, b)
+
+    def check_regroup(self, plain: "_Laws") -> None:
+        combine, parts = self.combine, self.parts
+        for a, b, c in self.samples(3):
+            later = combine(combine(self.identity, parts[b]), parts[c])
+            sides = {
+                "merging a with b and c": combine(parts[a], later)[: len(plain.identity)],
+                "combining them": functools.reduce(plain.combine, [plain.parts[n] for n in (a, b, c)]),
+            }
+            plain.same_states("has a regroup that differs from combine", sides, a, b, c)
 
     def check_update(self) -> None:
         state, update = self.identity, jax.jit(self.reducer.update)

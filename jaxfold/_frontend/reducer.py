@@ -31,6 +31,10 @@ class Reducer:
             derivative of the result must follow from summing the shares' derivatives with `total` held fixed.
             So must a leaf that it reads, if that leaf's share depends on `part` and not on the leaf itself.
             Kernels then fold whole blocks at once, and gradients store no states.
+        regroup: `(summary, merge)`, for a state that cannot hold all that a long run of elements does to an earlier
+            state. `summary` is a reducer whose elements are this one's lifted elements, and `merge(a, b, state)` equals
+            `combine(a, b)`, given the state of `summary` over the elements of `b`. Only a kernel that cuts the axis
+            into pieces pays for them, and `init` and `return_state` leave the summary out. It excludes `share`.
 
     `jaxfold.check_reducer` tries these laws on sample elements.
     """
@@ -44,6 +48,7 @@ class Reducer:
     positional: bool = False
     update: Callable[..., Any] | None = None
     share: Callable[[Any, Any], Any] | None = None
+    regroup: "tuple[Reducer, Callable[[Any, Any, Any], Any]] | None" = None
 
     def __post_init__(self) -> None:
         check_function("combine", self.combine)
@@ -52,10 +57,24 @@ class Reducer:
         check_flags(commutative=self.commutative, positional=self.positional)
         if self.positional and self.lift is None:
             raise ValueError("positional=True needs a lift(element, position)")
+        match self.regroup:
+            case None:
+                pass
+            case (Reducer(positional=False, regroup=None), merge) if callable(merge):
+                if self.share:
+                    raise ValueError("regroup and share exclude each other")
+            case _:
+                raise TypeError(
+                    "regroup must be a pair of a Reducer, not positional and without regroup, and a function; "
+                    f"got {self.regroup!r}"
+                )
 
 
 class TracedReducer:
-    """A pytree of reducers as one reducer, whose state is a flat list. `position` is None unless `positional`."""
+    """A pytree of reducers as one reducer, whose state is a flat list. `position` is None unless `positional`.
+
+    The leaves of `state` come first in that list, and then those of the summaries that `regroup` asks for.
+    """
 
     def __init__(self, reducer: Any, element: Any) -> None:
         self._reducers, self._nesting = jax.tree.flatten(reducer)
@@ -69,11 +88,24 @@ class TracedReducer:
         self._lift = Traced("lift", self._lift_each, element, position)
         self._states = jax.tree.map(strong, self._lift.result)
         self.state = jax.tree.unflatten(self._nesting, self._states)
-        self.types = jax.tree.leaves(self._states)
+        self._count = len(jax.tree.leaves(self._states))
+        self._summaries = [
+            member.regroup and TracedReducer(member.regroup[0], state)
+            for member, state in zip(self._reducers, self._states)
+        ]
+        self.types: list[Type] = jax.tree.leaves(
+            [self._states, [summary and summary.types for summary in self._summaries]]
+        )
         self.identity = Traced("identity", self._identity_each)
         self._combines = [
             Traced("combine", _checked("combine", member.combine, state), state, state)
             for member, state in zip(self._reducers, self._states)
+        ]
+        self._merges = [
+            member.regroup
+            and summary
+            and Traced("regroup", _checked("regroup", member.regroup[1], state), state, state, summary.state)
+            for member, state, summary in zip(self._reducers, self._states, self._summaries)
         ]
         self._updates = [
             member.update
@@ -91,27 +123,42 @@ class TracedReducer:
         for member, state in zip(self._reducers, self._states):
             identity = member.identity(state) if callable(member.identity) else member.identity
             leaves += leaves_like("identity", identity, "the state that lift returns", state)
+        leaves += [leaf for summary in self._summaries if summary for leaf in summary.identity()]
         return [fit("identity", leaf, target) for leaf, target in zip(leaves, self.types)]
 
     def _split(self, leaves: Leaves) -> list[Any]:
-        return jax.tree.unflatten(jax.tree.structure(self._states), leaves)
+        return jax.tree.unflatten(jax.tree.structure(self._states), leaves[: self._count])
+
+    def _summarised(self, leaves: Leaves) -> list[Leaves]:
+        """The leaves of each member's summary."""
+        rest = iter(leaves[self._count :])
+        return [[next(rest) for _ in summary.types] if summary else [] for summary in self._summaries]
 
     def unflatten(self, leaves: Leaves) -> Any:
         return jax.tree.unflatten(self._nesting, self._split(leaves))
 
     def lift(self, element: Any, position: Any) -> list[Any]:
-        return [leaf.astype(leaf.dtype) for leaf in jax.tree.leaves(self._lift(element, position))]
+        parts = self._lift(element, position)
+        summaries = [summary and summary.lift(part, None) for summary, part in zip(self._summaries, parts)]
+        return [leaf.astype(leaf.dtype) for leaf in jax.tree.leaves([parts, summaries])]
 
     def combine(self, first: Leaves, second: Leaves) -> list[Any]:
-        pairs = zip(self._combines, self._split(first), self._split(second))
-        return [leaf for combine, a, b in pairs for leaf in combine(a, b)]
+        leaves: list[jax.Array] = []
+        summaries: list[jax.Array] = []
+        sides = self._split(first), self._split(second), self._summarised(first), self._summarised(second)
+        for combine, merge, summary, a, b, of_a, of_b in zip(self._combines, self._merges, self._summaries, *sides):
+            leaves += merge(a, b, of_b) if merge else combine(a, b)
+            summaries += summary.combine(of_a, of_b) if summary else []
+        return leaves + summaries
 
     def update(self, state: Leaves, element: Any, position: Any) -> list[Any]:
         states = self._split(state)
-        lifted = states if all(self._updates) else self._lift(element, position)
+        lifted = states if all(self._updates) and not any(self._summaries) else self._lift(element, position)
         leaves = []
         for member, combine, update, old, part in zip(self._reducers, self._combines, self._updates, states, lifted):
             leaves += update(old, element, *_extra(member, position)) if update else combine(old, part)
+        for summary, old, part in zip(self._summaries, self._summarised(state), lifted):
+            leaves += summary.update(old, part, None) if summary else []
         return leaves
 
     def share(self, part: Leaves, total: Leaves) -> list[Any]:

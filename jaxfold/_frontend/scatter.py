@@ -10,12 +10,19 @@ import numpy as np
 
 from jaxfold._frontend.arguments import Implementation, as_array, as_array_for, as_arrays, broadcasts_to, check_flags
 from jaxfold._frontend.builder import Builder, Reader, Views, tree_reader
-from jaxfold._frontend.combiners import NEUTRAL, OPERATIONS, is_associative, is_narrow_float, named_combiner
+from jaxfold._frontend.combiners import (
+    NEUTRAL,
+    OPERATIONS,
+    is_associative,
+    is_float_product,
+    is_narrow_float,
+    named_combiner,
+)
 from jaxfold._frontend.names import call_name
 from jaxfold._frontend.places import Places
 from jaxfold._frontend.reducer import Reducer, TracedReducer
 from jaxfold._frontend.tracing import Traced, Type, describe, fit, leaves_like, type_of
-from jaxfold._loop.dims import view_shape
+from jaxfold._loop.dims import clamp, view_shape
 from jaxfold._loop.spec import Loop
 
 # A float32 copy of a 16-bit operand costs more than sorting the updates once there are this many places for each
@@ -124,11 +131,18 @@ class _Scatter:
             return self._by_groups(name, updates)
 
         loop, old, update, update_type = self._loop(updates)
-        combiners = [named_combiner(name, piece, round_each_update=round_each_update) for piece in self.slices]
+        # A product that keeps its range needs tables besides the operand, so with few updates it goes in order instead.
+        in_order = self.deterministic and not self.unique and any(is_float_product(name, leaf) for leaf in self.leaves)
+        keep_range = in_order and self.places.length >= self.places.count and not round_each_update
+        combiners = [
+            named_combiner(name, piece, round_each_update=round_each_update, keep_range=keep_range)
+            for piece in self.slices
+        ]
         reducer = TracedReducer([_of_leaf(n, combiner.reducer) for n, combiner in enumerate(combiners)], update_type)
 
         def enter(views: Views) -> list[Any]:
-            return jax.tree.leaves([combiner.enter(piece) for combiner, piece in zip(combiners, old(views))])
+            state = jax.tree.leaves([combiner.enter(piece) for combiner, piece in zip(combiners, old(views))])
+            return state + reducer.identity()[len(state) :]
 
         def leave(views: Views, state: Views) -> list[Any]:
             finals = zip(combiners, old(views), reducer.unflatten(state))
@@ -139,12 +153,13 @@ class _Scatter:
                 lift=lambda views: reducer.lift(update(views), None),
                 share=lambda views, part, total: reducer.share(part, total),
             )
+        if keep_range or not in_order:
+            loop = loop.replace(
+                identity=lambda views: reducer.identity(),
+                combine=lambda views, first, second: reducer.combine(first, second),
+            )
         return loop.replace(
-            enter=enter,
-            step=lambda views, state: reducer.update(state, update(views), None),
-            leave=leave,
-            identity=lambda views: reducer.identity(),
-            combine=lambda views, first, second: reducer.combine(first, second),
+            enter=enter, step=lambda views, state: reducer.update(state, update(views), None), leave=leave
         ).bind()
 
     def _with_casts(self, name: str, updates: list[jax.Array]) -> list[Any]:
@@ -155,22 +170,25 @@ class _Scatter:
         return [call.with_name(name, [update])[0] for call, update in zip(calls, updates)]
 
     def _by_groups(self, name: str, updates: list[jax.Array]) -> list[Any]:
-        """Reduces the updates of each place in float32, into the first of them, and applies only those."""
+        """Applies the updates of each place in float32, at the first of them, and stores only those."""
         places, leaders = self.places, self.places.leaders()
-        neutral = [
-            jnp.full(
-                places.read_shape(leaf, (places.length,)),
-                NEUTRAL[name],
-                np.float32 if is_narrow_float(leaf.dtype) else leaf.dtype,
-            )
-            for leaf in self.leaves
-        ]
-        totals = scatter(neutral, leaders, updates, name, axis=places.first, implementation=self.implementation)
+
+        def start(leaf: jax.Array) -> jax.Array:
+            """A sum may be regrouped, but a product keeps its range only if it starts from the old value."""
+            shape = places.read_shape(leaf, (places.length,))
+            dtype = np.float32 if is_narrow_float(leaf.dtype) else leaf.dtype
+            if name == "add":
+                return jnp.zeros(shape, dtype)
+            at = {axis: clamp(index, size - 1) for axis, index, size in zip(places.axes, places.indices, places.grid)}
+            return leaf[tuple(at.get(axis, slice(None)) for axis in range(leaf.ndim))].reshape(shape).astype(dtype)
+
+        starts = list(map(start, self.leaves))
+        totals = scatter(starts, leaders, updates, name, axis=places.first, implementation=self.implementation)
         return scatter(
             self.leaves,
             places.indices,
             [total.reshape(places.read_shape(leaf)) for total, leaf in zip(totals, self.leaves)],
-            name,
+            "add" if name == "add" else "set",
             axis=places.axes,
             where=leaders == jnp.arange(places.length).reshape(places.positions),
             unique_indices=True,

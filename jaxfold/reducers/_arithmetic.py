@@ -1,5 +1,6 @@
 """Sums, products, counts, moments and linear recurrences."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxfold._frontend.reducer import Reducer
+from jaxfold._scaled import Product
 from jaxfold.reducers._elements import inexact, leafwise, pair, real, widened, zeros
 
 
@@ -46,14 +48,19 @@ class _Value(NamedTuple):
     value: Any
 
 
+def _lift_product(x: jax.Array) -> _Value:
+    return _Value(Product.of(inexact(x)) if jnp.issubdtype(x.dtype, jnp.inexact) else widened(x))
+
+
+# Sound in any grouping: integers wrap round, and no `Product` leaves its range.
 prod = leafwise(
     _Value,
-    lambda a, b: _Value(a.value * b.value),
-    lambda state: _Value(1),
-    lambda x: _Value(widened(x)),
-    lambda state: state.value,
+    lambda a, b: _Value(a.value.times(b.value) if isinstance(a.value, Product) else a.value * b.value),
+    lambda state: _Value(state.value.unit() if isinstance(state.value, Product) else 1),
+    _lift_product,
+    lambda state: state.value.applied() if isinstance(state.value, Product) else state.value,
 )
-"""The product, with exact gradients at zeros. 1 when empty."""
+"""The product, which overflows or underflows only if the result does, with exact gradients at zeros. 1 when empty."""
 
 # Whatever counts is positional: a count then has the dtype of positions, and an axis too long for it is an error.
 count = leafwise(
@@ -95,49 +102,66 @@ class Moments(NamedTuple):
     variance: jax.Array
 
 
+_SHRINK = 2.0**-20
+
+
 class _Spread(NamedTuple):
+    """Sound in any grouping: no gap between halves overflows, nor `shrunk` for 2**40 elements of finite variance."""
+
     size: Any
-    mean: _Sum
-    squares: _Sum  # Of the distances from `mean`.
+    half_mean: _Sum
+    squares: _Sum  # Of the distances from the mean.
+    shrunk: _Sum  # The same for the distances times `_SHRINK`. It stands in when `squares` overflows.
 
 
 def _lift_spread(x: Any, position: Any) -> _Spread:
     x = inexact(real("moments", x))
-    return _Spread(jnp.ones(x.shape, int), _Sum.of(x), _Sum.of(jnp.zeros_like(x)))
+    nothing = _Sum.of(jnp.zeros_like(x))
+    return _Spread(jnp.ones(x.shape, int), _Sum.of(x * 0.5), nothing, nothing)
+
+
+def _squares(half_distance: jax.Array, count: jax.Array, half_mean: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """What `count` elements at this distance from the mean add to `squares` and to `shrunk`."""
+    # The rounding of a huge mean is no distance, though its square may overflow.
+    is_noise = abs(half_distance) < abs(half_mean) * float(jnp.finfo(half_mean.dtype).eps) ** 1.5
+    half_distance -= lax.stop_gradient(jnp.where(is_noise, half_distance, 0))
+    small = half_distance * (2 * _SHRINK)
+    return half_distance * (4 * count) * half_distance, small * count * small
 
 
 def _merge_spreads(a: _Spread, b: _Spread) -> _Spread:
     """Chan's merge, with the mean and the squares both compensated."""
-    size, dtype = a.size + b.size, a.mean.total.dtype
-    weight = _per(b.size.astype(dtype), size)
-    gap, error_gap = b.mean.total - a.mean.total, b.mean.error - a.mean.error
+    size, first, second = a.size + b.size, a.half_mean, b.half_mean
+    weight = _per(b.size.astype(first.total.dtype), size)
+    gap, error_gap = second.total - first.total, second.error - first.error
     # An infinite mean stays infinite, where its gap to the next element would make it NaN.
-    moved = _rounded_sum(a.mean.total, jnp.where(jnp.isfinite(gap), gap * weight, b.mean.total))
-    mean = _rounded_sum(moved.total, moved.error + (a.mean.error + error_gap * weight))
-    distance = gap + error_gap
-    between = distance * (a.size.astype(dtype) * weight) * distance
-    return _Spread(size, mean, a.squares.plus(_Sum(b.squares.total + between, b.squares.error)))
+    moved = _rounded_sum(first.total, jnp.where(jnp.isfinite(gap), gap * weight, second.total))
+    mean = _rounded_sum(moved.total, moved.error + (first.error + error_gap * weight))
+    squares, shrunk = _squares(gap + error_gap, a.size.astype(gap.dtype) * weight, first.total)
+    return _Spread(
+        size,
+        mean,
+        a.squares.plus(_Sum(b.squares.total + squares, b.squares.error)),
+        a.shrunk.plus(_Sum(b.shrunk.total + shrunk, b.shrunk.error)),
+    )
 
 
 def _share_spread(part: _Spread, total: _Spread) -> _Spread:
-    size = part.size.astype(part.mean.total.dtype)
-    weight, gap = _per(size, total.size), (part.mean.total - total.mean.total) + part.mean.error
-    distance = gap - total.mean.error
+    own, centre = part.half_mean, total.half_mean
+    size = part.size.astype(own.total.dtype)
+    weight, gap = _per(size, total.size), (own.total - centre.total) + own.error
     # What rounding drops from the sum of the weighted means is the weighted sum of the gaps.
-    mean = _Sum(part.mean.value() * weight, lax.stop_gradient(jnp.where(jnp.isfinite(gap), gap * weight, 0)))
-    squares = part.squares.value() + distance * size * distance
-    return _Spread(part.size, mean, _Sum.of(squares))
+    mean = _Sum(own.value() * weight, lax.stop_gradient(jnp.where(jnp.isfinite(gap), gap * weight, 0)))
+    squares, shrunk = _squares(gap - centre.error, size, centre.total)
+    return _Spread(part.size, mean, _Sum.of(part.squares.value() + squares), _Sum.of(part.shrunk.value() + shrunk))
 
 
-moments = leafwise(
-    _Spread,
-    _merge_spreads,
-    zeros,
-    _lift_spread,
-    lambda state: Moments(state.mean.value(), _per(state.squares.value(), state.size)),
-    positional=True,
-    share=_share_spread,
-)
+def _finish_spread(state: _Spread) -> Moments:
+    usual, shrunk = (_per(squares.value(), state.size) for squares in (state.squares, state.shrunk))
+    return Moments(2 * state.half_mean.value(), jnp.where(jnp.isfinite(usual), usual, shrunk * _SHRINK**-2))
+
+
+moments = leafwise(_Spread, _merge_spreads, zeros, _lift_spread, _finish_spread, positional=True, share=_share_spread)
 """`(mean, variance)`, computed stably, with divisor n. Both are 0 when empty."""
 
 
@@ -153,10 +177,32 @@ def _lift_affine(element: Any) -> tuple[Any, Any]:
     return jnp.broadcast_to(a.astype(dtype), shape), jnp.broadcast_to(b.astype(dtype), shape)
 
 
+def _compose(first: Sequence[jax.Array], second: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    h = second[0] * first[1] + second[1]
+    if jnp.issubdtype(jnp.result_type(h), jnp.floating):
+        # This changes no bit, but a sum that is rounded at each step is not regrouped into products of several `a`.
+        h = lax.reduce_precision(h, jnp.finfo(h).nexp, jnp.finfo(h).nmant)
+    return second[0] * first[0], h
+
+
+def _merge_affine(
+    first: Sequence[jax.Array], second: Sequence[jax.Array], gain: Product | None
+) -> tuple[jax.Array, jax.Array]:
+    """Sound: `gain`, the product of the later `a`, never leaves its range, so `gain * h` does only if the loop does."""
+    return _compose(first, second) if gain is None else (gain.applied(first[0]), gain.applied(first[1]) + second[1])
+
+
+_gain = Reducer(
+    lambda a, b: a and a.times(b),
+    lambda gain: gain and gain.unit(),
+    lambda state: Product.of(state[0]) if jnp.issubdtype(state[0].dtype, jnp.inexact) else None,
+)
+
 affine = Reducer(
-    lambda first, second: (second[0] * first[0], second[0] * first[1] + second[1]),
+    _compose,
     (1, 0),
     _lift_affine,
     lambda state: state[1],
+    regroup=(_gain, _merge_affine),
 )
 """`h` of the recurrence `h = a * h + b` from 0, over elements `(a, b)`. The state is `(a, h)`: try `init=(1, h0)`."""
