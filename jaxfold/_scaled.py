@@ -46,19 +46,27 @@ def _format(x: jax.Array) -> tuple[np.finfo, type[np.signedinteger]]:
     return (np.finfo(np.float64), np.int64) if jnp.finfo(x.dtype).bits == 64 else (np.finfo(np.float32), np.int32)
 
 
+def _reach(x: jax.Array) -> int:
+    """The largest exponent that a factor is given. The last quarter of the range is room for its tangent."""
+    return _format(x)[0].maxexp * 3 // 4
+
+
 def _shifted_product(a: jax.Array, b: jax.Array, exponent: jax.Array) -> jax.Array:
-    """`a * b * 2**exponent`. `b` takes all of the power that it can, so that any `a` meets just one factor."""
-    own, limit = exponent_of(b), -_format(b)[0].minexp
-    taken = _within(_within(own + exponent, limit - 2) - own, limit)
+    """`a * b * 2**exponent`. `b` takes all of the power that it can, so `a`'s cotangent is in range on the way."""
+    own = exponent_of(b)
+    taken = _within(_within(own + exponent, _reach(b)) - own, -_format(b)[0].minexp)
     return shifted(a * shifted(b, taken, 1), exponent - taken, 1)
 
 
-_symmetric_product = jax.custom_jvp(_shifted_product)
-_symmetric_product.defjvps(
-    lambda tangent, result, a, b, exponent: _shifted_product(tangent, b, exponent),
-    lambda tangent, result, a, b, exponent: _shifted_product(tangent, a, exponent),
-    None,
-)
+def _symmetric_product(a: jax.Array, b: jax.Array, exponent: jax.Array) -> jax.Array:
+    """The same, with both cotangents in range on the way. A custom rule would be simpler, but prevent peeling."""
+    first, second = exponent_of(a), exponent_of(b)
+    swaps = (first < second) == (exponent > 0)  # The smaller factor is raised, or the larger lowered.
+    a, b = lax.select(swaps, b, a), lax.select(swaps, a, b)
+    # If both are small, `b`'s derivative comes from a term of its own, whose value is 0.
+    is_small, fixed = (exponent > 0) & (lax.max(first, second) < 0), lax.stop_gradient(b)
+    change = _shifted_product(jnp.where(is_small, b - fixed, 0), jnp.where(is_small, a, 1), exponent)
+    return _shifted_product(a, lax.select(is_small, fixed, b), exponent) + change
 
 
 class Product(NamedTuple):
@@ -83,11 +91,13 @@ class Product(NamedTuple):
     def unit(self) -> "Product":
         return Product.of(jnp.ones(self.rest.shape, self.rest.dtype))
 
-    def times(self, other: "Product") -> "Product":
-        own = exponent_of(self.rest) + exponent_of(other.rest)
+    def times(self, other: "Product", *, symmetric: bool = False) -> "Product":
+        """`symmetric` costs more, and keeps the gradient in `self` where the product underflows."""
+        first, second = exponent_of(self.rest), exponent_of(other.rest)
+        own, is_finite = first + second, lax.max(first, second) < _format(self.rest)[0].maxexp
         whole = own + (self.exponent + other.exponent)
-        kept = _within(whole, _format(self.rest)[0].maxexp * 3 // 4)  # The last quarter is room for a tangent.
-        rest = _symmetric_product(other.rest, self.rest, kept - own)
+        kept = lax.select(is_finite, _within(whole, _reach(self.rest)), own)
+        rest = (_symmetric_product if symmetric else _shifted_product)(other.rest, self.rest, kept - own)
         is_flat = self.is_flat | other.is_flat | ((self.zeros == 0) & (other.zeros == 0))
         return Product(rest, saturated(whole - kept), self.zeros * other.zeros, is_flat)
 

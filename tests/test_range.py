@@ -56,12 +56,13 @@ def test_running_products_and_complex_segments():
 
 
 def test_gradients_of_products():
-    big, rows, expected = huge("float32"), np.ones((6, 400), np.float32), np.zeros((6, 400))
+    big, rows, expected = huge("float32"), np.ones((7, 400), np.float32), np.zeros((7, 400))
     rows[:2], rows[:2, 5], rows[1, -5], expected[0, 5] = 10, 0, 0, np.inf
     rows[2, ::2], rows[2, 1::2], rows[2, :2], expected[2, 0] = 1.5, 1 / 1.5, (0, 1), 1
     rows[3, ::2], rows[3, 1::2] = big, 1 / big
     rows[4, [0, -4, -3, -1]] = 1 / big, big, big, 1 / big
-    rows[5, [0, -1]], expected[5, [0, -1]] = (1e-30, 1e-20), (1e-20, 1e-30)  # The product underflows; these do not.
+    rows[5, [0, -1]], expected[5, [0, -1]] = (1e-30, 1e-29), (1e-29, 1e-30)  # The product underflows; these do not.
+    rows[6, [1, -2]], expected[6], expected[6, 1] = (np.inf, 6), np.inf, 6
     expected[3:5] = 1 / wide(rows[3:5])
     gradient = jax.jit(jax.grad(lambda x: jf.reduce(reducers.prod, x, axis=1, **KERNEL).sum()))(rows)
     assert_relatively_close(gradient, expected, 1e-3)

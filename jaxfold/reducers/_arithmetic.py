@@ -55,7 +55,7 @@ def _lift_product(x: jax.Array) -> _Value:
 # Sound in any grouping: integers wrap round, and no `Product` leaves its range.
 prod = leafwise(
     _Value,
-    lambda a, b: _Value(a.value.times(b.value) if isinstance(a.value, Product) else a.value * b.value),
+    lambda a, b: _Value(a.value.times(b.value, symmetric=True) if isinstance(a.value, Product) else a.value * b.value),
     lambda state: _Value(state.value.unit() if isinstance(state.value, Product) else 1),
     _lift_product,
     lambda state: state.value.applied() if isinstance(state.value, Product) else state.value,
@@ -178,8 +178,8 @@ def _lift_affine(element: Any) -> tuple[Any, Any]:
 
 
 def _compose(first: Sequence[jax.Array], second: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    h = second[0] * first[1] + second[1]
-    if jnp.issubdtype(jnp.result_type(h), jnp.floating):
+    h = jnp.asarray(second[0] * first[1] + second[1])
+    if jnp.issubdtype(h.dtype, jnp.floating):
         # This changes no bit, but a sum that is rounded at each step is not regrouped into products of several `a`.
         h = lax.reduce_precision(h, jnp.finfo(h).nexp, jnp.finfo(h).nmant)
     return second[0] * first[0], h
