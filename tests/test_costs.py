@@ -37,12 +37,20 @@ UPDATES = {
     "slice": lambda h, i, u: (lax.dynamic_update_slice(h, u[:2] + h[i[1]], (i[0], 0)), h[1]),
     "chosen": lambda h, i, u: (lax.cond(i[1] > i[2], lambda: h.at[i[0]].add(1), lambda: h.at[i[1]].min(u[0])), u[0]),
     "where": lambda h, i, u: (jnp.where(i[1] > i[2], h.at[i[0]].set(u[0]), h), u[0]),
+    "scatter": lambda h, i, u: (jf.scatter(h, i % 300 - 1, u, lambda old, new: old / 2 + new, **KERNEL), u[0]),
     "columns": lambda h, i, u: (h.at[i[:3], np.arange(3)].add(u[0]), u[0]),
 }
 
 
+def scatter_in_turn(h, indices, rows):
+    for index, row in zip(indices % 300 - 1, rows):
+        h = jnp.where((np.arange(len(h)) == index)[:, None], h / 2 + row, h)
+    return h, rows[0]
+
+
 def updated(scan, name, h, indices, rows):
-    return scan(lambda h, x: UPDATES[name](h, *x), h, (indices, rows))
+    update = scatter_in_turn if (scan, name) == (lax.scan, "scatter") else UPDATES[name]
+    return scan(lambda h, x: update(h, *x), h, (indices, rows))
 
 
 @pytest.mark.parametrize("places", [21, 70])

@@ -61,6 +61,7 @@ def composable(walk: Loop, avals: Sequence[Any], transposed: Any) -> Loop:
         return [(state[first : first + count], state[first + count]) for first in range(count, len(state), count + 1)]
 
     def step(views: Sequence[Any], state: Vector) -> list[jax.Array]:
+        assert walk.step is not None
         results, linear = walk.step(views, state[:count]), transposed(views)
         moved = [_normalised(linear(list(column))[1], exponent) for column, exponent in columns(state)]
         return [*results[:count], *(leaf for column in moved for leaf in column), *results[count:]]

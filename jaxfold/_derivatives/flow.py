@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxfold._derivatives.calculus import is_inexact
 from jaxfold._loop.spec import Loop, Part
@@ -17,14 +17,23 @@ Sources = frozenset[int]
 def trace_sources(part: Part, *states: Sequence[Sources], stops: Sequence[str] = ()) -> Callable[[Any], Sources]:
     """Maps each variable of `part` to the sources that reach it through floats alone, and not through `stops`."""
     inputs = [frozenset({number}) for number in part.uses] + [leaf for state in states for leaf in state]
-    found: dict[Any, Sources] = defaultdict(frozenset, zip(part.jaxpr.invars, inputs, strict=True))
+    return _traced(part.jaxpr, inputs, stops)
+
+
+def _traced(jaxpr: Jaxpr, inputs: Sequence[Sources], stops: Sequence[str]) -> Callable[[Any], Sources]:
+    found: dict[Any, Sources] = defaultdict(frozenset, zip(jaxpr.invars, inputs, strict=True))
 
     def sources_of(atom: Any) -> Sources:
         is_float = not isinstance(atom, Literal) and hasattr(atom.aval, "dtype") and is_inexact(atom.aval)
         return found[atom] if is_float else frozenset()
 
-    for eqn in part.jaxpr.eqns:
-        if eqn.primitive.name not in stops:
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "cond":  # A masked step does not mix the leaves of the state.
+            for branch in eqn.params["branches"]:
+                inner = _traced(branch.jaxpr, list(map(sources_of, eqn.invars[1:])), stops)
+                for var, result in zip(eqn.outvars, branch.jaxpr.outvars):
+                    found[var] |= inner(result)
+        elif eqn.primitive.name not in stops:
             found.update(dict.fromkeys(eqn.outvars, frozenset().union(*map(sources_of, eqn.invars))))
     return sources_of
 

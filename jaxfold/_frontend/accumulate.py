@@ -57,7 +57,7 @@ def accumulate(
     walk = Walk(name, xs, static_int("axis", axis), implementation, flags, allow_rows=allow_rows)
     reduction = Reduction(reducer, walk, prologue, init)
     running = _Running(reduction, output, bool(exclusive))
-    count = len(reduction.reducer.types) if return_state else 0
+    count = len(jax.tree.leaves(reduction.reducer.state)) if return_state else 0
     loop = running.loop().replace(leave=lambda views, state: state[:count], reverse=bool(reverse))
     results = reduction.bind(loop, axis_name)
     stacked = jax.tree.unflatten(jax.tree.structure(running.show.result), results[count:])

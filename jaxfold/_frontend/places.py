@@ -1,5 +1,6 @@
 """Which places of its operand a scatter addresses, and in what order."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +19,10 @@ from jaxfold._frontend.arguments import (
     static_int,
 )
 from jaxfold._frontend.builder import Builder, Reader
+from jaxfold._loop import meshless
 from jaxfold._loop.dims import Shape, clamp, in_range, is_symbolic, view_shape
+
+_FEW_PLACES = 64
 
 
 class Places:
@@ -44,6 +48,9 @@ class Places:
         self.first = min(self.axes) if adjacent else 0
         self.walked = range(self.first, self.first + len(self.positions))
         self.length, self.count = math.prod(self.positions), math.prod(self.grid)
+        self.is_symbolic = is_symbolic(self.length) or is_symbolic(self.count)
+        # Whether comparing all pairs of positions costs less than going through the places.
+        self.are_few = not self.is_symbolic and self.length > 0 and self.count > max(_FEW_PLACES, self.length**2)
 
     def slice_shape(self, leaf: Any) -> Shape:
         return view_shape(leaf.shape, self.axes)
@@ -62,7 +69,7 @@ class Places:
 
     def covers(self, promised: bool) -> bool:
         """Whether every place is certain to be hit. `promised` says that the indices are unique and in range."""
-        if self.where is not None or any(map(is_symbolic, (self.length, self.count))) or self.length < self.count:
+        if self.where is not None or self.is_symbolic or self.length < self.count:
             return False
         if not is_constant(self._given):
             return promised and self.length == self.count
@@ -72,6 +79,24 @@ class Places:
         hit[tuple(index[valid].astype(np.intp) for index in indices)] = True
         return bool(hit.all())
 
+    def _index(self, rank: int, indices: Sequence[jax.Array]) -> tuple[jax.Array | slice, ...]:
+        return tuple(dict(zip(self.axes, indices)).get(dim, slice(None)) for dim in range(rank))
+
+    def _nearest(self) -> list[jax.Array]:
+        return [
+            jnp.broadcast_to(clamp(i, size - 1), self.positions).ravel() for i, size in zip(self.indices, self.grid)
+        ]
+
+    def gathered(self, leaf: jax.Array) -> jax.Array:
+        """The slice nearest to each position's place, with the positions along one dimension."""
+        return leaf[self._index(leaf.ndim, self._nearest())]
+
+    def put(self, leaf: jax.Array, slices: jax.Array, leaders: jax.Array) -> jax.Array:
+        """`leaf` with those of the `gathered` slices written back that are their own `leaders`."""
+        leads = leaders.ravel() == jnp.arange(self.length)
+        places = [jnp.where(leads, index, size) for index, size in zip(self._nearest(), self.grid)]
+        return leaf.at[self._index(leaf.ndim, places)].set(slices, mode="drop")
+
     def leaders(self) -> jax.Array:
         """For each position, the first position that hits the same place, or -1 if it hits none."""
         live = jnp.ones(self.positions, bool) if self.where is None else self.where
@@ -79,6 +104,9 @@ class Places:
             live = live & in_range(index, size)
         keys = [jnp.where(live, clamp(index, size), -1).ravel() for index, size in zip(self.indices, self.grid)]
         numbers = jnp.arange(self.length)
+        if meshless.in_body() and self.are_few:  # A kernel cannot sort.
+            same = functools.reduce(jnp.logical_and, [key[:, None] == key for key in keys])
+            return jnp.where(live, same.argmax(1).reshape(self.positions), -1)
         *keys, order = lax.sort([*keys, numbers], num_keys=len(keys))
         changes = jnp.stack([key != jnp.roll(key, 1) for key in keys]).any(0)
         leaders = order[lax.cummax(jnp.where(changes, numbers, 0))]

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxfold._frontend.arguments import check_flags, check_function
+from jaxfold._frontend.arguments import check_flags, check_function, taking
 from jaxfold._frontend.tracing import Traced, Type, applied, fit, leaves_like, next_state, strong
 
 Leaves = Sequence[Any]
@@ -98,30 +98,42 @@ class TracedReducer:
         )
         self.identity = Traced("identity", self._identity_each)
         self._combines = [
-            Traced("combine", _checked("combine", member.combine, state), state, state)
+            Traced("combine", _checked("combine", member.combine, state, "a", "b"), state, state)
             for member, state in zip(self._reducers, self._states)
         ]
         self._merges = [
             member.regroup
             and summary
-            and Traced("regroup", _checked("regroup", member.regroup[1], state), state, state, summary.state)
+            and Traced(
+                "regroup",
+                _checked("regroup", member.regroup[1], state, "a", "b", "summary"),
+                state,
+                state,
+                summary.state,
+            )
             for member, state, summary in zip(self._reducers, self._states, self._summaries)
         ]
         self._updates = [
             member.update
-            and Traced("update", _checked("update", member.update, state), state, element, *_extra(member, position))
+            and Traced(
+                "update",
+                _checked("update", member.update, state, "state", "element", *_extra(member, "position")),
+                state,
+                element,
+                *_extra(member, position),
+            )
             for member, state in zip(self._reducers, self._states)
         ]
 
     def _lift_each(self, element: Any, position: Any) -> list[Any]:
-        return [
-            member.lift(element, *_extra(member, position)) if member.lift else element for member in self._reducers
-        ]
+        return [_lifted(member, element, position) for member in self._reducers]
 
     def _identity_each(self) -> list[Any]:
         leaves = []
         for member, state in zip(self._reducers, self._states):
-            identity = member.identity(state) if callable(member.identity) else member.identity
+            identity = (
+                taking("identity", member.identity, "types")(state) if callable(member.identity) else member.identity
+            )
             leaves += leaves_like("identity", identity, "the state that lift returns", state)
         leaves += [leaf for summary in self._summaries if summary for leaf in summary.identity()]
         return [fit("identity", leaf, target) for leaf, target in zip(leaves, self.types)]
@@ -164,7 +176,9 @@ class TracedReducer:
     def share(self, part: Leaves, total: Leaves) -> list[Any]:
         leaves = []
         for member, state, a, b in zip(self._reducers, self._states, self._split(part), self._split(total)):
-            leaves += leaves_like("the result of share", member.share(a, b), "the state", state)
+            leaves += leaves_like(
+                "the result of share", taking("share", member.share, "part", "total")(a, b), "the state", state
+            )
         return [fit("the result of share", leaf, target) for leaf, target in zip(leaves, self.types)]
 
     def finish(self, state: Leaves) -> Any:
@@ -173,9 +187,16 @@ class TracedReducer:
         return jax.tree.unflatten(self._nesting, results)
 
 
+def _lifted(reducer: Reducer, element: object, position: object) -> object:
+    if reducer.lift is None:
+        return element
+    return taking("lift", reducer.lift, "element", *_extra(reducer, "position"))(element, *_extra(reducer, position))
+
+
 def _extra(reducer: Reducer, position: Any) -> tuple[Any, ...]:
     return (position,) if reducer.positional else ()
 
 
-def _checked(name: str, function: Callable[..., Any], state: Any) -> Callable[..., list[Any]]:
+def _checked(name: str, function: Callable[..., Any], state: Any, *parameters: str) -> Callable[..., list[Any]]:
+    function = taking(name, function, *parameters)
     return lambda *arguments: next_state(name, function(*arguments), state, "lift sets the type of the state")

@@ -46,7 +46,8 @@ class Reduction:
     def enter(self, views: Views) -> list[Any]:
         if self._init is None:
             return self.reducer.identity()
-        return [fit("init", read(views), target) for read, target in zip(self._init, self.reducer.types)]
+        given = [fit("init", read(views), target) for read, target in zip(self._init, self.reducer.types)]
+        return given + self.reducer.identity()[len(given) :]
 
     def step(self, views: Views, state: Leaves) -> list[Any]:
         return self.reducer.update(state, *self._input(views))

@@ -8,7 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfold._frontend.arguments import Implementation, as_array, as_array_for, as_arrays, broadcasts_to, check_flags
+from jaxfold._frontend.arguments import (
+    Implementation,
+    as_array,
+    as_array_for,
+    as_arrays,
+    broadcasts_to,
+    check_flags,
+    taking,
+)
 from jaxfold._frontend.builder import Builder, Reader, Views, tree_reader
 from jaxfold._frontend.combiners import (
     NEUTRAL,
@@ -22,7 +30,8 @@ from jaxfold._frontend.names import call_name
 from jaxfold._frontend.places import Places
 from jaxfold._frontend.reducer import Reducer, TracedReducer
 from jaxfold._frontend.tracing import Traced, Type, describe, fit, leaves_like, type_of
-from jaxfold._loop.dims import clamp, view_shape
+from jaxfold._loop import meshless
+from jaxfold._loop.dims import view_shape
 from jaxfold._loop.spec import Loop
 
 # A float32 copy of a 16-bit operand costs more than sorting the updates once there are this many places for each
@@ -63,13 +72,20 @@ def scatter(
     if not leaves:
         raise ValueError(f"operand must hold at least one array, got {operand!r}")
     places = Places(leaves, indices, axis, where)
+    if meshless.in_body() and places.are_few:
+        # Inside a step, the whole operand would be copied. JAX's own indexing costs only what it touches.
+        touched = jax.tree.unflatten(structure, list(map(places.gathered, leaves)))
+        options: dict[str, Any] = dict(axis=places.first, deterministic=deterministic, implementation=implementation)
+        leaders = places.leaders()
+        new = jax.tree.leaves(scatter(touched, leaders, updates, combine, **options))
+        return jax.tree.unflatten(structure, [places.put(*pair, leaders) for pair in zip(leaves, new)])
     name = f"scatter {combine}" if isinstance(combine, str) else call_name("scatter", combine)
     flags = map(bool, (unique_indices, promise_in_bounds, deterministic))
     call = _Scatter(name, leaves, places, implementation, *flags)
     if callable(combine):
 
         def flat(old: Sequence[Any], update: Any) -> list[Any]:
-            new = combine(jax.tree.unflatten(structure, old), update)
+            new = taking("combine", combine, "old", "update")(jax.tree.unflatten(structure, old), update)
             return leaves_like("the result of combine", new, "operand", operand)
 
         return jax.tree.unflatten(structure, call.with_function(flat, as_arrays("updates", updates)))
@@ -125,7 +141,11 @@ class _Scatter:
         if not all(is_associative(name, *pair) for pair in zip(self.leaves, updates)):
             return self._with_casts(name, updates)
         narrow = [leaf.size for leaf in self.leaves if is_narrow_float(leaf.dtype)] if name in NEUTRAL else []
-        few = sum(narrow) > _SMALL_OPERAND and self.places.length * _PLACES_PER_SORTED_UPDATE < self.places.count
+        few = (
+            not self.places.is_symbolic
+            and sum(narrow) > _SMALL_OPERAND
+            and self.places.length * _PLACES_PER_SORTED_UPDATE < self.places.count
+        )
         round_each_update = self.unique or (few and (not self.deterministic or self.places.length < 2))
         if few and not round_each_update:
             return self._by_groups(name, updates)
@@ -133,7 +153,12 @@ class _Scatter:
         loop, old, update, update_type = self._loop(updates)
         # A product that keeps its range needs tables besides the operand, so with few updates it goes in order instead.
         in_order = self.deterministic and not self.unique and any(is_float_product(name, leaf) for leaf in self.leaves)
-        keep_range = in_order and self.places.length >= self.places.count and not round_each_update
+        keep_range = (
+            in_order
+            and not self.places.is_symbolic
+            and self.places.length >= self.places.count
+            and not round_each_update
+        )
         combiners = [
             named_combiner(name, piece, round_each_update=round_each_update, keep_range=keep_range)
             for piece in self.slices
@@ -179,8 +204,7 @@ class _Scatter:
             dtype = np.float32 if is_narrow_float(leaf.dtype) else leaf.dtype
             if name == "add":
                 return jnp.zeros(shape, dtype)
-            at = {axis: clamp(index, size - 1) for axis, index, size in zip(places.axes, places.indices, places.grid)}
-            return leaf[tuple(at.get(axis, slice(None)) for axis in range(leaf.ndim))].reshape(shape).astype(dtype)
+            return places.gathered(leaf).astype(dtype)
 
         starts = list(map(start, self.leaves))
         totals = scatter(starts, leaders, updates, name, axis=places.first, implementation=self.implementation)
