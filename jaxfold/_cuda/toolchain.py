@@ -18,6 +18,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from jax.extend.backend import register_backend_cache
 
 from jaxfold._cuda import dialect
 from jaxfold._errors import UnsupportedError
@@ -110,6 +111,10 @@ def compile_ptx(source: str, threads: int) -> str:
     with _tools("numba-cuda could not compile it"):
         ptx, _ = cuda.compile_ptx(kernel, signature, cc=OLDEST_CAPABILITY, launch_bounds=(threads, 1))
     return _normalise(ptx)
+
+
+register_backend_cache(compile_kernel, "jaxfold cubins")
+register_backend_cache(compile_ptx, "jaxfold PTX")
 
 
 def assemble(ptx: str, capability: tuple[int, int]) -> Kernel:

@@ -113,7 +113,7 @@ def dot_product_attention(
 
         # A bias or mask that is the same for all keys is captured. Any other is walked with them.
         rows = {"k": k, "v": v, "index": jnp.arange(keys), "bias": bias, "mask": mask}
-        walked = {name: row for name, row in rows.items() if row is not None and len(row) == keys}
+        walked = {name: row for name, row in rows.items() if row is not None and row.shape[0] == keys}
         entry = lambda x, name: x[name] if name in x else rows[name].squeeze()
 
         def score_and_value(x: Any) -> Any:
@@ -153,7 +153,9 @@ def dot_product_attention(
         if array is None:
             return None
         array = with_rank_of(name, array, (batches, heads, queries, keys))
-        return array.reshape(len(array), *((kv_heads, group) if array.shape[1] == heads else (1, 1)), *array.shape[2:])
+        return array.reshape(
+            array.shape[0], *((kv_heads, group) if array.shape[1] == heads else (1, 1)), *array.shape[2:]
+        )
 
     def lengths(name: str, array: Any, highest: int) -> Any:
         return None if array is None else clamped(name, array, (batches,), highest)
@@ -217,7 +219,7 @@ def _window(window: Any, widest: int) -> list[Any]:
     if window is None:
         return [None, None]
     sides = window if isinstance(window, tuple | list) else (window, window)
-    sides = [min(side, widest) if isinstance(side, int) else side for side in sides]
+    sides = [min(side, np.iinfo(np.int32).max) if isinstance(side, int) else side for side in sides]
     if len(sides) != 2 or any(jnp.ndim(side) for side in sides):
         raise TypeError(f"local_window_size must be an int or a pair of ints, got {window!r}")
     return [clamped("local_window_size", side, (), widest, lowest=-widest) for side in sides]
