@@ -64,15 +64,17 @@ EXACT = templates("""
     lax.dynamic_update_index_in_dim($u, jnp.take($u, 0, $a), $N % 4, $a); $u.at[$N % 3].set($u[-1])
 """)
 # A table is made from the captured `table` or the element's `row`, perhaps changed, and then indexed.
-_TABLES = ["row", "(table * $S)", *["table", "(row * table)"] * 3]
-_CHANGES = ["{}", "{}", *["$h({})"] * 5, "(jnp.cumsum({} ** 2, 0) / len(table))"]
+_TABLES = ["row", "(table * $S)", *["table"] * 6, *["(row * table)"] * 4]
+_CHANGES = ["{}", *["$h({})"] * 8, "(jnp.cumsum({} ** 2, 0) / len(table))"]
 _READS = templates("""
     {}[$i.astype('int32') % len(table)] => table[$i]; {}[$N.astype('int32') % len(table)] => table[0]
     {}.at[$i.astype('int32')].get(mode='fill', fill_value=0) => table[$i]
     lax.dynamic_slice_in_dim({}, $N.astype('int32') % 99, 2) => table[:2]
     lax.cond($P, lambda: {}[$N.astype('int32') % len(table)], lambda: -table[0]) => table[0]
 """)
-LOOKUPS = [read.format(change.format(table)) for read in _READS for change in _CHANGES for table in _TABLES]
+LOOKUPS = [
+    read.format(change.format(table)) for read in _READS[:2] * 2 + _READS for change in _CHANGES for table in _TABLES
+]
 
 KINDS = dict.fromkeys("fgdevS", "f") | dict.fromkeys("ijN", "i") | dict.fromkeys("pqP", "b")
 CONVERSIONS = {"fb": "{} > 0", "ib": "{} % 3 > 0", "bf": "{}.astype(F)", "if": "({} % 16).astype(F) / 16"}
@@ -99,7 +101,7 @@ class Chooser:
 
 
 class Body(Chooser):
-    """Lines of code over some `Value`s and a table, with `functions` for the slot `h`."""
+    """Lines of code over a table and some `Value`s, first an exact float, with `functions` for the slot `h`."""
 
     def __init__(self, random, inputs, table_shape, functions, differentiable):
         super().__init__(random)
@@ -188,6 +190,8 @@ class Body(Chooser):
             self.grow(group, only_exact=kind != "f")
         exact, kind = kind != "f", kind.replace("e", "f")
         ends = [value for value in self.unused if value.exact or not exact] or [self.pick(kind, exact)]
+        if exact and self.differentiable and kind == "f":  # Most exact operations have no derivative.
+            ends.append(self.values[0])
         self.unused = []
         names = [self.within(self.convert(value, kind), shape).name for value in ends]
         # A power of two keeps the sum of exact floats exact.

@@ -1,6 +1,6 @@
 """Draws a random call for the property test: its source, which runs on jaxfold or on its oracle, and its arguments.
 
-A seed turns some features on, each independently of the others, so that a long run meets their combinations. Nothing
+A seed turns some features on by chance, so that a long run meets their combinations; the slow ones are rare. Nothing
 here runs JAX. Every float that enters or leaves the source is of the order of 1, whatever its scale inside.
 """
 
@@ -15,7 +15,7 @@ import random_bodies as bodies
 from random_bodies import Body, Chooser, Value
 from random_names import dyadic
 
-CALLS = ["fold", "scan", "scatter", *["reduce", "accumulate", "segment_reduce"] * 2, "accumulate"]
+CALLS = ["fold", "scan", "scatter", *["segment_reduce"] * 2, *["reduce", "accumulate"] * 3]
 DERIVATIVES = [()] * 42 + [("gradient",)] * 19 + [("tangent",)] * 7 + [("gradient", "tangent")]
 
 # Sizes lie on both sides of those at which the compiler changes course: the unroll limits, vector widths, warps and
@@ -46,11 +46,11 @@ PAIRS = [Form("R.softmax_mean", "(4 * {f}, {f})"), Form("R.affine", "({f} / 2, {
 # Large, but equal or far apart, so that their rounding cannot change the weights.
 LARGE_LOGIT = "(lambda e: e + lax.stop_gradient(e * gain))({e}.astype(W))"
 FORMS = [
-    *(Form(name, "{f}") for name in FLOAT_REDUCERS[:-1]),
+    *(Form(name, "{f}") for name in [*FLOAT_REDUCERS[:-1], "R.sum", "R.sum", "R.mean", "R.logsumexp"]),
     *(Form(name, "{e}") for name in EXACT_REDUCERS[:-1]),
     *PAIRS,
     Form("TEXTBOOK", "{f}.astype(W)"),
-    *[Form("SHARING", "{e}.astype(W)", "(init, 2)")] * 5,
+    *[Form("SHARING", "{e}.astype(W)", "(init, 2)")] * 9,
     Form("R.logsumexp", LARGE_LOGIT),
     Form("R.softmax_mean", f"({LARGE_LOGIT}, {{f}})"),
     Form("R.softmax_mean", "(jnp.where({b}, {f}, -jnp.inf), {f}[..., None] * c.ravel()[:3])"),
@@ -106,9 +106,9 @@ class Case(Chooser):
         differentiated = bool(self.derivatives)
         eager = self.feature("eager", {("tangent",): 0.3, ("gradient", "tangent"): 0}.get(self.derivatives, 0.02))
         if len(self.derivatives) < 2:  # A second derivative of `lax.scan` loses custom rules.
-            self.feature("rules", 0.9 if eager else 0.7 if differentiated else 0.1)
+            self.feature("rules", 0.9 if eager else 0.8 if differentiated else 0.1)
         self.feature("nested", 0.7 if eager else 0.06)
-        self.feature("lookup", 0.65 if "gradient" in self.derivatives else 0.12)
+        self.feature("lookup", 0.7 if "gradient" in self.derivatives else 0.12)
         self.feature("extreme", (0.1 if differentiated else 0.3) * (self.float != "float16"))
         self.feature("skipped_nan", 0.85)
         self.feature("real_nan", 0.1 * (not differentiated))
@@ -119,9 +119,9 @@ class Case(Chooser):
     def _draw_sizes(self):
         length, batches = (
             self.choose(LENGTHS),
-            [self.choose(BATCHES) for _ in range(self.choose([0] * 6 + [1] * 3 + [2]))],
+            [self.choose(BATCHES) for _ in range(self.choose([0] * 14 + [1] * 5 + [2]))],
         )
-        if self.feature("long", 0.03 if self.derivatives else 0.06):
+        if self.feature("long", 0.02 if self.derivatives else 0.05):
             length = self.choose(LONG_LENGTHS)
         elif self.feature("wide", 0.02 if self.derivatives else 0.04):
             batches = [self.choose(WIDE_BATCHES)]
@@ -249,8 +249,8 @@ class Case(Chooser):
             self.after = "result[0] / 2.0**61, result[1] / 2.0**122"
         elif self.kind != "segment_reduce" and form.init:
             self.options += [f"init={form.init}"] * self.feature("init", 0.5)
-            self.options += ["return_state=True"] * self.feature("return_state", 0.7)
-        elif self.kind != "segment_reduce" and "top_k" not in form.reducer and self.feature("resumed", 0.05):
+            self.options += ["return_state=True"] * self.feature("return_state", 0.8)
+        elif self.kind != "segment_reduce" and "top_k" not in form.reducer and self.feature("resumed", 0.03):
             first = f"jf.reduce({arguments}, axis={self.axis}, prologue=body, stop=3, return_state=True, **KERNEL)"
             self.lines.append(f"_, state = {first}")
             self.options.append("init=state")
@@ -260,7 +260,8 @@ class Case(Chooser):
     def masked_rows(self):
         """The shorthand for a mask for each row, which allows no prologue."""
         shape = self.stacked(self.shape)
-        self.array("xs", shape), self.array("ys", shape)
+        for name in ("xs", "ys"):
+            self.array(name, shape)
         self.draws["where"] = lambda random: random.random(shape) < 0.6
         self.options.append("where=where")
         if self.chance(0.2):
@@ -306,7 +307,7 @@ class Case(Chooser):
         self.maybe("restart", "reverse", "exclusive")
         scale = " / unit" * ("extreme" in self.features and re.search(r"\([xy]s", arguments) is not None)
         output = f"bounded(r) * bounded(element[0].ravel()[0]{scale})"
-        self.each_result("output", "result, element", 0.25 * ("row_mask" not in self.features), [output])
+        self.each_result("output", "result, element", 0.12 * ("row_mask" not in self.features), [output])
         return f"{arguments}, axis={self.axis}"
 
     def segment_reduce(self):

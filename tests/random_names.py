@@ -21,7 +21,7 @@ def _rules(slope):
     with_vjp = jax.custom_vjp(lambda x: x * x / 2)
     with_vjp.defvjp(lambda x: (with_vjp(x), x), lambda x, cotangent: (slope * cotangent * (x + 1),))
     clipped = jax.custom_vjp(lambda x: x)
-    clipped.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.clip(cotangent, -slope / 16, slope / 16),))
+    clipped.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.clip(cotangent, -slope / 64, slope / 64),))
     return {"with_jvp": with_jvp, "with_vjp": with_vjp, "clipped": clipped}
 
 

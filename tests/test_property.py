@@ -25,20 +25,21 @@ COUNT = os.environ.get("JAXFOLD_PROPERTY_CASES")
 BYTE_LIMITS = [(pieces, "STORED_BYTES"), (cotangents, "_STORED_BYTES"), (sums, "_PRIVATE_BYTES")]
 # For XLA's own code, which runs too briefly to repay optimising. Kernels are compiled as ever.
 QUICKLY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
-SCRIPT = """Seed {case.seed} fails. In tests/, this runs it; put plain_loops for jaxfold to see what is right.
-
+SCRIPT = """# Seed {case.seed}: {case.features}
+# Run this in tests/. With plain_loops in place of jaxfold, it runs the oracle.
+# With "eager", the test drops the jit and first calls it with another slope. "little_memory" lowers BYTE_LIMITS.
 import jax, jaxfold, plain_loops, random_calls, random_names
 jax.config.update("jax_enable_x64", {case.x64})
 globals().update(random_names.namespace(jaxfold, {case.float!r}, {case.int!r}))
 {case.source}
-arguments = random_calls.Case({case.seed}, small={case.small}).arguments({number})  # {types}
+arguments = random_calls.Case({case.seed}, small={case.small}).arguments(0)  # {types}
 print(jax.jit(run)(*arguments))
 """
 
 
 def pytest_generate_tests(metafunc):
     small = metafunc.config.getoption("backend") == "sim"
-    seeds = range(FIRST, FIRST + int(COUNT or (12 if small else 24)))
+    seeds = range(FIRST, FIRST + int(COUNT or (16 if small else 20)))
     metafunc.parametrize("seed", seeds, ids=lambda seed: "-".join([str(seed), *Case(seed, small).features]))
 
 
@@ -134,7 +135,7 @@ def rounding_errors(case, exact):
     """For each float result, the plain loop's own error in the case's dtype: the worst of many, as one may be lucky."""
     native, samples = plain_loop(case, case.float), map(case.arguments, range(12))
     errors = [
-        [error(got, wanted) * 1.0 if wanted.dtype.kind == "f" else 0 for got, wanted in zip(native(a), exact(a))]
+        [error(got, wanted) if wanted.dtype.kind == "f" else 0 for got, wanted in zip(native(a), exact(a))]
         for a in samples
     ]
     return np.max(errors, axis=0)
@@ -145,13 +146,13 @@ def test_kernels_agree_with_plain_loops(seed, backend, monkeypatch):
     # Compiling costs far more than running, so each program gets several samples.
     samples = [case.arguments(number) for number in range(1 if case.small or "long" in case.features else 3)]
     types = ", ".join(f"{name}: {a.dtype}{list(a.shape)}" for name, a in zip(case.draws, samples[0]))
-    print(SCRIPT.format(case=case, number=0, types=types))
+    print(SCRIPT.format(case=case, types=types))
     for module, name in BYTE_LIMITS * ("little_memory" in case.features):
         monkeypatch.setattr(module, name, 256)
 
     exact, slack = plain_loop(case, "float64"), None
     for number, results in enumerate(kernel_results(case, samples)):
-        if number == 0 and not case.derivatives:
+        if number == 0 and not case.derivatives:  # Tracing a derivative once more would cost too much.
             assert [leaf.dtype for leaf in results] == plain_dtypes(case, samples[0])
         for leaf, (got, wanted) in enumerate(zip(results, exact(samples[number]), strict=True)):
             if error(got, wanted) > tolerance(case, wanted):
