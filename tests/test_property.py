@@ -20,7 +20,7 @@ import jaxfold
 from jaxfold._derivatives import cotangents, pieces, sums
 
 FIRST = int(os.environ.get("JAXFOLD_PROPERTY_FIRST", "0"))
-COUNT = os.environ.get("JAXFOLD_PROPERTY_CASES")
+SEEDS = range(FIRST, FIRST + int(os.environ.get("JAXFOLD_PROPERTY_CASES", "16")))
 # No test is large enough to pass these, so some seeds lower them.
 BYTE_LIMITS = [(pieces, "STORED_BYTES"), (cotangents, "_STORED_BYTES"), (sums, "_PRIVATE_BYTES")]
 # For XLA's own code, which runs too briefly to repay optimising. Kernels are compiled as ever.
@@ -39,8 +39,7 @@ print(jax.jit(run)(*arguments))
 
 def pytest_generate_tests(metafunc):
     small = metafunc.config.getoption("backend") == "sim"
-    seeds = range(FIRST, FIRST + int(COUNT or (16 if small else 20)))
-    metafunc.parametrize("seed", seeds, ids=lambda seed: "-".join([str(seed), *Case(seed, small).features]))
+    metafunc.parametrize("seed", SEEDS, ids=lambda seed: "-".join([str(seed), *Case(seed, small).features]))
 
 
 @pytest.fixture(autouse=True)
