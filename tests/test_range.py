@@ -56,16 +56,29 @@ def test_running_products_and_complex_segments():
 
 
 def test_gradients_of_products():
-    big, rows, expected = huge("float32"), np.ones((7, 400), np.float32), np.zeros((7, 400))
+    big, rows, expected = huge("float32"), np.ones((12, 400), np.float32), np.zeros((12, 400))
     rows[:2], rows[:2, 5], rows[1, -5], expected[0, 5] = 10, 0, 0, np.inf
     rows[2, ::2], rows[2, 1::2], rows[2, :2], expected[2, 0] = 1.5, 1 / 1.5, (0, 1), 1
     rows[3, ::2], rows[3, 1::2] = big, 1 / big
     rows[4, [0, -4, -3, -1]] = 1 / big, big, big, 1 / big
     rows[5, [0, -1]], expected[5, [0, -1]] = (1e-30, 1e-29), (1e-29, 1e-30)  # The product underflows; these do not.
     rows[6, [1, -2]], expected[6], expected[6, 1] = (np.inf, 6), np.inf, 6
+    expected[[7, 9]], expected[11] = np.inf, 1e35
+    rows[7:11, [0, -1]] = expected[7:11, [0, -1]] = [[1e30], [1e-30], [3e38], [1e-37]]
+    rows[11, [0, 1, 2, -1]], expected[11, [0, 1, 2, -1]] = (1e30, 1e-30, 1e30, 1e5), (1e5, np.inf, 1e5, 1e30)
     expected[3:5] = 1 / wide(rows[3:5])
     gradient = jax.jit(jax.grad(lambda x: jf.reduce(reducers.prod, x, axis=1, **KERNEL).sum()))(rows)
     assert_relatively_close(gradient, expected, 1e-3)
+
+
+def test_tangents_of_products():
+    big = huge("float64")
+    rows = np.array([[big, big, 1], [1 / big, 1 / big, big], [0, big, 1 / big], [big, 1 / big, 0], [big, big, 0]])
+    moved = np.float64([[1, 0, 0], [1, 0, 0], [0, 0, 1], [0, 0, 1], [1, 0, 0]])
+    with jax.enable_x64(True):
+        product = lambda x: jf.reduce(reducers.prod, x, axis=1, **KERNEL)
+        tangent = jax.jit(lambda x, moved: jax.jvp(product, (x,), (moved,))[1])(rows * 1j, moved + 0j)
+    assert_relatively_close(tangent, -np.array([big, 1, 0, 1, 0]))
 
 
 @pytest.mark.cpu_only
@@ -73,14 +86,8 @@ def test_higher_derivatives_of_a_product_at_zeros():
     big = huge("float32")
     xs = np.float32([big, 0, big, 3 / big, 0, 1 / big])
     slope = lambda f, n: lambda x: jax.jvp(f, (x,), (np.eye(6, dtype=np.float32)[n],))[1]
-    assert jax.jit(slope(jax.grad(lambda x: jf.reduce(reducers.prod, x, **KERNEL)), 1))(xs).tolist() == [
-        0,
-        0,
-        0,
-        0,
-        3,
-        0,
-    ]
+    gradient = jax.grad(lambda x: jf.reduce(reducers.prod, x, **KERNEL))
+    assert jax.jit(slope(gradient, 1))(xs).tolist() == [0, 0, 0, 0, 3, 0]
 
 
 @pytest.mark.parametrize(
@@ -124,7 +131,7 @@ def test_running_moments_and_a_gradient():
         [leaf[:, -1] for leaf in running], (wide(xs).mean(1), np.array([np.inf, wide(xs[1]).var()]))
     )
     xs = normal(1, (2, 1000)) * np.float32([[1e18], [1]])
-    gradient = jax.grad(lambda x: jf.reduce(reducers.moments, x, axis=1, **KERNEL).variance.sum())(xs)
+    gradient = jax.jit(jax.grad(lambda x: jf.reduce(reducers.moments, x, axis=1, **KERNEL).variance.sum()))(xs)
     assert_relatively_close(gradient, (wide(xs) - wide(xs).mean(1, keepdims=True)) / 500, 1e-3)
 
 
@@ -138,6 +145,7 @@ def hard_recurrences(length, dtype="float32"):
     return a.astype(dtype), b.astype(dtype)
 
 
+@jax.jit
 def in_order(a, b):
     return lax.scan(lambda h, x: (x[0] * h + x[1],) * 2, jnp.zeros(len(a), a.dtype), (a.T, b.T))[1].T
 
@@ -176,12 +184,18 @@ def test_the_backward_walk_of_affine():
 
 @pytest.mark.large
 def test_a_backward_walk_that_mixes_the_entries_of_its_state():
-    big, matrices = huge("float32"), np.tile(np.eye(2, dtype=np.float32)[::-1], (LONG, 1, 1))
-    matrices[2:4] *= big
-    product = jf.Reducer(lambda a, b: (b[0] @ a[0], b[0] @ a[1] + b[1]), (np.eye(2), 0), finish=lambda state: state[1])
-    first = lambda b, matrices: jf.reduce(product, (matrices, b), **KERNEL)[0] / big
-    gradient = jax.jit(jax.grad(first))(np.zeros((LONG, 2), np.float32), matrices)
-    assert np.asarray(gradient)[[0, 1, 2, -1]].tolist() == [[0, big], [big, 0], [0, 1], [1 / big, 0]]
+    def combine(a, b):
+        moved = lambda vector: b[0] * jnp.where(b[1], vector[::-1], vector)
+        return moved(a[0]), a[1] ^ b[1], moved(a[2]) + b[2]
+
+    big, scales, swaps = huge("float32"), np.ones((LONG, 2), np.float32), np.ones(LONG, bool)
+    scales[2:4] = big
+    product = jf.Reducer(combine, (1, False, 0), finish=lambda state: state[2])
+    gradient = jax.jit(jax.grad(lambda b, *steps: jf.reduce(product, (*steps, b), **KERNEL)[0] / big))
+    run = lambda swaps: np.asarray(gradient(np.zeros_like(scales), scales, swaps))
+    assert run(swaps)[[0, 1, 2, -1]].tolist() == [[0, big], [big, 0], [0, 1], [1 / big, 0]]
+    scales[LONG // 2, 1] = np.inf  # Without swaps, it never reaches the other entry.
+    assert run(~swaps)[[0, 2, -1], 0].tolist() == [big, 1, 1 / big]
 
 
 @pytest.mark.cpu_only

@@ -23,15 +23,16 @@ def _is_zero(vector: Vector) -> jax.Array:
 
 
 def _normalised(column: Vector, exponent: jax.Array) -> list[jax.Array]:
-    """The same column with its largest entry just below 1, followed by its new exponent."""
-    largest = functools.reduce(jnp.maximum, [exponent_of(leaf).max(initial=-(2**29)) for leaf in column])
-    shift = jnp.where(_is_zero(column), 0, largest + 1)
+    """The same column with its largest finite entry just below 1, followed by its new exponent."""
+    finite = [jnp.where(jnp.isfinite(leaf), leaf, 0) for leaf in column]
+    largest = functools.reduce(jnp.maximum, [exponent_of(leaf).max(initial=-(2**29)) for leaf in finite])
+    shift = jnp.where(_is_zero(finite), 0, largest + 1)
     return [*(shifted(leaf, -shift, 2) for leaf in column), saturated(exponent + shift)]
 
 
-def _weighted(leaf: jax.Array, weight: jax.Array, is_own: bool) -> jax.Array:
-    """An inf or NaN in one leaf of the state does not spoil another that it never reaches."""
-    weight = weight if is_own else jnp.where((leaf == 0) & ~jnp.isfinite(weight), 0, weight)
+def _weighted(leaf: jax.Array, weight: jax.Array, is_own: jax.Array) -> jax.Array:
+    """An inf or NaN in one entry of the state does not spoil another that it never reaches."""
+    weight = jnp.where((leaf == 0) & ~jnp.isfinite(weight) & ~is_own, 0, weight)
     return weight.astype(leaf.dtype) * leaf
 
 
@@ -73,8 +74,8 @@ def composable(walk: Loop, avals: Sequence[Any], transposed: Any) -> Loop:
             """Each column of `second`, without its exponent, times its entry of `vector`."""
             weights = [(jnp.real if unit == 1 else jnp.imag)(vector[leaf][index]) for leaf, index, unit in basis]
             return [
-                [_weighted(leaf, weight, is_own=n == own) for n, leaf in enumerate(column)]
-                for weight, (own, _, _), (column, _) in zip(weights, basis, columns(second))
+                [_weighted(leaf, weight, is_own=own != 0) for leaf, own in zip(column, start)]
+                for weight, (start, _), (column, _) in zip(weights, columns([*vector, *units()]), columns(second))
             ]
 
         def total(terms: Sequence[Vector], unit: jax.Array | int) -> list[jax.Array]:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxfold._frontend import ties
 from jaxfold._frontend.reducer import Reducer
 from jaxfold._frontend.tracing import Type, cast
-from jaxfold._scaled import Product
+from jaxfold._scaled import Gain
 
 OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "set": lambda old, update: update,
@@ -63,7 +63,7 @@ def named_combiner(name: str, old: Type, *, round_each_update: bool, keep_range:
     share = (lambda part, total: part) if name == "add" and old.dtype != bool else None
     # Sound: the product of a piece's updates never leaves its range, and then meets the value that came before it.
     scales = keep_range and is_float_product(name, old)
-    factors = lambda value: Reducer(Product.times, Product.unit, lambda state: Product.of(value(state)))
+    factors = lambda value: Reducer(Gain.times, Gain.unit, lambda state: Gain.of(value(state)))
     if not narrow or round_each_update:
         widely = lambda state, update: operation(cast(state, np.float32), cast(update, np.float32)).astype(old.dtype)
         lift = lambda update: spread(update, old.dtype)

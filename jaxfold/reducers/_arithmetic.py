@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxfold._frontend.reducer import Reducer
-from jaxfold._scaled import Product
+from jaxfold._scaled import Gain, Product
 from jaxfold.reducers._elements import inexact, leafwise, pair, real, widened, zeros
 
 
@@ -55,10 +55,10 @@ def _lift_product(x: jax.Array) -> _Value:
 # Sound in any grouping: integers wrap round, and no `Product` leaves its range.
 prod = leafwise(
     _Value,
-    lambda a, b: _Value(a.value.times(b.value, symmetric=True) if isinstance(a.value, Product) else a.value * b.value),
+    lambda a, b: _Value(a.value.times(b.value) if isinstance(a.value, Product) else a.value * b.value),
     lambda state: _Value(state.value.unit() if isinstance(state.value, Product) else 1),
     _lift_product,
-    lambda state: state.value.applied() if isinstance(state.value, Product) else state.value,
+    lambda state: state.value.value() if isinstance(state.value, Product) else state.value,
 )
 """The product, which overflows or underflows only if the result does, with exact gradients at zeros. 1 when empty."""
 
@@ -186,7 +186,7 @@ def _compose(first: Sequence[jax.Array], second: Sequence[jax.Array]) -> tuple[j
 
 
 def _merge_affine(
-    first: Sequence[jax.Array], second: Sequence[jax.Array], gain: Product | None
+    first: Sequence[jax.Array], second: Sequence[jax.Array], gain: Gain | None
 ) -> tuple[jax.Array, jax.Array]:
     """Sound: `gain`, the product of the later `a`, never leaves its range, so `gain * h` does only if the loop does."""
     return _compose(first, second) if gain is None else (gain.applied(first[0]), gain.applied(first[1]) + second[1])
@@ -195,7 +195,7 @@ def _merge_affine(
 _gain = Reducer(
     lambda a, b: a and a.times(b),
     lambda gain: gain and gain.unit(),
-    lambda state: Product.of(state[0]) if jnp.issubdtype(state[0].dtype, jnp.inexact) else None,
+    lambda state: Gain.of(state[0]) if jnp.issubdtype(state[0].dtype, jnp.inexact) else None,
 )
 
 affine = Reducer(
