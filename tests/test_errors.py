@@ -172,3 +172,31 @@ def test_a_static_argument_that_is_traced():
 def test_a_position_that_its_dtype_cannot_hold():
     with pytest.raises(ValueError, match=r"xs.*jax_enable_x64"):
         jax.eval_shape(lambda xs: jf.reduce(reducers.argmax, xs), jax.ShapeDtypeStruct((2**31 + 1,), np.int8))
+
+
+PAIRS, one, three = (X, X), lambda a: a, lambda a, b, c: a
+WRONG_PARAMETERS = {
+    r"prologue\(element\), but it takes \(a, b\)": lambda: jf.reduce(reducers.sum, PAIRS, prologue=lambda a, b: a * b),
+    r"where\(element\)": lambda: jf.fold(jnp.add, X[0], X, where=jax.jit(three)),
+    r"step\(state, element\)": lambda: jf.fold(three, 0.0, PAIRS),
+    r"f\(carry, x\)": lambda: jf.scan(one, 0.0, X),
+    r"epilogue\(result\), but it takes \(a, b, c\)": lambda: jf.reduce(reducers.moments, X, epilogue=three),
+    r"epilogue\(result\), but it takes \(\)": lambda: jf.segment_reduce(reducers.sum, X, IDS, 2, epilogue=lambda: 0),
+    r"output\(result, element\)": lambda: jf.accumulate(reducers.sum, X, output=one),
+    r"combine\(old, update\)": lambda: jf.scatter(X, IDS, X, one),
+    r"combine\(a, b\)": lambda: jf.reduce(jf.Reducer(one, 0), X),
+    r"lift\(element, position\)": lambda: jf.reduce(jf.Reducer(jnp.add, 0, one, positional=True), X),
+    r"finish\(state\)": lambda: jf.reduce(jf.Reducer(jnp.add, 0, finish=three), X),
+    r"share\(part, total\)": lambda: jf.reduce(jf.Reducer(jnp.add, 0, share=one), X),
+}
+
+
+@pytest.mark.parametrize("words", WRONG_PARAMETERS)
+def test_a_function_with_the_wrong_parameters(words):
+    with pytest.raises(TypeError, match=rf"must take (one argument|two arguments), as in {words}"):
+        jax.eval_shape(WRONG_PARAMETERS[words])
+
+
+def test_a_type_error_inside_a_function_is_left_as_it_is():
+    with pytest.raises(TypeError, match="missing 2 required"):
+        jf.reduce(reducers.sum, X, prologue=lambda x: three(x))

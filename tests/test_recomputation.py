@@ -9,6 +9,7 @@ from reducer_samples import LOGSUMEXP
 
 import jaxfold as jf
 from jaxfold import reducers as R
+from jaxfold._derivatives import sums
 
 
 def gradients(function, arguments):
@@ -45,10 +46,12 @@ def test_attention(implementation, queries, keys, heads, kv_heads, size, scale):
     assert_as_accurate(ours, plain_attention, q * np.float32(scale), k * np.float32(scale), v, bias)
 
 
-@pytest.mark.parametrize(
-    "queries, keys, heads, kv_heads", [(70, 70, 1, 1), (3, 70, 1, 1), (70, 5, 1, 1), (40, 40, 4, 2)]
-)
-def test_16_bit_attention(queries, keys, heads, kv_heads, full_tiles, default_precision):
+@pytest.mark.cuda_only
+@pytest.mark.parametrize("queries, keys, heads, kv_heads", [(3, 70, 1, 1), (37, 40, 4, 2)])
+def test_tensor_cores_serve_all_the_kernels_or_none(
+    queries, keys, heads, kv_heads, full_tiles, default_precision, monkeypatch
+):
+    monkeypatch.setattr(sums, "_PRIVATE_BYTES", 0)  # As at a real size, grouped heads make a nest of loops.
     q, k, v = normal(0, (queries, heads, 32), *[(keys, kv_heads, 32)] * 2, dtype=jnp.bfloat16)
     q, k, bias = q * jnp.bfloat16(1e4), k * jnp.bfloat16(1e4), normal(1, (queries, keys))
     ours = lambda v, bias: jf.nn.dot_product_attention(q, k, v, bias, **KERNEL)

@@ -79,6 +79,15 @@ def test_a_factor_stays_inside_the_sum_over_the_elements(scale):
     assert_relatively_close(pull(jnp.ones_like(results))[0], wide(weights).sum() * b)
 
 
+@pytest.mark.parametrize("width", [16, 17])
+@pytest.mark.parametrize("decay, start", [(0.9, 1.0), (10.0, 1e-35), (0.1, 1e35)])
+def test_the_decays_of_a_large_leaf_stay_in_range(width, decay, start):
+    decayed = jf.Reducer(lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1]), (1.0, 0.0))
+    options = dict(prologue=lambda e: (e[0].mean(), e[1]), init=(1.0, start), return_state=True)
+    elements = np.full((60, 8), decay, np.float32), np.zeros((60, width), np.float32)
+    assert_relatively_close(jax.jit(lambda xs: reduce(decayed, xs, **options)[1])(elements)[1], start * decay**60)
+
+
 def test_a_huge_divisor_does_not_become_a_factor_of_zero():
     x = np.full((3, 40), 1e38, np.float32)
     assert_relatively_close(scan(lambda c, x: (c, (x / (3 * x[0])).sum()), 0, x)[1], 40 / 3)

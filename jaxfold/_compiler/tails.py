@@ -9,13 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jaxfold._compiler import algebra
-from jaxfold._compiler.algebra import TRUE, add, div, is_op, mul, op, select, substitution
+from jaxfold._compiler.algebra import TRUE, add, div, is_op, lt, mul, op, select, substitution
 from jaxfold._compiler.ir import Axis, Const, Expr, Index, Map
 from jaxfold._compiler.values import Place, Value
 from jaxfold._compiler.walk import Block
 from jaxfold._loop.blocks import RELABELLINGS, dependents
 
 _LINEAR = {"add", "add_any", "sub", "neg", "mul", "div"}
+_LEAST_PRODUCT = 2.0**-100
 
 
 class _NotLinear(Exception):
@@ -103,20 +104,43 @@ class Tails:
         return writes
 
     def catch_up(self) -> None:
-        block, builder = self.block, self.block.site.builder
+        builder = self.block.site.builder
         for tail in self._tails:
-            dtype, (decays, *weights) = tail.decay.dtype, tail.history
-            later = builder.allocate((), dtype, block.site.axes)  # The product of the decays of the later steps.
-            builder.assign([(later, Value.of(Const(1, dtype)))])
-            with builder.repeat(block.count, turns=block.turns) as turn:
-                now = substitution({block.axis: block.nth(turn, backward=True)})
-                factor = builder.read(later).at()
-                pairs = [(place.substituted(now),) * 2 for place in weights] + [(later, decays.substituted(now))]
-                builder.assign([(to, Value.of(mul(builder.read(source).at(), factor))) for to, source in pairs])
-            old = builder.read(self.state[tail.leaf])
-            total = mul(old.at(tail.axes), builder.read(later).at())
-            for place, (_, x) in zip(weights, tail.terms):
-                live = None if block.live is TRUE else block.live
-                total = add(total, algebra.reduce("add", block.axis, mul(builder.read(place).at(), x), live))
-            total = substitution(dict(zip(tail.axes, old.own_axes)))(total)
-            builder.assign([(self.state[tail.leaf], old.with_tile(total))])
+            # A contraction multiplies the decays first, which is sound only while their product stays in range.
+            decay = op("abs", builder.read(tail.history[0]).at())
+            product = algebra.reduce("mul", self.block.axis, select(op("eq", decay, 0), 1, decay))
+            leaves_range = op("or", algebra.reduce("or", self.block.axis, lt(1, decay)), lt(product, _LEAST_PRODUCT))
+            in_turn = builder.uniform(algebra.reduce_all("or", leaves_range.axes, leaves_range))
+            with builder.when(in_turn):
+                self._in_turn(tail)
+            with builder.when(op("not", in_turn)):
+                self._at_once(tail)
+
+    def _in_turn(self, tail: _Tail) -> None:
+        block, builder = self.block, self.block.site.builder
+        with builder.repeat(block.count, turns=0) as turn, builder.without(block.axis):
+            old = builder.read(self.state[tail.leaf]).at(tail.axes)
+            factors = zip(tail.history, [old, *(x for _, x in tail.terms)])
+            new = functools.reduce(add, [mul(builder.read(place).at(), x) for place, x in factors])
+            self._assign(tail, substitution({block.axis: block.nth(turn)})(select(block.live, new, old)))
+
+    def _at_once(self, tail: _Tail) -> None:
+        block, builder = self.block, self.block.site.builder
+        dtype, (decays, *weights) = tail.decay.dtype, tail.history
+        later = builder.allocate((), dtype, block.site.axes)  # The product of the decays of the later steps.
+        builder.assign([(later, Value.of(Const(1, dtype)))])
+        with builder.repeat(block.count, turns=block.turns) as turn:
+            now = substitution({block.axis: block.nth(turn, backward=True)})
+            factor = builder.read(later).at()
+            pairs = [(place.substituted(now),) * 2 for place in weights] + [(later, decays.substituted(now))]
+            builder.assign([(to, Value.of(mul(builder.read(source).at(), factor))) for to, source in pairs])
+        total = mul(builder.read(self.state[tail.leaf]).at(tail.axes), builder.read(later).at())
+        for place, (_, x) in zip(weights, tail.terms):
+            live = None if block.live is TRUE else block.live
+            total = add(total, algebra.reduce("add", block.axis, mul(builder.read(place).at(), x), live))
+        self._assign(tail, total)
+
+    def _assign(self, tail: _Tail, tile: Expr) -> None:
+        place = self.state[tail.leaf]
+        value = Value(place.shape, place.dtype, lambda index: substitution(dict(zip(tail.axes, index)))(tile))
+        self.block.site.builder.assign([(place, value)])

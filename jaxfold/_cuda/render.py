@@ -31,6 +31,10 @@ class Rendering:
     shared_bytes: int
     scratch_bytes: int
 
+    @property
+    def has_mma(self) -> bool:
+        return "mma.sync" in self.source
+
 
 def needs_wide_indices(kernel: Kernel) -> bool:
     roots = [expr for statement, _ in Survey(kernel).statements for expr in operands(statement)]

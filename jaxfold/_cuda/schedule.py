@@ -1,6 +1,7 @@
 """Chooses tiles, blocks and chunks from the shape of a loop."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
@@ -46,6 +47,7 @@ class Profile:
     width: int  # The elements that one point works on in one step.
     is_serial: bool
     shares_steps: bool  # Whether the points of a tile read the same elements.
+    crosses: bool = False  # Whether the rows and the columns of a product are both grid axes, the first two in `order`.
 
 
 def profile(loop: Loop) -> Profile:
@@ -67,6 +69,9 @@ def profile(loop: Loop) -> Profile:
     width, total = _width(loop), sum(operand.view.size for operand in walked)
     order = sorted(free, key=distance)
     can_share = [] if loop.ragged or loop.key else [axis for axis in free if not (loop.chunk and axis == along - 1)]
+    # Tensor cores round a sum in their own way, so each kernel that recomputes it must be tiled for them.
+    if loop.recomputed and not is_serial and (crossing := _crossing(loop, can_share)):
+        return Profile("product", crossing, width, is_serial, True, crosses=True)
     sharing = sorted((a for a in can_share if 2 * shared_size(a) > total), key=lambda axis: -loop.grid[axis])
     if sharing:
         has_rows = any(mapped([o.dims[sharing[0]]]) and o.view.size >= 8 for o in read) or width > LIMITS.unroll
@@ -77,6 +82,22 @@ def profile(loop: Loop) -> Profile:
         return Profile("features", order, width, is_serial, False)
     by_steps = not is_serial and loop.length > 1 and all(distance(along) < distance(axis) for axis in free)
     return Profile("steps" if by_steps else "points", order, width, is_serial, False)
+
+
+def _crossing(loop: Loop, axes: Sequence[int]) -> Sequence[int]:
+    """Two grid axes, along each of which the steps read rows that the points of the other share.
+
+    There are none if the loop axis makes a larger product with one of them.
+    """
+    rows = [operand.dims for number in loop.part("step").uses if (operand := loop.operands[number]).view.size >= 8]
+
+    def has_only(own: int, other: int) -> bool:
+        return any(mapped([dims[own]]) and dims[other] is None for dims in rows)
+
+    along, is_scalar = len(loop.grid), all(aval.size == 1 for aval in (*loop.state_avals, *loop.out_views))
+    pairs = [(a, b) for a, b in itertools.combinations([*axes, along], 2) if has_only(a, b) and has_only(b, a)]
+    best = max(pairs, key=lambda pair: (min(loop.extents[axis] for axis in pair), along in pair), default=())
+    return best if is_scalar and along not in best else ()
 
 
 def _width(loop: Loop) -> int:
@@ -104,7 +125,10 @@ class Tiling:
     def block(self, loop: Loop, outer: Sequence[Axis]) -> int:
         if loop is self.loop:
             return self.steps
-        return _steps(loop, profile(loop), points(outer))
+        shape = profile(loop)
+        if self.profile.kind == "product" and loop.recomputed and loop.share:  # Its steps are the product's columns.
+            shape = dataclasses.replace(shape, kind="product", crosses=self.profile.crosses)
+        return _steps(loop, shape, points(outer))
 
     def stages(self, access: Load, outer: Sequence[Axis], lane: Axis | None, in_step: bool) -> bool:
         # A larger array is a table, of which a step reads little.
@@ -114,6 +138,8 @@ class Tiling:
 
 def _steps(loop: Loop, shape: Profile, tile: int) -> int:
     if shape.kind == "product":
+        if shape.crosses or (loop.recomputed and _holds_product(loop)):
+            return 1
         most = min(_PRODUCT_TILE * (2 if tile < 16 else 1), _at_most(2 * TILE_ELEMENTS / shape.width))
         most = most if shape.width <= LONGEST else _PRODUCT_TILE
     else:
@@ -124,6 +150,11 @@ def _steps(loop: Loop, shape: Profile, tile: int) -> int:
         # Shorter rows would waste most of each sector.
         most = max(most, _SECTOR_ELEMENTS // _at_most(shape.width) if shape.is_serial else 1)
     return min(most, _at_least(max(expected_steps(loop), 1)))
+
+
+def _holds_product(loop: Loop) -> bool:
+    """Whether the steps that make the product are those of a loop inside this one's."""
+    return any(eqn.params["loop"].recomputed for eqn in equations(loop.part("step").jaxpr) if "loop" in eqn.params)
 
 
 def _tile_range(loop: Loop, shape: Profile) -> tuple[int, int]:
@@ -142,9 +173,9 @@ def _tile_range(loop: Loop, shape: Profile) -> tuple[int, int]:
 
 def _tile(loop: Loop, shape: Profile, size: int) -> list[int]:
     tile = [extent if axis in loop.keyed else 1 for axis, extent in enumerate(loop.grid)]
-    for axis in shape.order[: 1 if shape.kind == "product" else None]:
+    for axis in shape.order[: 1 + shape.crosses if shape.kind == "product" else None]:
         tile[axis] = min(size, loop.grid[axis])
-        size //= _at_least(tile[axis])
+        size //= 1 if shape.crosses else _at_least(tile[axis])
     return tile
 
 

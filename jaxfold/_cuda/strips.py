@@ -54,7 +54,8 @@ def _long_axis(node: Reduce) -> Axis | None:
         return None
     left, right = (set(factor.axes) for factor in contraction[:2] if factor)
     long, *others = sorted((node.axis, *node.axes), key=lambda axis: -axis.extent)
-    is_product = left - right and right - left
+    # An ordered sum is cut alike in every kernel, whatever the tile.
+    is_product = (left - right and right - left) or (node.ordered and long is node.axis)
     return (
         long if is_product and long.extent > LONGEST and not long.count and points(others) <= _MOST_ELEMENTS else None
     )

@@ -78,6 +78,9 @@ class Cuda:
             rendering = render(kernel, tiling.budget, may_round, wide)
             if rendering.shared_bytes > tiling.budget.shared_bytes:
                 continue
+            # Off tensor cores, a recomputed sum would round in another way than in the kernels beside this one.
+            if loop.recomputed and tried and tried[0][1].rendering.has_mma and not rendering.has_mma:
+                continue
             overflow = rendering.scratch_bytes // rendering.blocks
             overflow = overflow or self._compiled(rendering, loop.name).spill_bytes
             fitted = _Fitted(
@@ -116,7 +119,7 @@ class Cuda:
                 "sm_{}{}: ".format(*self.capability)
                 + f"{rendering.blocks} blocks of {rendering.threads} threads, {compiled.registers} registers, "
                 f"{compiled.spill_bytes} spilled bytes, {rendering.shared_bytes} bytes of shared memory, "
-                f"{rendering.scratch_bytes} scratch bytes" + ", tensor cores" * ("mma.sync" in compiled.ptx)
+                f"{rendering.scratch_bytes} scratch bytes" + ", tensor cores" * rendering.has_mma
             )
             lines += compiled.ptx.splitlines() if code else []
         return lines

@@ -154,7 +154,10 @@ def pivots(loop: Loop) -> dict[int, str | None] | None:
 
 
 def with_block_form(loop: Loop) -> Loop:
-    """The same loop, with a `share` just if it can fold whole blocks. It may no longer be differentiated."""
+    """The same loop, with a `share` just if it can fold whole blocks. It may no longer be differentiated.
+
+    One is made only if each leaf is a plain reduction of terms that do not read the state.
+    """
     if loop.combine and not loop.share and loop.state_avals and (names := step_operations(loop)):
         step, identity = loop.part("step"), loop.part("identity")
         blocked = loop.replace(

@@ -196,6 +196,7 @@ class _Inliner:
     def cond(self, eqn: JaxprEqn, index: Any, inputs: list[Any]) -> list[Any]:
         branches = eqn.params["branches"]
         names = {inner.primitive.name for branch in branches for inner in equations(branch.jaxpr)}
+        # Running both branches is sound without effects, loops or derivatives: a select lets no NaN through.
         if self.primal and not eqn.effects and not names & _WORTH_A_BRANCH:
             results = [self.call(branch, *inputs) for branch in branches]
             return [lax.select_n(index, *cases) for cases in zip(*results)]

@@ -32,7 +32,10 @@ def peel_flat(loop: Loop) -> Loop:
 
 
 def peel_axis(loop: Loop, extent: int, state_dims: list[Dim], out_dims: list[Dim]) -> Loop | None:
-    """Makes one grid axis of these dimensions, unless they are entangled or its points would all redo a reduction."""
+    """Makes one grid axis of these dimensions, unless they are entangled or its points would all redo a reduction.
+
+    Sound because each slice is computed from the same slice of the inputs, by the same operations.
+    """
     try:
         slices = _slices(loop, state_dims, out_dims)
     except Entangled:

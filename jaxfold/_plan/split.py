@@ -49,7 +49,10 @@ def partial_states(pieces: Loop) -> list[Any]:
 
 
 def split(loop: Loop, chunk: int) -> list[Any]:
-    """The outputs of a loop that has a `combine`. One with a key gets a table for each piece, and may stack nothing."""
+    """The outputs of a loop that has a `combine`. One with a key gets a table for each piece, and may stack nothing.
+
+    Sound because `combine` is associative: the pieces are merged in order, and never one in which no step ran.
+    """
     pieces = in_chunks(loop, chunk)
     count, last = len(loop.state_avals), len(loop.grid)
     if not count:
