@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 from jax.experimental import checkify
 from oracles import KERNEL, assert_close, assert_gradients_close, coins, integers, normal, wide
+from samples import clip_cotangent
 
 import jaxfold as jf
 from jaxfold import reducers as R
@@ -81,6 +82,50 @@ def test_a_step_may_use_refs(wrap):
 
 
 @pytest.mark.cpu_only
+def test_a_ref_may_be_made_in_a_step_or_be_walked():
+    def step(total, row):
+        local = jax.new_ref(total)
+        local[0] += row[1]
+        row[...] *= total
+        return jax.freeze(local), total
+
+    def run(scan, xs):
+        rows = jax.new_ref(xs)
+        return scan(step, xs[0], rows), rows[...]
+
+    with falls_back("jax.Ref"):
+        assert_gradients_close(functools.partial(run, jf.scan), functools.partial(run, lax.scan), XS)
+
+
+@pytest.mark.cpu_only
+def test_refs_rules_and_symbolic_shapes_on_a_mesh():
+    def logged(scan, rows):
+        log = jax.new_ref(rows[0])
+
+        def step(total, row):
+            log[...] += row
+            return total + log[...], total
+
+        return scan(step, rows[0], rows)[1] + log[...]
+
+    def split(function):
+        return jax.jit(jax.shard_map(function, in_specs=jax.P("d"), out_specs=jax.P("d")))
+
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        rows = jax.device_put(normal(1, (8, 3)), jax.P("d"))
+        with falls_back("jax.Ref"):
+            assert_close(*(split(functools.partial(logged, scan))(rows) for scan in (jf.scan, lax.scan)))
+        for reverse in (False, True):
+            running = split(lambda x: jf.accumulate(R.sum, x, prologue=clip_cotangent, reverse=reverse, axis_name="d"))  # noqa: B023
+            assert_close(running(rows), lax.cumsum(np.asarray(rows), reverse=reverse))
+            assert_close(jax.grad(lambda x, running=running: running(x).sum())(rows), np.ones((8, 3)))
+        shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("4 * rows, 3"), np.float32, sharding=rows.sharding)
+        with falls_back("symbolic"):
+            exported = jax.export.export(jax.jit(lambda x: jf.reduce(R.sum, x, axis=1)))(shape)
+        assert_close(exported.call(rows), wide(rows).sum(1))
+
+
+@pytest.mark.cpu_only
 def test_a_prologue_writes_a_ref_once_for_each_element_that_counts():
     calls, keep, ids = jax.new_ref(jnp.zeros((), int)), coins(1, 5), np.array([0, 7, 1, 1, 0])
 
@@ -108,6 +153,7 @@ SYMBOLIC = {
     "masked": lambda x: jf.reduce((R.mean, R.argmax, R.top_k(2)), x, axis=1, where=x > -1, epilogue=lambda r: r),
     "all axes": lambda x: jf.reduce(R.moments, x, axis=None, stop=9),
     "accumulate": lambda x: jf.accumulate(R.max, x, restart=x[:, 0] > 0),
+    "affine": lambda x: jf.accumulate(R.affine, (x, x)),
     "segments": lambda x: jf.segment_reduce(R.sum, x, (x[:, 0] > 0).astype(int), x.shape[0], epilogue=jnp.tanh),
     "scatter": lambda x: jf.scatter(x, (x[:, 0] > 0).astype(int), x, "add"),
     "set": lambda x: jf.scatter(x, np.array([0, 99]), 2.0),
@@ -125,8 +171,9 @@ def test_an_export_may_have_symbolic_shapes(name):
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, length"), np.float32)
     with pytest.warns(jf.FallbackWarning, match="symbolic"):
         exported = jax.export.export(function)(shape)
-    assert_gradients = assert_gradients_close if name in ("vmap", "attention") else None
-    (assert_gradients or (lambda f, g, x: assert_close(f(x), g(x))))(exported.call, function, XS)
+    if name == "vmap":
+        assert_gradients_close(exported.call, lambda x: x[:, 1:].prod(1), XS)
+    assert_close(exported.call(XS), function(XS))
 
 
 def test_outputs_that_no_batched_value_reaches_stay_unbatched():

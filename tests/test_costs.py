@@ -7,16 +7,18 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
+import plain_loops
 import pytest
 from jax import lax
 from oracles import KERNEL, assert_close, assert_gradients_close, coins, integers, normal, wide
 
 import jaxfold as jf
 from jaxfold import reducers as R
-from jaxfold._derivatives import windows
+from jaxfold._derivatives import offsets, windows
 from jaxfold._loop.inline import equations
 
 scan = functools.partial(jf.scan, **KERNEL)
+FOLD = functools.partial(jf.fold, **KERNEL)
 
 
 def seconds(function, *arguments):
@@ -124,6 +126,34 @@ def test_the_gradient_of_windows_is_linear(order):
         return seconds(jax.grad(window_loss), *normal(1, size, starts.shape), starts, stops)
 
     assert taken(100_000) < 35 * taken(10_000)
+
+
+def folded_windows(fold, x, gain, starts, stops):
+    step = lambda state, x: jnp.sin(gain * state) + x
+    return jax.vmap(lambda start, stop: fold(step, gain, x, start=start, stop=stop, reverse=True))(starts, stops)
+
+
+def test_folds_over_windows_of_each_length(monkeypatch):
+    monkeypatch.setattr(windows, "FEW_PAIRS", 0)
+    monkeypatch.setattr(offsets, "LENGTHS", (4, 9))
+    x, starts = normal(0, 77), integers(1, -3, 77, 21)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def gradients(fold, longest):
+        stops = starts + np.arange(21) % (longest + 1)
+        return jax.grad(lambda *a: (folded_windows(fold, *a, starts, stops) ** 2).sum(), (0, 1))(x, 0.7)
+
+    for longest in (4, 5, 9, 10):
+        assert_close(gradients(FOLD, longest), gradients(plain_loops.fold, longest))
+
+
+@pytest.mark.cpu_only
+def test_the_gradient_of_a_fold_over_windows_is_linear():
+    def taken(size):
+        starts = integers(0, 0, size, size)
+        return seconds(jax.grad(lambda x, s: folded_windows(FOLD, x, 0.7, s, s + 8).sum()), normal(1, size), starts)
+
+    assert taken(40_000) < 35 * taken(4000)
 
 
 def nested(reducer, depth, **options):

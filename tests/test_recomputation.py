@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from oracles import KERNEL, normal, wide
-from reducer_samples import LOGSUMEXP
+from samples import LOGSUMEXP
 
 import jaxfold as jf
 from jaxfold import reducers as R

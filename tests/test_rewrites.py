@@ -8,21 +8,13 @@ import numpy as np
 import pytest
 from jax import lax
 from oracles import KERNEL, assert_close, assert_gradients_close, coins, integers, normal, wide
-from reducer_samples import LOGSUMEXP, merge
+from samples import LOGSUMEXP, clip_cotangent, merge
 
 import jaxfold as jf
 from jaxfold import reducers as R
 
 reduce, fold, scan = (functools.partial(call, **KERNEL) for call in (jf.reduce, jf.fold, jf.scan))
 TABLE_SIZES = [64, 65]  # Reads of a larger table are moved.
-
-
-@jax.custom_vjp
-def clip_cotangent(x):
-    return x
-
-
-clip_cotangent.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.clip(cotangent, -1, 1),))
 
 
 def with_slope(slope):

@@ -11,16 +11,18 @@ from jaxfold._compiler.tails import Tails
 from jaxfold._compiler.translate import chosen, zeros
 from jaxfold._compiler.values import Place, Value
 from jaxfold._compiler.walk import Block
-from jaxfold._loop.blocks import is_costly, nested_steps, pivots
+from jaxfold._loop.blocks import has_windows, is_costly, nested_steps, pivots
 
 _WORTH_A_TEST = 8  # A state of this many elements is left alone, not rewritten, by a step that changes nothing.
 
 
 def take_steps(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -> None:
     """`stacked` are the outputs' parts for this block. Blocks and steps that are wholly skipped cost little."""
-    builder, live = block.site.builder, block.live
+    builder, loop, live = block.site.builder, block.site.loop, block.live
     masks_stores = bool(stacked) and block.site.inside is not None
-    if live is TRUE or (live.axes and not masks_stores and not is_costly(block.site.loop.part("step"))):
+    # The windows of a tile may lie far apart, with nothing to do between them.
+    is_sparse = not loop.ragged and has_windows(loop, range(len(loop.grid)))
+    if live is TRUE or (live.axes and not (masks_stores or is_sparse or is_costly(loop.part("step")))):
         _take(block, state, stacked)
         return
     some = builder.uniform(reduce_all("or", block.some.axes, block.some))
@@ -28,7 +30,7 @@ def take_steps(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -
         with builder.when(op("not", some)):
             builder.assign([(place, zeros(place)) for place in stacked])
     # Two copies of a step that holds loops would double the code with each level.
-    if not live.axes or (builder.limits.specialise and nested_steps(block.site.loop.part("step")) == 1):
+    if not live.axes or (builder.limits.specialise and nested_steps(loop.part("step")) == 1):
         every = builder.uniform(reduce_all("and", block.every.axes, block.every))
         whole = dataclasses.replace(block, site=block.site.at(inside=None), live=TRUE)
         with builder.when(every):

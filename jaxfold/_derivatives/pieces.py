@@ -99,7 +99,7 @@ def _unless_negative(number: int, function: Any, views: Sequence[Any]) -> list[A
     return [jnp.where(views[number] >= 0, result, 0) for result in function(views)]
 
 
-def _totals(loop: Loop, numbers: Sequence[int], terms: Terms) -> Totals:
+def totals_of(loop: Loop, numbers: Sequence[int], terms: Terms) -> Totals:
     """The cotangents of the operands `numbers`, in at least float32, and zero where there is no term."""
     found, values = added(terms), dict(zip(numbers, pick(loop.values, numbers)))
     return {n: (found[n] if n in found else jnp.zeros_like(v)).astype(wide(v.dtype)) for n, v in values.items()}
@@ -114,11 +114,11 @@ def _by_blocks(problem: Backward, needed: Sequence[int], block: Sequence[int], w
     def visit(totals: Totals, index: Any) -> tuple[Totals, None]:
         indices = jnp.unravel_index(index, tuple(counts.values()))
         piece = _Piece(problem, (*block, loop.length), {axis: n * block[axis] for axis, n in zip(counts, indices)})
-        terms = _totals(piece.problem.loop, problem.wanted, _by_windows(piece.problem, needed, window))
+        terms = totals_of(piece.problem.loop, problem.wanted, _by_windows(piece.problem, needed, window))
         return piece.added_to(totals, terms), None
 
     indices = jnp.arange(math.prod(counts.values()), dtype=index_dtype(math.prod(loop.grid)))
-    totals, _ = lax.scan(jax.checkpoint(visit, prevent_cse=False), _totals(loop, problem.wanted, []), indices)
+    totals, _ = lax.scan(jax.checkpoint(visit, prevent_cse=False), totals_of(loop, problem.wanted, []), indices)
     return list(totals.items())
 
 
@@ -147,12 +147,12 @@ def _by_windows(problem: Backward, needed: Sequence[int], window: int) -> Terms:
         def visit() -> tuple[list[Any], Totals]:
             final = lambda views: views[number + count : number + count + len(live)]
             terms = backward(piece.problem._replace(loop=inner, wanted=[*stepped, *entered], final=final), needed)
-            earlier = pick(_totals(inner, entered, terms), entered)
-            return [new.astype(old.dtype) for new, old in zip(earlier, after)], _totals(inner, stepped, terms)
+            earlier = pick(totals_of(inner, entered, terms), entered)
+            return [new.astype(old.dtype) for new, old in zip(earlier, after)], totals_of(inner, stepped, terms)
 
         is_visited = (first < stop) & (start < first + window)
         earlier, terms = (
-            lax.cond(is_visited, visit, lambda: (after, _totals(inner, stepped, []))) if loop.bounds else visit()
+            lax.cond(is_visited, visit, lambda: (after, totals_of(inner, stepped, []))) if loop.bounds else visit()
         )
         return (earlier, piece.added_to(totals, terms)), None
 
@@ -160,7 +160,7 @@ def _by_windows(problem: Backward, needed: Sequence[int], window: int) -> Terms:
     ends = like(loop, leave=lambda views, _: [*loop.enter(views), *problem.final(views)]).bind()
     ends = binding.alike(ends, meshless.varying_axes(loop.values))
     _, checkpoints = lax.scan(jax.checkpoint(forward, prevent_cse=False), ends[:count], firsts, reverse=loop.reverse)
-    carry = ends[count:], _totals(loop, stepped, [])
+    carry = ends[count:], totals_of(loop, stepped, [])
     (entered, totals), _ = lax.scan(
         jax.checkpoint(back, prevent_cse=False), carry, (firsts, checkpoints), reverse=not loop.reverse
     )

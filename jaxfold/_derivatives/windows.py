@@ -15,7 +15,8 @@ from jax import lax
 from jaxfold._derivatives.bounds import envelope
 from jaxfold._derivatives.calculus import pick
 from jaxfold._loop import meshless
-from jaxfold._loop.dims import clamp, index_dtype, leading
+from jaxfold._loop.blocks import has_windows
+from jaxfold._loop.dims import clamp, index_dtype, leading, mapped
 from jaxfold._loop.grid import tabulate
 from jaxfold._loop.rewrite import reindexed
 from jaxfold._loop.spec import Loop, Operand
@@ -29,13 +30,13 @@ Sum = Callable[[Loop, Sequence[int]], list[jax.Array]]
 
 def in_any_order(summed: Sum, loop: Loop, axes: Sequence[int], inner: Sequence[int]) -> list[jax.Array]:
     """`summed(loop, axes)`, of which the grid axes `inner` are walked for each position."""
-    if loop.bounds is None or meshless.in_body():  # A kernel cannot sort.
+    if not has_windows(loop, inner) or meshless.in_body():  # A kernel cannot sort.
         return summed(loop, axes)
     bounds = loop.part("bounds")
     points = sorted((axis for axis in loop.axes_of(bounds) if axis in inner), key=lambda axis: -loop.grid[axis])
-    are_windows = all(set(loop.axes_of(bounds.only(kept))) & set(points) for kept in ([True, False], [False, True]))
-    count = math.prod(pick(loop.grid, points))
-    if not are_windows or count * loop.length <= FEW_PAIRS:
+    count, read = math.prod(pick(loop.grid, points)), pick(loop.operands, loop.part("step").uses)
+    holds_all_pairs = any(len(mapped([dims[points[0]], dims[-1]])) == 2 for _, dims in read)
+    if count * loop.length <= FEW_PAIRS or holds_all_pairs:
         return summed(loop, axes)
 
     others = [axis for axis in loop.axes_of(bounds) if axis not in points]

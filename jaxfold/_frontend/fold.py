@@ -1,10 +1,11 @@
 """The sequential folds, `fold` and `scan`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxfold._frontend.arguments import (
     Axis,
@@ -12,6 +13,7 @@ from jaxfold._frontend.arguments import (
     as_arrays,
     check_flags,
     check_function,
+    resolve_axes,
     static_int,
     static_size,
     taking,
@@ -20,6 +22,10 @@ from jaxfold._frontend.builder import Builder, Reader, Views
 from jaxfold._frontend.names import call_name
 from jaxfold._frontend.tracing import Flattener, Traced, Type, applied, fit, leaves_like, next_state, type_of
 from jaxfold._frontend.walk import Walk, stacked_at
+from jaxfold._loop.spec import is_ref
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 def fold(
@@ -89,6 +95,8 @@ def scan(
     axis = static_int("axis", axis)
     length = None if length is None else static_size("length", length)
     name = call_name("scan", f)
+    if any(map(is_ref, jax.tree.leaves(xs))):
+        f, xs = _over_refs(f, xs, axis)
     builder: Builder
     if jax.tree.leaves(xs):
         builder = walk = Walk(name, xs, axis, implementation, {})
@@ -118,6 +126,28 @@ def scan(
     return jax.tree.unflatten(body.structure, results[:count]), jax.tree.unflatten(
         jax.tree.structure(ys), results[count:]
     )
+
+
+def _over_refs(f: Callable[[T, object], U], xs: object, axis: int) -> tuple[Callable[[T, object], U], object]:
+    """`f` and `xs` with each ref captured, and with its positions walked in its place."""
+    refs = {n: leaf for n, leaf in enumerate(jax.tree.leaves(xs)) if is_ref(leaf)}
+
+    def positions(leaf: jax.Array) -> jax.Array:
+        if not is_ref(leaf):
+            return leaf
+        (dim,) = resolve_axes(axis, "xs", [leaf])
+        return lax.broadcasted_iota(int, [size if n == dim else 1 for n, size in enumerate(leaf.shape)], dim)
+
+    def over_positions(carry: T, x: object) -> U:
+        parts, structure = jax.tree.flatten(x)
+        places = {n: (slice(None),) * (axis % ref.ndim) + (parts[n].reshape(()),) for n, ref in refs.items()}
+        rows = {n: jax.new_ref(refs[n][place]) for n, place in places.items()}
+        result = f(carry, jax.tree.unflatten(structure, [rows.get(n, part) for n, part in enumerate(parts)]))
+        for n, row in rows.items():
+            refs[n][places[n]] = jax.freeze(row)
+        return result
+
+    return over_positions, jax.tree.map(positions, xs)
 
 
 class _Body:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -11,7 +12,8 @@ from jaxfold._frontend.builder import Views
 from jaxfold._loop import meshless
 from jaxfold._loop.binding import shifted
 from jaxfold._loop.dims import COUNT, clamp, index_dtype, leading
-from jaxfold._loop.rewrite import any_step, like, without_leave
+from jaxfold._loop.inline import has_backward_rule
+from jaxfold._loop.rewrite import any_step, leave_of, like, with_guard, without_leave
 from jaxfold._loop.spec import Loop, Operand
 
 
@@ -32,6 +34,8 @@ def bind_split(loop: Loop, axis_name: Any) -> list[Any]:
     # With `check_vma=False`, nothing varies, and each device gets only its share of a replicated cotangent.
     axes = meshless.varying_axes([index])
     gather = lambda piece: lax.all_gather(meshless.vary(piece, axes), axis_name, to="invarying" if axes else "varying")
+    if not all(is_final) and has_backward_rule(loop.part("step").jaxpr.eqns):
+        return _in_turn(loop, gather, index, devices)
     merge = _merge(loop.only(is_final), gather, devices)
 
     # An epilogue that reads this device's data must not make the other finals vary.
@@ -48,6 +52,19 @@ def bind_split(loop: Loop, axis_name: Any) -> list[Any]:
     count, dims = len(loop.operands), leading(range(len(loop.grid)), len(loop.extents))
     rest = loop.only([not final for final in is_final]).with_operands(*(Operand(leaf, dims) for leaf in before))
     return finals + rest.replace(enter=lambda views: views[count : count + len(before)]).bind()
+
+
+def _in_turn(loop: Loop, gather: Callable[[jax.Array], jax.Array], index: jax.Array, devices: int) -> list[jax.Array]:
+    """One device after the other. Walking a piece twice would give a `custom_vjp` its cotangent in two parts."""
+    count, first, dims = len(loop.state_avals), len(loop.operands), leading(range(len(loop.grid)), len(loop.extents))
+    state, stacked = like(loop, leave=lambda views, _: loop.enter(views)).bind(), list[jax.Array]()
+    for device in range(devices)[:: -1 if loop.reverse else 1]:
+        turn = without_leave(loop).with_operands(*(Operand(leaf, dims) for leaf in state), loop.shared(index == device))
+        turn = with_guard(turn, lambda views: views[first + count])
+        results = turn.replace(enter=lambda views: views[first : first + count]).bind()
+        state = [gather(leaf)[device] for leaf in results[:count]]
+        stacked = [jnp.where(index == device, *pair) for pair in zip(results[count:], stacked or results[count:])]
+    return leave_of(loop, state).bind() + stacked
 
 
 def _at_global_positions(loop: Loop, index: Any, devices: int) -> Loop:

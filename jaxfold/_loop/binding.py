@@ -51,7 +51,8 @@ def bind(loop: Loop) -> list[Any]:
 
 def needs_plain_jax(loop: Loop) -> str | None:
     """Why the primitives cannot stand for this traced loop, if they cannot. JAX's own rules then transform it."""
-    if any(map(is_ref, loop.values)):
+    makes_refs = loop.effects and any(eqn.primitive.name.endswith("_ref") for eqn in loop_equations(loop))
+    if makes_refs or any(map(is_ref, loop.values)):
         return "its functions use a jax.Ref"
     if names := meshless.collective_axes(loop.effects) - set(jax.sharding.get_abstract_mesh().axis_names):
         return f"its functions use the axes {sorted(map(str, names))} of a vmap around it"
@@ -61,7 +62,14 @@ def needs_plain_jax(loop: Loop) -> str | None:
 
 
 def _as_plain_jax(loop: Loop) -> list[jax.Array]:
-    return xla.run(loop, transformable=True)
+    arrays = [value for value in loop.values if not is_ref(value)]
+    if meshless.in_body() or meshless.mesh_of(arrays) is None:
+        return xla.run(loop, transformable=True)
+    arrays = alike(arrays, frozenset(jax.sharding.get_abstract_mesh().manual_axes) if loop.effects else frozenset())
+    bare = map(meshless.forget, arrays)
+    with meshless.as_body():
+        results = xla.run(loop.with_values([v if is_ref(v) else next(bare) for v in loop.values]), transformable=True)
+    return list(map(meshless.retype, results, result_types(loop.out_avals, list(map(jax.typeof, arrays)))))
 
 
 def alike(values: Sequence[Any], axes: frozenset[Any] = frozenset()) -> list[Any]:

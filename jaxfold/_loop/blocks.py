@@ -41,6 +41,12 @@ def expected_steps(loop: Loop) -> int:
     return loop.chunk or loop.length
 
 
+def has_windows(loop: Loop, axes: Collection[int]) -> bool:
+    """Whether the start and the stop both differ between the points along these grid axes."""
+    bounds = (loop.part("bounds").only(kept) for kept in ([True, False], [False, True]))
+    return loop.bounds is not None and all(set(loop.axes_of(bound)) & set(axes) for bound in bounds)
+
+
 def reduced_size(eqn: JaxprEqn) -> int:
     """How many terms go into each element of the result of a dot or a reduction; 1 for other equations."""
     name, first = eqn.primitive.name, eqn.invars[0] if eqn.invars else None

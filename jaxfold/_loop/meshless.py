@@ -30,6 +30,10 @@ def in_body() -> bool:
     return _in_body.value
 
 
+def as_body() -> contextlib.AbstractContextManager[object]:
+    return _in_body(True)
+
+
 def mesh_of(values: Iterable[Any]) -> AbstractMesh | None:
     """The mesh in the types of these arrays or avals, if any."""
     meshes = (_type(value).sharding.mesh for value in values if isinstance(_type(value), ShapedArray))
@@ -64,7 +68,7 @@ def vary(value: Any, axes: Iterable[Any]) -> Any:
 
 def forget(value: Any) -> Any:
     """`value` without a mesh in its type."""
-    return _retype(value, _bare(_type(value))) if mesh_of([value]) else value
+    return retype(value, _bare(_type(value))) if mesh_of([value]) else value
 
 
 def trace(function: Callable[..., Any], *examples: Any) -> tuple[core.ClosedJaxpr, Any]:
@@ -118,7 +122,7 @@ def _bare(aval: Any) -> Any:
     return ShapedArray(aval.shape, aval.dtype, aval.weak_type) if isinstance(aval, ShapedArray) else aval
 
 
-def _retype(value: Any, like: Any) -> Any:
+def retype(value: Any, like: Any) -> Any:
     return retype_p.bind(value, sharding=like.sharding, manual_axis_type=like.manual_axis_type)
 
 
@@ -129,7 +133,7 @@ def _retype_batch(values: Sequence[Any], dims: Sequence[int], *, sharding: Any, 
 
 retype_p.def_impl(lambda value, **params: value)
 retype_p.def_abstract_eval(lambda aval, **params: aval.update(**params))
-ad.deflinear2(retype_p, lambda cotangent, value, **params: [_retype(cotangent, value.aval)])
+ad.deflinear2(retype_p, lambda cotangent, value, **params: [retype(cotangent, value.aval)])
 batching.primitive_batchers[retype_p] = _retype_batch
 mlir.register_lowering(retype_p, lambda context, value, **params: [value])
 
@@ -154,7 +158,9 @@ def _strip(callee: Any) -> Any:
         elif _needs_mesh(eqn):
             island = _island(eqn)
             given: dict[Any, Any] = dict(zip(island.invars, inputs))
-            eqns += [inner.replace(invars=[given.get(var, var) for var in inner.invars]) for inner in island.eqns]
+            for inner in island.eqns:
+                effects = eqn.effects if _takes_ref(inner) else inner.effects  # They name the ref's variable.
+                eqns.append(inner.replace(invars=[given.get(var, var) for var in inner.invars], effects=effects))
             renamed.update(zip(eqn.outvars, island.outvars))
         else:
             params = {name: _strip_param(name, value, eqn) for name, value in eqn.params.items()}
@@ -169,14 +175,21 @@ def _strip(callee: Any) -> Any:
 def _needs_mesh(eqn: core.JaxprEqn) -> bool:
     is_call = "loop" in eqn.params or any(True for _ in core.jaxprs_in_params(eqn.params))
     is_collective = "axis_name" in eqn.params or (bool(collective_axes(eqn.effects)) and not is_call)
-    return is_collective or eqn.primitive.name == "shard_map"
+    return is_collective or (_takes_ref(eqn) and not is_call) or eqn.primitive.name == "shard_map"
+
+
+def _takes_ref(eqn: core.JaxprEqn) -> bool:
+    return any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in eqn.invars)
 
 
 def _island(eqn: core.JaxprEqn) -> core.Jaxpr:
-    """A collective between casts from and to bare types. Its results count as varying, like all else in a body."""
+    """A collective, or the use of a ref, between casts from and to bare types.
+
+    Its results count as varying, like all else in a body.
+    """
 
     def apply(*arguments: Any) -> list[Any]:
-        typed = [_retype(value, atom.aval) for value, atom in zip(arguments, eqn.invars)]
+        typed = [x if isinstance(x, jax.Ref) else retype(x, atom.aval) for x, atom in zip(arguments, eqn.invars)]
         results = eqn.primitive.bind(*typed, **eqn.primitive.get_bind_params(eqn.params))
         return [forget(vary(result, collective_axes(eqn.effects))) for result in jax.tree.leaves(results)]
 

@@ -11,6 +11,7 @@ from jaxfold._loop.spec import Loop
 
 MOST_OPERATIONS = 10_000
 MOST_NESTING = 8
+_LONG_ROW = 8
 
 
 def check_limits(loop: Loop) -> None:
@@ -43,7 +44,7 @@ def sequential(loop: Loop) -> Loop:
 def is_ragged(loop: Loop) -> bool:
     """Guesses whether points have ranges of their own, as the rows of a sparse matrix do.
 
-    Points that each bring an array to the steps, like queries to keys, are taken to overlap and gain from a tile.
+    Points that each bring a long row to the steps, like queries to keys, are taken to overlap and gain from a tile.
     """
     if loop.bounds is None or loop.stacked_dims or loop.key:
         return False
@@ -52,4 +53,4 @@ def is_ragged(loop: Loop) -> bool:
     walked = [operand for operand in read if operand.dims[-1] is not None]
     shared = [axis for axis in start & stop if not any(mapped([operand.dims[axis]]) for operand in walked)]
     own = [operand for operand in read if any(operand.dims[axis] is not None for axis in shared)]
-    return bool(shared) and all(operand.view.size == 1 for operand in own)
+    return bool(shared) and all(operand.view.size < _LONG_ROW for operand in own)

@@ -171,7 +171,7 @@ def _lift_affine(element: Any) -> tuple[Any, Any]:
         raise ValueError(
             f"reducer affine needs a and b to broadcast together, but xs or the prologue gives {a.shape} and {b.shape}"
         )
-    dtype, shape = jnp.result_type(a, b), np.broadcast_shapes(a.shape, b.shape)
+    dtype, shape = jnp.result_type(a, b), jnp.broadcast_shapes(a.shape, b.shape)
     if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
         dtype = np.dtype(np.float32)
     return jnp.broadcast_to(a.astype(dtype), shape), jnp.broadcast_to(b.astype(dtype), shape)

@@ -1,8 +1,17 @@
-"""The reducer that the manual shows for `share`."""
+"""A custom rule that is not linear, and the reducer that the manual shows for `share`."""
 
+import jax
 import jax.numpy as jnp
 
 import jaxfold as jf
+
+
+@jax.custom_vjp
+def clip_cotangent(x):
+    return x
+
+
+clip_cotangent.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.clip(cotangent, -1, 1),))
 
 
 def merge(a, b):
