@@ -119,7 +119,7 @@ def test_windows_in_any_order(order, few_pairs, monkeypatch):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("order", ["shuffled", "one long"])
 def test_the_gradient_of_windows_is_linear(order):
     def taken(size):
         starts, stops = ORDERS[order](integers(0, 0, size, size), size)

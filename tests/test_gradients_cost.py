@@ -140,7 +140,8 @@ def test_sparse_rows_do_not_turn_quadratic():
 
     jaxpr = forward_and_backward(product, floats(10**5), floats(10**6), fixed=(ints(10**6), ints(10**5 + 1)))
     over_pairs = walks_of(jaxpr, 10**11)
-    assert len(over_pairs) >= 3 and all(loop.bounds for loop in over_pairs)
+    # Both cotangents have a second form, for rows that are out of order.
+    assert len(over_pairs) == 5 and all(loop.bounds for loop in over_pairs)
 
 
 def test_cross_entropy_stores_no_logits():

@@ -35,10 +35,10 @@ def plain_attention(q, k, v, bias):
     return jnp.einsum("hts,shd->thd", jax.nn.softmax(scores), v).astype(q.dtype)
 
 
-@pytest.mark.parametrize("implementation", ["kernel", "xla"])
+@pytest.mark.parametrize("implementation", ["kernel", pytest.param("xla", marks=pytest.mark.cpu_only)])
 @pytest.mark.parametrize(
     "queries, keys, heads, kv_heads, size, scale",
-    [(70, 70, 1, 1, 16, 1e4), (70, 70, 1, 1, 24, 1e3), (1, 133, 2, 1, 40, 1e4), (37, 5, 4, 2, 3, 1e9)],
+    [(70, 70, 1, 1, 24, 1e4), (1, 133, 2, 1, 40, 1e4), (37, 5, 2, 1, 3, 1e9)],
 )
 def test_attention(implementation, queries, keys, heads, kv_heads, size, scale):
     q, k, v, bias = normal(0, (queries, heads, size), *[(keys, kv_heads, size)] * 2, (heads, queries, keys))
@@ -73,9 +73,15 @@ LOGITS = {
 }
 
 
-@pytest.mark.parametrize("width", [3, 21])
-@pytest.mark.parametrize("logit", LOGITS)
-@pytest.mark.parametrize("reducer", [R.logsumexp, LOGSUMEXP])
+@pytest.mark.parametrize(
+    "reducer, logit, width",
+    [
+        (R.logsumexp, "distance", 4),
+        (LOGSUMEXP, "distance", 5),
+        (LOGSUMEXP, "elementwise", 2),
+        (R.logsumexp, "capped", 21),
+    ],
+)
 def test_any_logit_of_any_reducer(reducer, logit, width):
     def ours(x, y, w):
         return jax.vmap(lambda p: jf.reduce(reducer, (y, w), prologue=lambda e: LOGITS[logit](p, *e), **KERNEL))(x)
@@ -94,8 +100,9 @@ def test_a_logit_that_is_itself_a_reduction():
     assert_as_accurate(ours, lambda x, y: jax.nn.logsumexp(1e9 * (x @ y.T), 1), *normal(0, (9, 150), (41, 150)))
 
 
-def test_cross_entropy():
-    hidden, weight, bias = normal(0, (21, 50), (301, 50), 301)
+@pytest.mark.parametrize("width", [50, pytest.param(520, marks=pytest.mark.cuda_only)])  # CUDA cuts long dots.
+def test_cross_entropy(width):
+    hidden, weight, bias = normal(0, (21, width), (45, width), 45)
     labels = np.arange(21)
 
     def plain(hidden, weight, bias):

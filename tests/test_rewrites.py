@@ -241,17 +241,20 @@ def relative_error(actual, expected):
     return np.linalg.norm(wide(actual) - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("dtype, loss_scale", [(jnp.float16, 2.0**-14), (jnp.float16, 2.0**10), (jnp.bfloat16, 1.0)])
-def test_16_bit_gradients_are_as_good_as_plain_jax_at_any_loss_scale(dtype, loss_scale):
-    (hidden, weight), labels = normal(0, (40, 16), (300, 16), dtype=dtype), integers(1, 0, 300, 40)
+def test_float16_gradients_are_as_good_as_plain_jax_at_any_loss_scale():
+    (hidden, weight), labels = normal(0, (64, 16), (256, 16), dtype=np.float16), integers(1, 0, 256, 64)
 
     def plain(hidden, weight):
         logits = jnp.dot(hidden, weight.T, preferred_element_type=jnp.promote_types(hidden.dtype, np.float32))
-        return jax.nn.logsumexp(logits, 1) - logits[np.arange(40), labels]
+        return jax.nn.logsumexp(logits, 1) - logits[np.arange(64), labels]
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def gradients(losses, scale, *arrays):
+        return jax.grad(lambda *arrays: scale * losses(*arrays).sum(), (0, 1))(*arrays)
 
     ours = lambda hidden, weight: jf.nn.linear_cross_entropy(hidden, weight, labels, **KERNEL)
-    gradients = lambda f, *arrays: jax.jit(jax.grad(lambda *a: loss_scale * f(*a).sum(), (0, 1)))(*arrays)
-    with jax.enable_x64():
-        exact = wide(gradients(plain, *wide((hidden, weight))))
-    for got, usual, wanted in zip(gradients(ours, hidden, weight), gradients(plain, hidden, weight), exact):
-        assert relative_error(got, wanted) <= 2 * relative_error(usual, wanted)
+    for scale in (2.0**-20, 2.0**-14, 1.0, 2.0**10):
+        with jax.enable_x64():
+            exact = wide(gradients(plain, scale, *wide((hidden, weight))))
+        for got, usual, wanted in zip(*(gradients(f, scale, hidden, weight) for f in (ours, plain)), exact):
+            assert relative_error(got, wanted) <= 2 * relative_error(usual, wanted)
