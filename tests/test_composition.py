@@ -237,6 +237,16 @@ def test_checkify_sees_every_function_but_no_skipped_element():
         assert ("out-of-bounds" in found) if fails else found is None
 
 
+@pytest.mark.parametrize("places", [21, 70])
+def test_checkify_lets_a_scatter_in_a_step_drop_and_repeat_indices(places):
+    indices = np.array([[0, -1, 0, 5], [places, places - 1, 5, 5], [-7, places + 1, 3, 2]])
+    step = lambda h, row: jf.scatter(h, row, np.float32([1, 2, 4, 8]), "add", **KERNEL)
+    found, result = message(lambda rows: jf.fold(step, jnp.zeros(places), rows, **KERNEL), indices)
+    inside = (indices >= 0) & (indices < places)
+    assert found is None
+    assert_close(result, np.bincount(indices[inside], np.tile([1.0, 2, 4, 8], (3, 1))[inside], places))
+
+
 @pytest.mark.cpu_only
 def test_checkify_raises_no_alarm_in_derivatives():
     def loss(x):

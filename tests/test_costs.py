@@ -74,6 +74,12 @@ def test_an_indexed_update_under_a_mask_and_its_gradient():
     assert_gradients_close(ours, plain, h, rows)
 
 
+def test_the_gradient_of_a_scatter_in_a_step():
+    indices, (h, rows) = integers(0, 0, 6, (7, 5)), normal(1, (70, 3), (7, 5, 3))
+    ours, plain = (lambda h, rows, each=each: updated(each, "scatter", h, indices, rows) for each in (scan, lax.scan))
+    assert_gradients_close(ours, plain, h, rows)
+
+
 def test_an_indexed_update_of_each_row():
     step = lambda h, x: (jax.vmap(lambda row, i, u: row.at[i].add(u))(h, *x), None)
     xs = integers(0, 0, 45, (9, 3, 2)), normal(1, (9, 3, 2))

@@ -121,6 +121,8 @@ MISUSES = {
         (dict(local_window_size=(1, 2, 3)), TypeError, "local_window_size"),
         (dict(score_mod=lambda *_: X), ValueError, "score_mod"),
         (dict(mask_mod=flags(5, 5)), TypeError, "mask_mod"),
+        (dict(mask_mod=lambda i, j: i >= j), TypeError, r"mask_mod.*batch, head, q_index, kv_index.*\(i, j\)"),
+        (dict(score_mod=lambda score: score), TypeError, "score_mod.*score, batch"),
     ),
     jf.nn.softmax: (
         dict(x=X),

@@ -92,10 +92,14 @@ class Places:
         return leaf[self._index(leaf.ndim, self._nearest())]
 
     def put(self, leaf: jax.Array, slices: jax.Array, leaders: jax.Array) -> jax.Array:
-        """`leaf` with those of the `gathered` slices written back that are their own `leaders`."""
-        leads = leaders.ravel() == jnp.arange(self.length)
-        places = [jnp.where(leads, index, size) for index, size in zip(self._nearest(), self.grid)]
-        return leaf.at[self._index(leaf.ndim, places)].set(slices, mode="drop")
+        """`leaf` with the `gathered` slices written back, each replaced by that of its place's leader if there is one.
+
+        Dropping the others by an index out of range would fail `checkify`.
+        """
+        places, numbers = self._nearest(), jnp.arange(self.length)
+        follows = _are_same(places) & (leaders.ravel() == numbers)
+        sources = jnp.where(follows.any(1), follows.argmax(1), numbers)
+        return leaf.at[self._index(leaf.ndim, places)].set(jnp.take(slices, sources, self.first, mode="clip"))
 
     def leaders(self) -> jax.Array:
         """For each position, the first position that hits the same place, or -1 if it hits none."""
@@ -105,12 +109,16 @@ class Places:
         keys = [jnp.where(live, clamp(index, size), -1).ravel() for index, size in zip(self.indices, self.grid)]
         numbers = jnp.arange(self.length)
         if meshless.in_body() and self.are_few:  # A kernel cannot sort.
-            same = functools.reduce(jnp.logical_and, [key[:, None] == key for key in keys])
-            return jnp.where(live, same.argmax(1).reshape(self.positions), -1)
+            return jnp.where(live, _are_same(keys).argmax(1).reshape(self.positions), -1)
         *keys, order = lax.sort([*keys, numbers], num_keys=len(keys))
         changes = jnp.stack([key != jnp.roll(key, 1) for key in keys]).any(0)
         leaders = order[lax.cummax(jnp.where(changes, numbers, 0))]
         return jnp.where(live, numbers.at[order].set(leaders, unique_indices=True).reshape(self.positions), -1)
+
+
+def _are_same(indices: Sequence[jax.Array]) -> jax.Array:
+    """For each pair of positions, whether all their indices are equal."""
+    return functools.reduce(jnp.logical_and, [index[:, None] == index for index in indices])
 
 
 def _axes(axis: Any, count: int, leaves: Sequence[jax.Array]) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """Attention: for each query, one `softmax_mean` over the keys."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -95,9 +96,8 @@ def dot_product_attention(
     scale = max(size, 1) ** -0.5 if scale is None else scale
     if jnp.ndim(scale):
         raise ValueError(f"scale must be a scalar, got shape {jnp.shape(scale)}; use score_mod for one per head")
-    for name, function in (("score_mod", score_mod), ("mask_mod", mask_mod)):
-        if function is not None and not callable(function):
-            raise TypeError(f"{name} must be a function or None, got {type(function).__name__}")
+    _check_mod("score_mod", score_mod, "score", "batch", "head", "q_index", "kv_index")
+    _check_mod("mask_mod", mask_mod, "batch", "head", "q_index", "kv_index")
     left, right = _window(local_window_size, queries + keys)
     score_dtype = at_least_float32(query, key)
     output_dtype = at_least_float32(query) if force_fp32_for_softmax else query.dtype
@@ -223,6 +223,15 @@ def _window(window: Any, widest: int) -> list[Any]:
     if len(sides) != 2 or any(jnp.ndim(side) for side in sides):
         raise TypeError(f"local_window_size must be an int or a pair of ints, got {window!r}")
     return [clamped("local_window_size", side, (), widest, lowest=-widest) for side in sides]
+
+
+def _check_mod(name: str, function: Callable[..., ArrayLike] | None, *parameters: str) -> None:
+    try:
+        if function is not None:
+            inspect.signature(function).bind(*parameters)
+    except TypeError as error:
+        came = f"one of {inspect.signature(function)}" if callable(function) else type(function).__name__
+        raise TypeError(f"{name} must be None or a function of ({', '.join(parameters)}), got {came}") from error
 
 
 def _scalar(name: str, result: Any) -> jax.Array:
