@@ -22,13 +22,17 @@ FOLD = functools.partial(jf.fold, **KERNEL)
 
 
 def seconds(function, *arguments):
-    """The least processor time of a few calls, which other processes hardly change."""
-    function, times = jax.jit(function), []
-    for _ in range(4):
-        start = time.process_time()
-        jax.block_until_ready(function(*arguments))
-        times.append(time.process_time() - start)
-    return min(times)
+    """The processor time of a call, which other processes hardly change.
+
+    It is a mean over many ticks of the system's clock, since other threads' time is only counted at a tick.
+    """
+    call = functools.partial(jax.jit(function), *arguments)
+    jax.block_until_ready(call())
+    start, calls = time.process_time(), 0
+    while (taken := time.process_time() - start) < 0.1:
+        jax.block_until_ready(call())
+        calls += 1
+    return taken / calls
 
 
 # Each takes a state of shape [places, 3], five indices that may be out of range, and five rows.
