@@ -3,12 +3,25 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax._src.checkify import error_checks  # The one table of rules that JAX does not export.
+import jax
+from jax._src.checkify import check_p, error_checks  # The one table of rules that JAX does not export.
+from jax.experimental.checkify import Error
 from jax.extend.core import JaxprEqn, Primitive
 
 
-def register_checkify_rule(primitive: Primitive, rule: Callable[..., object]) -> None:
-    error_checks[primitive] = rule
+def register_checkify_rule(primitive: Primitive, rule: Callable[..., tuple[Sequence[Error], object]]) -> None:
+    """`rule(kinds, *values, **params)` returns its own errors, in order, and the outputs."""
+
+    def adapted(*arguments: object, **params: object) -> tuple[object, object]:
+        # jax 0.11 puts a context first, which gives each error codes of its own.
+        context = () if isinstance(arguments[0], Error) else arguments[:1]
+        error, kinds, *values = arguments[len(context) :]
+        found, outputs = rule(kinds, *values, **params)
+        for leaves, tree in map(jax.tree.flatten, found):
+            error, _ = error_checks[check_p](*context, error, kinds, *leaves, err_tree=tree, debug=False)
+        return error, outputs
+
+    error_checks[primitive] = adapted
 
 
 def dce_rule(rule: Callable[[Sequence[bool], JaxprEqn], Any]) -> Callable[..., Any]:

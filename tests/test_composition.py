@@ -222,6 +222,29 @@ def test_checkify_finds_what_it_finds_in_lax_scan(index):
     assert_close(found[1], expected[1])
 
 
+def test_checkify_tells_the_checks_around_a_call_from_those_inside():
+    def program(indices):
+        checkify.check(indices[0] == 1, "before")
+        total = scan(checked_step, 0.0, indices[1:3])[0]
+        checkify.check(indices[3] == 1, "between")
+        total = lax.scan(lambda total, row: scan(checked_step, total, row), total, indices[4:8].reshape(2, 2))[0]
+        checkify.check(indices[8] == 1, "after")
+        return total
+
+    checked = jax.jit(checkify.checkify(program, checkify.all_checks))
+    for place, values, expected in [
+        (0, [2], "before"),
+        (1, [99, 98], "index 99 is out of bounds"),
+        (2, [7], "index 7 is unlucky"),
+        (3, [2], "between"),
+        (5, [98, 99], "index 98 is out of bounds"),
+        (7, [11], "division by zero"),
+        (8, [2], "after"),
+    ]:
+        indices = jnp.ones(9, int).at[place : place + len(values)].set(values)
+        assert expected in checked(indices)[0].get()
+
+
 def test_checkify_sees_every_function_but_no_skipped_element():
     read = lambda index: jnp.asarray(TABLE)[index]
     indices, ids = np.array([[1, 2, 3], [4, 99, 5]]), np.array([0, 5, 1])

@@ -20,16 +20,11 @@ Arrays = Sequence[jax.Array]
 Kinds = frozenset[checkify.ErrorCategory]
 
 
-def _first(errors: Sequence[Error], kinds: Kinds) -> Error:
-    """The first of these that has failed."""
-    return checkify.checkify(lambda: list(map(checkify.check_error, errors)), kinds)()[0]
-
-
 class _Checked:
     """A function of a loop that also returns the leaves of its error. It is traced once, so their codes stay."""
 
     def __init__(self, loop: Loop, name: str, kinds: Kinds) -> None:
-        self.part, self.kinds = loop.part(name), kinds
+        self.part = loop.part(name)
         examples = self.part.arguments([o.view for o in loop.operands], *[loop.state_avals] * STATE_COUNTS[name])
         function = checkify.checkify(functools.partial(jax.core.eval_jaxpr, self.part.jaxpr, ()), kinds)
         self._closed, (error, _) = jax.make_jaxpr(function, return_shape=True)(*examples)
@@ -44,7 +39,11 @@ class _Checked:
         return [jnp.zeros(leaf.shape, leaf.dtype) for leaf in self.types]
 
     def first(self, earlier: Arrays, later: Arrays) -> list[jax.Array]:
-        return jax.tree.leaves(_first([self.error(earlier), self.error(later)], self.kinds))
+        """For each kind of error, the earlier one if that has failed."""
+        # An error is three dictionaries by kind: whether it has failed, its code and its payload.
+        old, new = (self.error(leaves).tree_flatten()[0] for leaves in (earlier, later))
+        choose = lambda failed, *both: jax.tree.map(functools.partial(jnp.where, failed), *both)
+        return jax.tree.leaves(jax.tree.map(choose, (old[0],) * len(old), old, new))
 
     def among_points(self, loop: Loop, leaves: Arrays) -> Error:
         """The first of the errors that the points of `loop` left."""
@@ -56,14 +55,14 @@ class _Checked:
         return self.error(leaves)
 
 
-def _loop_rule(error: Error, kinds: Kinds, *values: jax.Array, loop: Loop, **_: object) -> tuple[Error, Arrays]:
+def _loop_rule(kinds: Kinds, *values: jax.Array, loop: Loop, **_: object) -> tuple[list[Error], Arrays]:
     loop = loop.with_values(values)
     serial = loop.without_combine()
     checked = {name: _Checked(serial, name, kinds) for name, _ in serial.functions()}
     if 0 in loop.grid or not any(function.types for function in checked.values()):
-        return error, loop.bind()
+        return [], loop.bind()
     quiet = serial.replace(**{name: lambda *given, f=f: f(*given)[1] for name, f in checked.items()}).traced()
-    step, leave, count, errors = checked["step"], checked["leave"], len(loop.state_avals), [error]
+    step, leave, count, errors = checked["step"], checked["leave"], len(loop.state_avals), []
 
     if (guard := checked.get("guard")) and guard.types:
         found = like(
@@ -92,15 +91,15 @@ def _loop_rule(error: Error, kinds: Kinds, *values: jax.Array, loop: Loop, **_: 
         covers=False,
     ).bind()
     errors += [step.among_points(loop, outputs[:middle]), leave.among_points(loop, outputs[middle:end])]
-    return _first(errors, kinds), outputs[end:]
+    return errors, outputs[end:]
 
 
 def check_as(primitive: Primitive, expand: Callable[..., Arrays]) -> None:
     """Checks a primitive that stands for a function of loops."""
 
-    def rule(error: Error, kinds: Kinds, *values: jax.Array, **params: object) -> tuple[Error, Arrays]:
+    def rule(kinds: Kinds, *values: jax.Array, **params: object) -> tuple[list[Error], Arrays]:
         found, outputs = checkify.checkify(functools.partial(expand, **params), kinds)(*values)
-        return _first([error, found], kinds), outputs
+        return [found], outputs
 
     register_checkify_rule(primitive, rule)
 
