@@ -94,7 +94,8 @@ def _walk_places(step, table, ids, xs, where):
         new = _if(kept, step(old, _if(kept, x), position), old)
         return jax.tree.map(lambda leaf, own: lax.dynamic_update_index_in_dim(leaf, own, place, 0), table, new), None
 
-    return lax.scan(visit, table, (_visits(xs, where), ids))[0]
+    # jax 0.10's XLA merges a dynamic slice of a dynamic slice into one, and forgets that each was clamped.
+    return lax.scan(visit, lax.optimization_barrier(table), (_visits(xs, where), ids))[0]
 
 
 def _is_per_row(where):
