@@ -121,6 +121,16 @@ def test_scatter_strategies(backend, combine, dtype, places, options, sorts, is_
     assert bool(re.search(r"(atom|red)\.global", lowered.as_text())) == is_atomic
 
 
+@pytest.mark.parametrize("length", [256, 257, 1031])
+def test_a_prefetch_stops_at_the_end_of_the_last_piece(length):
+    (x, y), keep = normal(0, (length, 5), length), oracles.coins(1, length)
+    prologue = lambda element: element[0][-1] + element[1]
+    got = jf.accumulate((jf.reducers.sum, jf.reducers.top_k(3)), (x, y), where=keep, prologue=prologue, **KERNEL)
+    terms = wide(x[:, -1]) + y
+    assert_close(got[0], np.cumsum(terms * keep))
+    assert_close(got[1].values[-1], np.sort(terms[keep])[:-4:-1])
+
+
 def test_a_state_too_large_for_shared_memory_goes_to_scratch(monkeypatch):
     monkeypatch.setattr(render, "SCRATCH_BYTES", 1)  # One block takes all the tasks.
     start, shifts = normal(0, (2, 30_000)), np.array([3, 11, 7])

@@ -32,7 +32,8 @@ def take_steps(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -
     # Two copies of a step that holds loops would double the code with each level.
     if not live.axes or (builder.limits.specialise and nested_steps(loop.part("step")) == 1):
         every = builder.uniform(reduce_all("and", block.every.axes, block.every))
-        whole = dataclasses.replace(block, site=block.site.at(inside=None), live=TRUE)
+        site = block.site if builder.limits.prefetches else block.site.at(inside=None)
+        whole = dataclasses.replace(block, site=site, live=TRUE)
         with builder.when(every):
             _take(whole, state, [place.masked(None) for place in stacked])
         some = both(some, op("not", every))

@@ -80,4 +80,5 @@ class Limits:
     keep_reduced_bytes: int = 0  # A tile that holds a reduction, and so is dear to recompute, may be this large.
     padding: int = 1  # The last dimension of a local buffer is rounded up to a multiple of this.
     lists: bool = False  # Whether stores may have the mode `LIST`.
+    prefetches: bool = False  # Whether loads may start before their branch is taken, and so need their own masks.
     keep_widened: bool = True  # Whether a 16-bit factor of a contraction is stored again as float32.

@@ -79,7 +79,10 @@ def with_prefetch(kernel: Kernel, shared: Collection[Buffer]) -> Kernel:
 
 
 def _lone_stores(body: Sequence[Statement]) -> Iterator[Store]:
-    """Those of a loop's body and of its branches, but not of inner loops."""
+    """Those of a loop's body and of its branches, but not of inner loops.
+
+    Sound because a load's own mask keeps it in bounds, whether or not its branch is taken: see `Limits.prefetches`.
+    """
     for statement in body:
         if isinstance(statement, If):
             yield from _lone_stores(statement.body)

@@ -19,7 +19,7 @@ from jaxfold._loop.spec import Loop
 THREADS = 128
 TILE_ELEMENTS = 32 * THREADS  # Enough loads in flight to hide the latency of memory.
 SHARED_BYTES = 96 << 10  # Every device from compute capability 8.0 on has this much for a block.
-LIMITS = Limits(unroll=16, keep_bytes=64 << 10, specialise=True, keep_widened=False)
+LIMITS = Limits(unroll=16, keep_bytes=64 << 10, specialise=True, prefetches=True, keep_widened=False)
 
 _PRODUCT_TILE = 64
 _SECTOR_ELEMENTS = 8
