@@ -153,6 +153,6 @@ def scatter(operand, indices, updates, combine="set", *, where=None, **hints):
         step = lambda old, update, _: combine(old, update) if callable(combine) else update
         return _walk_places(step, operand, indices, updates, where)
     # The old value is the first element of its place, so that it counts as one in a tie.
-    reduction = _Reduction(getattr(reducers, "prod" if combine == "mul" else combine), updates)
+    reduction = _Reduction(getattr(reducers, {"add": "sum", "mul": "prod"}.get(combine, combine)), updates)
     table = _walk_places(reduction.step, reduction.lift(operand, 0), indices, updates, where)
     return reduction.finish(table).astype(operand.dtype)

@@ -37,18 +37,8 @@ def _beats(a, b, largest):
     return (a > b if largest else a < b) | (jnp.isnan(a) & ~jnp.isnan(b))
 
 
-def _add(state, new):
-    """Nothing is wider than float64, so there a long sum also keeps what it rounds away."""
-    (total, lost), x = state, new[0]
-    result = total + x
-    if x.dtype == jnp.float64:
-        error = jnp.where(abs(total) >= abs(x), total - result + x, x - result + total)
-        lost += lax.stop_gradient(jnp.where(jnp.isfinite(error), error, 0))
-    return result, lost
-
-
-sum = Reducer(_add, (0, 0), lambda x: (_wide(x), jnp.zeros_like(_wide(x))), lambda state: state[0] + state[1])
-add, prod = Reducer(jnp.add, 0, _wide), Reducer(jnp.multiply, 1, _wide)  # A scatter's "add" is a plain sum.
+sum = Reducer(jnp.add, 0, _wide)
+prod = Reducer(jnp.multiply, 1, _wide)
 count = Reducer(jnp.add, 0, lambda x: jnp.ones(x.shape, int))
 
 
@@ -60,10 +50,10 @@ def _spread(state, new):
 
 moments = Reducer(_spread, (0, 0, 0), lambda x: (_wide(x),) * 3, lambda state: state[1:])
 mean = Reducer(
-    lambda state, new: (state[0] + 1, _add(state[1], new[1])),
-    (0, sum.identity),
-    lambda x: (_wide(x), sum.lift(x)),
-    lambda state: sum.finish(state[1]) / jnp.maximum(state[0], 1),
+    lambda state, new: (state[0] + 1, state[1] + new[1]),
+    (0, 0),
+    lambda x: (_wide(x),) * 2,
+    lambda state: state[1] / jnp.maximum(state[0], 1),
 )
 
 

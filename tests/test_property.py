@@ -96,7 +96,7 @@ def plain_loop(case, floats):
     def results(arguments):
         if floats != case.float:
             arguments = [a.astype(floats) if jnp.issubdtype(a.dtype, jnp.floating) else a for a in arguments]
-        with jax.enable_x64(floats == "float64"), jax.default_device(jax.devices("cpu")[0]):
+        with jax.enable_x64(floats == "float64" or case.x64), jax.default_device(jax.devices("cpu")[0]):
             return leaves(run(*arguments))
 
     return results
@@ -131,13 +131,19 @@ def tolerance(case, wanted):
 
 
 def rounding_errors(case, exact):
-    """For each float result, the plain loop's own error in the case's dtype: the worst of many, as one may be lucky."""
-    native, samples = plain_loop(case, case.float), map(case.arguments, range(12))
+    """For each float result, the plain loop's own error in the case's dtype: the worst of many, as one may be lucky.
+
+    Nothing is wider than float64, so its error is float32's, scaled down by the 29 bits that it has more.
+    """
+    native, scale = (plain_loop(case, "float32"), 2.0**-29) if case.x64 else (plain_loop(case, case.float), 1)
+    # A unit of float64 is a power of two that float32 cannot hold. It changes no rounding.
+    fitted = lambda name, a: np.ones_like(a) if case.x64 and name == "unit" else a
+    samples = [list(map(fitted, case.draws, case.arguments(number))) for number in range(12)]
     errors = [
         [error(got, wanted) if wanted.dtype.kind == "f" else 0 for got, wanted in zip(native(a), exact(a))]
         for a in samples
     ]
-    return np.max(errors, axis=0)
+    return scale * np.max(errors, axis=0, where=np.isfinite(errors) | (not case.x64), initial=0)
 
 
 def test_kernels_agree_with_plain_loops(seed, backend, monkeypatch):
