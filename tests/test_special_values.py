@@ -124,7 +124,7 @@ def test_complex_numbers(dtype):
     exact = {name: getattr(np, name) for name in ("abs", "sqrt", "exp", "log", "sin", "cos", "tanh", "square")}
     functions = {name: getattr(lax, name) for name in exact}
     for table, module in ((exact, np), (functions, jnp)):
-        table |= {"cut": lambda z, module=module: module.sqrt(z + 0.5), "inverse": lambda z: z**-1}
+        table |= {"cut": lambda z, module=module: module.sqrt(z + (0.5 + 0j)), "inverse": lambda z: z**-1}
     exact |= {
         "rsqrt": lambda z: np.sqrt(z).conj() / abs(z),
         "logistic": lambda z: np.where(z.real < 0, np.exp(z) / (1 + np.exp(z)), 1 / (1 + np.exp(-z))),
