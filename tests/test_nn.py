@@ -202,3 +202,11 @@ def test_cross_entropy_gradients():
         ),
         *normal(10, (17, 9), (37, 9), (37,)),
     )
+
+
+def test_a_decorator_may_change_what_a_mod_takes():
+    causal = lambda q_index, kv_index: q_index >= kv_index
+    mask_mod = functools.wraps(causal)(lambda batch, head, *indices: causal(*indices))
+    q = normal(0, (1, 7, 2, 3))
+    got = jf.nn.dot_product_attention(q, q, q, mask_mod=mask_mod, implementation="kernel")
+    assert_close(got, jax.nn.dot_product_attention(q, q, q, is_causal=True))

@@ -96,8 +96,9 @@ def dot_product_attention(
     scale = max(size, 1) ** -0.5 if scale is None else scale
     if jnp.ndim(scale):
         raise ValueError(f"scale must be a scalar, got shape {jnp.shape(scale)}; use score_mod for one per head")
-    _check_mod("score_mod", score_mod, "score", "batch", "head", "q_index", "kv_index")
-    _check_mod("mask_mod", mask_mod, "batch", "head", "q_index", "kv_index")
+    for name, function in (("score_mod", score_mod), ("mask_mod", mask_mod)):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function or None, got {type(function).__name__}")
     left, right = _window(local_window_size, queries + keys)
     score_dtype = at_least_float32(query, key)
     output_dtype = at_least_float32(query) if force_fp32_for_softmax else query.dtype
@@ -122,13 +123,13 @@ def dot_product_attention(
             if bias is not None:
                 score += entry(x, "bias").astype(score_dtype)
             if score_mod is not None:
-                score = _scalar("score_mod", score_mod(score, batch, head, q_index, x["index"])).astype(score_dtype)
+                score = _scalar("score_mod", score_mod, score, batch, head, q_index, x["index"]).astype(score_dtype)
             return score, x["v"]
 
         def sees(x: Any) -> Any:
             seen = True if mask is None else entry(x, "mask").astype(bool)
             if mask_mod is not None:
-                seen &= _scalar("mask_mod", mask_mod(batch, head, q_index, x["index"])).astype(bool)
+                seen &= _scalar("mask_mod", mask_mod, batch, head, q_index, x["index"]).astype(bool)
             return seen
 
         # The whole row of the mask counts, even where the walk skips it.
@@ -225,16 +226,17 @@ def _window(window: Any, widest: int) -> list[Any]:
     return [clamped("local_window_size", side, (), widest, lowest=-widest) for side in sides]
 
 
-def _check_mod(name: str, function: Callable[..., ArrayLike] | None, *parameters: str) -> None:
+def _scalar(name: str, mod: Callable[..., ArrayLike], *arguments: ArrayLike) -> jax.Array:
     try:
-        if function is not None:
-            inspect.signature(function).bind(*parameters)
+        result = mod(*arguments)
     except TypeError as error:
-        came = f"one of {inspect.signature(function)}" if callable(function) else type(function).__name__
-        raise TypeError(f"{name} must be None or a function of ({', '.join(parameters)}), got {came}") from error
-
-
-def _scalar(name: str, result: Any) -> jax.Array:
+        # Only now, since a decorated function may take more than its signature says.
+        try:
+            inspect.signature(mod).bind(*arguments)
+        except TypeError:
+            wanted = ", ".join(("score", "batch", "head", "q_index", "kv_index")[-len(arguments) :])
+            raise TypeError(f"{name} must take ({wanted}), but it takes {inspect.signature(mod)}") from error
+        raise
     if not isinstance(result, jax.Array | np.ndarray | np.generic | int | float) or jnp.ndim(result):
         raise ValueError(f"{name} must return a scalar, got {jax.tree.map(jnp.shape, result)}")
     return jnp.asarray(result)
