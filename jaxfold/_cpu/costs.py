@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxfold._compiler.algebra import MATHS, as_contraction, div, mul, rem, stride, substitution
-from jaxfold._compiler.ir import (
+from jaxfold._cpu.maths import has_formula
+from jaxfold._ir.algebra import MATHS, as_contraction, div, mul, rem, stride, substitution
+from jaxfold._ir.nodes import (
     INDEX,
     LIST,
     Assign,
@@ -22,7 +23,6 @@ from jaxfold._compiler.ir import (
     nodes,
     points,
 )
-from jaxfold._cpu.maths import has_formula
 
 _SIMPLE = 0.5  # Two simple operations, or two loads, start in each cycle.
 _LATENCY = 4

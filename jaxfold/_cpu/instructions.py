@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from llvmlite import ir
 
-from jaxfold._compiler.algebra import MATHS
-from jaxfold._compiler.ir import HALVES, Const, Map, is_float, is_signed, itemsize
+from jaxfold._ir.algebra import MATHS
+from jaxfold._ir.nodes import HALVES, Const, Map, is_float, is_signed, itemsize
 
 I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxfold._compiler.algebra import add, bitcast, both, cast, div, eq, lt, maximum, minimum, mul, op, select, sub
-from jaxfold._compiler.elementwise import polynomial
-from jaxfold._compiler.ir import Const, Expr, Map
+from jaxfold._ir.algebra import add, bitcast, both, cast, div, eq, lt, maximum, minimum, mul, op, select, sub
+from jaxfold._ir.nodes import Const, Expr, Map
+from jaxfold._lower.elementwise import polynomial
 
 _LN2_HIGH = {"float32": 0.693359375, "float64": 0.6931471803691238}  # Few enough bits to be multiplied exactly.
 _LN2_LOW = {"float32": -2.1219444005469057e-4, "float64": 1.9082149292705877e-10}

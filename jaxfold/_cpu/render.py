@@ -7,7 +7,6 @@ from typing import Any
 
 from llvmlite import ir
 
-from jaxfold._compiler.ir import Assign, Axis, Buffer, For, If, Kernel, Program, Statement, Var, While, itemsize
 from jaxfold._cpu import costs
 from jaxfold._cpu.instructions import I1, I8, I64, call
 from jaxfold._cpu.schedule import machine_for
@@ -16,6 +15,7 @@ from jaxfold._cpu.unmask import unmasked
 from jaxfold._cpu.values import Values
 from jaxfold._cpu.vectorise import Vectoriser
 from jaxfold._errors import UnsupportedError
+from jaxfold._ir.nodes import Assign, Axis, Buffer, For, If, Kernel, Program, Statement, Var, While, itemsize
 
 MOST_SCRATCH_BYTES = 2**32
 _ALIGNMENT = 64

@@ -6,9 +6,6 @@ import math
 import os
 from collections.abc import Sequence
 
-from jaxfold._compiler.algebra import stride
-from jaxfold._compiler.ir import Axis, Kernel, Load, points
-from jaxfold._compiler.target import Limits
 from jaxfold._cpu.costs import Machine
 from jaxfold._cpu.toolchain import Host
 from jaxfold._cpu.traits import (
@@ -25,10 +22,13 @@ from jaxfold._cpu.traits import (
     stride_along,
     walked,
 )
+from jaxfold._ir.algebra import stride
+from jaxfold._ir.nodes import Axis, Kernel, Load, points
 from jaxfold._loop.blocks import nested_steps, pivots, varying_leaves
 from jaxfold._loop.dims import mapped
 from jaxfold._loop.inline import equations
 from jaxfold._loop.spec import Loop
+from jaxfold._schedule.target import Limits
 
 ENOUGH_TASKS = 8
 PARALLEL_WORK = 2**16  # Fewer elements are not worth a second thread.

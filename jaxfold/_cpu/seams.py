@@ -8,8 +8,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from jaxfold._compiler.algebra import FALSE, TRUE, add, is_op, new_axis, substitution, transformed
-from jaxfold._compiler.ir import INDEX, Assign, Axis, Const, Expr, Map, Statement, Store, nodes, rewritten
+from jaxfold._ir.algebra import FALSE, TRUE, add, is_op, new_axis, substitution, transformed
+from jaxfold._ir.nodes import INDEX, Assign, Axis, Const, Expr, Map, Statement, Store, nodes, rewritten
 
 _MOST_PIECES = 12
 

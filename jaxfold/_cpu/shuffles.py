@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jaxfold._compiler.algebra import op
-from jaxfold._compiler.ir import Expr
+from jaxfold._ir.algebra import op
+from jaxfold._ir.nodes import Expr
 
 _QUAD = 4  # Shuffles that stay within 16 bytes are the cheapest.
 

@@ -5,13 +5,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jaxfold._compiler.ir import Kernel, Program
-from jaxfold._compiler.target import Schedule
 from jaxfold._cpu import costs, launch, schedule, toolchain
 from jaxfold._cpu.render import render
 from jaxfold._cpu.schedule import ENOUGH_TASKS, PARALLEL_WORK
 from jaxfold._cpu.seams import cut_at_seams
 from jaxfold._cpu.traits import contiguous_axis, has_dot, state_elements, step_elements
+from jaxfold._ir.nodes import Kernel, Program
 from jaxfold._loop.blocks import nested_steps
 from jaxfold._loop.inline import aval_of, equations
 from jaxfold._loop.rewrite import without_dead_state
@@ -20,6 +19,7 @@ from jaxfold._plan import ranges, tables
 from jaxfold._plan.calls import as_kernel
 from jaxfold._plan.simplify import sequential
 from jaxfold._plan.split import split
+from jaxfold._schedule.target import Schedule
 
 _HOT_RANGE = 2**14
 _PARTIAL_ELEMENTS = 2**22

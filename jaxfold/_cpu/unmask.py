@@ -7,8 +7,9 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
-from jaxfold._compiler.algebra import as_contraction, both, lt, mul, op, reduce_all, replacing, select
-from jaxfold._compiler.ir import (
+from jaxfold._cpu.costs import outer_reductions
+from jaxfold._ir.algebra import as_contraction, both, lt, mul, op, reduce_all, replacing, select
+from jaxfold._ir.nodes import (
     Assign,
     Axis,
     Buffer,
@@ -22,7 +23,6 @@ from jaxfold._compiler.ir import (
     points,
     rewritten,
 )
-from jaxfold._cpu.costs import outer_reductions
 
 _LEAST_REUSE = 8
 

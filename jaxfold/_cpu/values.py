@@ -5,12 +5,12 @@ from typing import Any
 
 from llvmlite import ir
 
-from jaxfold._compiler.algebra import is_op, offset_terms, stride
-from jaxfold._compiler.ir import Axis, Buffer, Const, Expr, Index, Load, Map, Store, Var, is_float, itemsize, nodes
 from jaxfold._cpu import instructions, maths
 from jaxfold._cpu.instructions import I1, I8, I32, I64, call, filled, intrinsic, like, mangled, scalar_type
 from jaxfold._cpu.shuffles import LaneBits, Shuffle, TrueLanes
 from jaxfold._cpu.toolchain import Host
+from jaxfold._ir.algebra import is_op, offset_terms, stride
+from jaxfold._ir.nodes import Axis, Buffer, Const, Expr, Index, Load, Map, Store, Var, is_float, itemsize, nodes
 
 _LINE = 64
 _STEPS_AHEAD = 32  # Enough to cover the latency of memory at a few nanoseconds a step.

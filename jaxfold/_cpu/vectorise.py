@@ -5,9 +5,12 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
-from jaxfold._compiler import algebra
-from jaxfold._compiler.algebra import ZERO, add, both, cast, div, eq, lt, mul, op, rem, stride, sub, substitution
-from jaxfold._compiler.ir import (
+from jaxfold._cpu import costs
+from jaxfold._cpu.costs import Machine
+from jaxfold._cpu.shuffles import LaneBits, TrueLanes, across, picked, transposed
+from jaxfold._ir import algebra
+from jaxfold._ir.algebra import ZERO, add, both, cast, div, eq, lt, mul, op, rem, stride, sub, substitution
+from jaxfold._ir.nodes import (
     INDEX,
     LIST,
     Assign,
@@ -25,9 +28,6 @@ from jaxfold._compiler.ir import (
     While,
     nodes,
 )
-from jaxfold._cpu import costs
-from jaxfold._cpu.costs import Machine
-from jaxfold._cpu.shuffles import LaneBits, TrueLanes, across, picked, transposed
 
 Exprs = list[Expr]
 

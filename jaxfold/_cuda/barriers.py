@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from jaxfold._compiler.algebra import is_op
-from jaxfold._compiler.ir import Axis, Buffer, For, Statement, Store, While, statements
 from jaxfold._cuda.layout import Access, bits_of
 from jaxfold._cuda.prefetch import ASYNC, Wait
 from jaxfold._cuda.storage import Storage
+from jaxfold._ir.algebra import is_op
+from jaxfold._ir.nodes import Axis, Buffer, For, Statement, Store, While, statements
 
 
 class _Use(NamedTuple):

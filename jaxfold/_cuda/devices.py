@@ -2,10 +2,10 @@
 
 from jax.extend.backend import backends
 
-from jaxfold._compiler.target import Client
 from jaxfold._cuda import launch, toolchain
 from jaxfold._cuda.target import Cuda
 from jaxfold._errors import UnsupportedError
+from jaxfold._schedule.target import Client
 
 _OLDEST_CUDA = 12
 

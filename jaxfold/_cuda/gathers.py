@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from jaxfold._compiler.algebra import both, is_op, neutral, rebuilt, stride
-from jaxfold._compiler.ir import Expr, Kernel, Load, Reduce, rewritten
 from jaxfold._cuda.survey import replaced, with_loads
+from jaxfold._ir.algebra import both, is_op, neutral, rebuilt, stride
+from jaxfold._ir.nodes import Expr, Kernel, Load, Reduce, rewritten
 
 
 def with_masked_gathers(kernel: Kernel) -> Kernel:

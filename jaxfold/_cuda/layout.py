@@ -13,8 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfold._compiler.algebra import stride
-from jaxfold._compiler.ir import (
+from jaxfold._cuda.products import Product, as_product
+from jaxfold._cuda.survey import VECTOR_BYTES, Survey, copied, loads_of, stores_of
+from jaxfold._ir.algebra import stride
+from jaxfold._ir.nodes import (
     Axis,
     Buffer,
     Expr,
@@ -29,8 +31,6 @@ from jaxfold._compiler.ir import (
     operands,
     points,
 )
-from jaxfold._cuda.products import Product, as_product
-from jaxfold._cuda.survey import VECTOR_BYTES, Survey, copied, loads_of, stores_of
 
 LANE_BITS = 5
 _LANES = np.arange(1 << LANE_BITS)

@@ -5,11 +5,11 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from jaxfold._compiler.ir import Buffer, is_float
 from jaxfold._cuda import scalars
 from jaxfold._cuda.code import FALSE, Code, Linear
 from jaxfold._cuda.storage import Memory
 from jaxfold._cuda.survey import VECTOR_BYTES, size_of
+from jaxfold._ir.nodes import Buffer, is_float
 
 
 class Spot(NamedTuple):

@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from jaxfold._compiler.algebra import ZERO, add, lt, rebuilt, rem, substitution
-from jaxfold._compiler.ir import (
+from jaxfold._cuda.survey import Survey, loads_of, replaced, stores_of
+from jaxfold._ir.algebra import ZERO, add, lt, rebuilt, rem, substitution
+from jaxfold._ir.nodes import (
     Assign,
     Axis,
     Buffer,
@@ -21,7 +22,6 @@ from jaxfold._compiler.ir import (
     rewritten,
     statements,
 )
-from jaxfold._cuda.survey import Survey, loads_of, replaced, stores_of
 
 ASYNC = "async"  # The mode of a store whose value is a load from global memory, and lands by the next `Wait`.
 

@@ -9,8 +9,10 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from jaxfold._compiler.algebra import TRUE, as_contraction, bitcast, cast, is_op, mul, op, rebuilt, select
-from jaxfold._compiler.ir import (
+from jaxfold._cuda.rounding import TF32, exact_type, narrowed, rounded_type
+from jaxfold._cuda.survey import Survey, is_plain, replaced, stores_of
+from jaxfold._ir.algebra import TRUE, as_contraction, bitcast, cast, is_op, mul, op, rebuilt, select
+from jaxfold._ir.nodes import (
     HALVES,
     Assign,
     Axis,
@@ -28,8 +30,6 @@ from jaxfold._compiler.ir import (
     points,
     rewritten,
 )
-from jaxfold._cuda.rounding import TF32, exact_type, narrowed, rounded_type
-from jaxfold._cuda.survey import Survey, is_plain, replaced, stores_of
 
 LEAST_EXTENT = 8
 MOST_FACTOR_BYTES = 48 << 10

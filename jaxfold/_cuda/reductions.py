@@ -4,13 +4,13 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
-from jaxfold._compiler.algebra import as_contraction, neutral
-from jaxfold._compiler.ir import Const, Reduce, is_float
 from jaxfold._cuda import scalars, tensor_cores
 from jaxfold._cuda.code import FALSE, TRUE, Code
 from jaxfold._cuda.layout import LANE_BITS
 from jaxfold._cuda.storage import EXCHANGE_WORDS
 from jaxfold._cuda.tiles import Point, Tiles, all_points, around, key, unrolled
+from jaxfold._ir.algebra import as_contraction, neutral
+from jaxfold._ir.nodes import Const, Reduce, is_float
 
 
 def reduce(tiles: Tiles, node: Reduce, point: Point) -> None:

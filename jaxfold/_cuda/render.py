@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 
-from jaxfold._compiler.ir import INDEX, Assign, Buffer, Const, For, If, Kernel, Load, Statement, Store, nodes, operands
 from jaxfold._cuda import reductions, scalars, tensor_cores
 from jaxfold._cuda.barriers import Barriers
 from jaxfold._cuda.code import TRUE, Code, Linear
@@ -17,6 +16,7 @@ from jaxfold._cuda.storage import Budget, Memory, Storage
 from jaxfold._cuda.strips import with_strips
 from jaxfold._cuda.survey import Survey
 from jaxfold._cuda.tiles import Point, Tiles, all_points, unrolled
+from jaxfold._ir.nodes import INDEX, Assign, Buffer, Const, For, If, Kernel, Load, Statement, Store, nodes, operands
 
 MOST_BLOCKS = 2**31 - 1
 SCRATCH_BYTES = 256 << 20  # Blocks that need scratch take several tasks each, so that together they stay below this.

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 
 from jax import lax
 
-from jaxfold._compiler.algebra import MATHS, is_op
-from jaxfold._compiler.ir import HALVES, Expr, Load, Map, itemsize
 from jaxfold._cuda.survey import Survey
+from jaxfold._ir.algebra import MATHS, is_op
+from jaxfold._ir.nodes import HALVES, Expr, Load, Map, itemsize
 from jaxfold._loop.inline import loop_equations
 from jaxfold._loop.spec import Loop
 

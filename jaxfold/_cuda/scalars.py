@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfold._compiler.algebra import MATHS
-from jaxfold._compiler.ir import HALVES, INDEX, is_float
+from jaxfold._ir.algebra import MATHS
+from jaxfold._ir.nodes import HALVES, INDEX, is_float
 
 PTX_HALVES = {"float16": "f16", "bfloat16": "bf16"}
 

@@ -6,15 +6,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from jaxfold._compiler.ir import Axis, Load, points
-from jaxfold._compiler.target import Limits
 from jaxfold._cuda.layout import bits_for
 from jaxfold._cuda.storage import Budget
 from jaxfold._cuda.strips import LONGEST
+from jaxfold._ir.nodes import Axis, Load, points
 from jaxfold._loop.blocks import expected_steps
 from jaxfold._loop.dims import Dims, mapped
 from jaxfold._loop.inline import aval_of, equations
 from jaxfold._loop.spec import Loop
+from jaxfold._schedule.target import Limits
 
 THREADS = 128
 TILE_ELEMENTS = 32 * THREADS  # Enough loads in flight to hide the latency of memory.

@@ -6,8 +6,11 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from jaxfold._compiler.algebra import stride
-from jaxfold._compiler.ir import (
+from jaxfold._cuda.layout import LANE_BITS, Access, Layout, Spread, Spreads, is_copy
+from jaxfold._cuda.prefetch import ASYNC
+from jaxfold._cuda.survey import VECTOR_BYTES, is_plain, size_of, stores_of
+from jaxfold._ir.algebra import stride
+from jaxfold._ir.nodes import (
     INDEX,
     Axis,
     Buffer,
@@ -24,9 +27,6 @@ from jaxfold._compiler.ir import (
     operands,
     statements,
 )
-from jaxfold._cuda.layout import LANE_BITS, Access, Layout, Spread, Spreads, is_copy
-from jaxfold._cuda.prefetch import ASYNC
-from jaxfold._cuda.survey import VECTOR_BYTES, is_plain, size_of, stores_of
 
 STATIC_OPERATIONS = ("add", "sub", "mul", "div", "rem", "min", "max")
 EXCHANGE_WORDS = 8  # For each thread, at the start of shared memory, if warps share a reduction.

@@ -2,8 +2,9 @@
 
 import dataclasses
 
-from jaxfold._compiler.algebra import add, as_contraction, minimum, mul, rebuilt, sub
-from jaxfold._compiler.ir import (
+from jaxfold._cuda.survey import replaced, with_loads
+from jaxfold._ir.algebra import add, as_contraction, minimum, mul, rebuilt, sub
+from jaxfold._ir.nodes import (
     INDEX,
     Assign,
     Axis,
@@ -23,7 +24,6 @@ from jaxfold._compiler.ir import (
     points,
     rewritten,
 )
-from jaxfold._cuda.survey import replaced, with_loads
 
 LONGEST = 512
 _STRIP = 64

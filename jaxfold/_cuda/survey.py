@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jaxfold._compiler.algebra import is_op, offset_terms, rebuilt
-from jaxfold._compiler.ir import (
+from jaxfold._cuda.code import ANY_MULTIPLE
+from jaxfold._ir.algebra import is_op, offset_terms, rebuilt
+from jaxfold._ir.nodes import (
     Assign,
     Axis,
     Buffer,
@@ -27,7 +28,6 @@ from jaxfold._compiler.ir import (
     nodes,
     operands,
 )
-from jaxfold._cuda.code import ANY_MULTIPLE
 
 VECTOR_BYTES = 16
 

@@ -10,18 +10,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfold._compiler.ir import Kernel, Program
-from jaxfold._compiler.target import Schedule
 from jaxfold._cuda import idle, launch, schedule, toolchain
 from jaxfold._cuda.render import Rendering, needs_wide_indices, render
 from jaxfold._cuda.rounding import allows_rounding
 from jaxfold._cuda.storage import Budget
 from jaxfold._errors import UnsupportedError
+from jaxfold._ir.nodes import Kernel, Program
 from jaxfold._loop.blocks import step_operations
 from jaxfold._loop.spec import Loop
 from jaxfold._plan import ranges, tables
 from jaxfold._plan.split import split
 from jaxfold._runtime import cache
+from jaxfold._schedule.target import Schedule
 
 _SHORT_WALK = 64  # So few updates are quicker to walk in order than to sort.
 _HOT_RANGE = 256

@@ -11,14 +11,14 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxfold._compiler.algebra import is_op, offset_terms
-from jaxfold._compiler.ir import INDEX, Axis, Buffer, Const, Expr, Load, Map, Reduce, Store, axes_of, nodes
 from jaxfold._cuda import scalars
 from jaxfold._cuda.code import FALSE, TRUE, Code, Linear
 from jaxfold._cuda.layout import Spread, Spreads
 from jaxfold._cuda.memory import Mover, Spot
 from jaxfold._cuda.storage import Memory, Storage
 from jaxfold._cuda.survey import is_plain
+from jaxfold._ir.algebra import is_op, offset_terms
+from jaxfold._ir.nodes import INDEX, Axis, Buffer, Const, Expr, Load, Map, Reduce, Store, axes_of, nodes
 
 _STATIC: dict[str, Callable[[int, int], int]] = {"mul": operator.mul, "min": min, "max": max}
 _STATIC |= {"div": lambda a, b: a // (b or 1), "rem": lambda a, b: a % (b or 1)}

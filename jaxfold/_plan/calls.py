@@ -12,16 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive
 
-from jaxfold._compiler.algebra import part_dtypes
-from jaxfold._compiler.emit import emit
-from jaxfold._compiler.ir import INDEX, Buffer, Const, Index, Kernel, Program
-from jaxfold._compiler.target import Target
-from jaxfold._compiler.translate import dtype_name, literal
-from jaxfold._compiler.values import Place
 from jaxfold._errors import UnsupportedError
+from jaxfold._ir.algebra import part_dtypes
+from jaxfold._ir.nodes import INDEX, Buffer, Const, Index, Kernel, Program
 from jaxfold._loop.fingerprint import fingerprint
 from jaxfold._loop.inline import rebind
 from jaxfold._loop.spec import Loop
+from jaxfold._lower.emit import emit
+from jaxfold._lower.translate import dtype_name, literal
+from jaxfold._lower.values import Place
+from jaxfold._schedule.target import Target
 
 # Marks, in a plan, a loop that is emitted as it is.
 kernel_p = Primitive("jaxfold_kernel")

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import partial_eval as pe
 
-from jaxfold._compiler.target import Target
 from jaxfold._loop.inline import read, rebind
 from jaxfold._loop.peel import peel_flat
 from jaxfold._loop.rewrite import leave_of, without_leave
@@ -18,6 +17,7 @@ from jaxfold._plan.calls import as_kernel, kernel_p
 from jaxfold._plan.simplify import check_limits, is_ragged, sequential, simplified
 from jaxfold._plan.split import split
 from jaxfold._plan.tables import walked
+from jaxfold._schedule.target import Target
 
 _AMPLE_POINTS = 1024  # With this many, no part of a loop needs parallelism of its own.
 _LARGE_VIEW = 2**15

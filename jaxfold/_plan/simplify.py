@@ -1,6 +1,5 @@
 """Brings a loop to the form that targets and the emitter expect."""
 
-from jaxfold._compiler.translate import dtype_name
 from jaxfold._errors import UnsupportedError
 from jaxfold._loop.blocks import with_block_form
 from jaxfold._loop.dims import mapped
@@ -8,6 +7,7 @@ from jaxfold._loop.inline import flatten, loop_equations
 from jaxfold._loop.peel import peel_flat
 from jaxfold._loop.rewrite import without_dead_state
 from jaxfold._loop.spec import Loop
+from jaxfold._lower.translate import dtype_name
 
 MOST_OPERATIONS = 10_000
 MOST_NESTING = 8

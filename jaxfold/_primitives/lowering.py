@@ -12,16 +12,16 @@ from jax.extend import source_info_util
 from jax.extend.backend import backends
 from jax.interpreters import mlir
 
-from jaxfold._compiler.ir import Program
-from jaxfold._compiler.target import Client, Target
 from jaxfold._cpu import target as cpu
 from jaxfold._cuda import launch  # noqa: F401 (registers the handler, which an exported function needs)
 from jaxfold._errors import UnsupportedError, fall_back
+from jaxfold._ir.nodes import Program
 from jaxfold._loop import meshless, xla
 from jaxfold._loop.inline import flatten, loop_equations
 from jaxfold._loop.spec import Loop, fold_p, scatter_p
 from jaxfold._plan import calls
 from jaxfold._plan.planner import SlowerThanXla, plan
+from jaxfold._schedule.target import Client, Target
 
 
 def _cuda_target(client: Client | None) -> Target:

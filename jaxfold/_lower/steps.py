@@ -3,15 +3,16 @@
 import dataclasses
 from collections.abc import Sequence
 
-from jaxfold._compiler import algebra, patches
-from jaxfold._compiler.algebra import TRUE, both, is_op, op, reduce_all, substitution
-from jaxfold._compiler.builder import COSTLY
-from jaxfold._compiler.ir import Axis, Expr
-from jaxfold._compiler.tails import Tails
-from jaxfold._compiler.translate import chosen, zeros
-from jaxfold._compiler.values import Place, Value
-from jaxfold._compiler.walk import Block
+from jaxfold._ir import algebra
+from jaxfold._ir.algebra import TRUE, both, is_op, op, reduce_all, substitution
+from jaxfold._ir.nodes import Axis, Expr
 from jaxfold._loop.blocks import has_windows, is_costly, nested_steps, pivots
+from jaxfold._lower import patches
+from jaxfold._lower.builder import COSTLY
+from jaxfold._lower.tails import Tails
+from jaxfold._lower.translate import chosen, zeros
+from jaxfold._lower.values import Place, Value
+from jaxfold._lower.walk import Block
 
 _WORTH_A_TEST = 8  # A state of this many elements is left alone, not rewritten, by a step that changes nothing.
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxfold._compiler.algebra import add, both, constant, div, eq, le, lt, mul, op, pair, select, sub
-from jaxfold._compiler.ir import Const, Expr
+from jaxfold._ir.algebra import add, both, constant, div, eq, le, lt, mul, op, pair, select, sub
+from jaxfold._ir.nodes import Const, Expr
 
 
 def _is_inf(x: Expr) -> Expr:

@@ -4,16 +4,16 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from jaxfold._compiler import algebra
-from jaxfold._compiler.algebra import ZERO, add, cast
-from jaxfold._compiler.builder import Builder
-from jaxfold._compiler.ir import Axis, Expr, Index, Load
-from jaxfold._compiler.shapes import inserted
-from jaxfold._compiler.translate import Translator
-from jaxfold._compiler.values import Place, Value
+from jaxfold._ir import algebra
+from jaxfold._ir.algebra import ZERO, add, cast
+from jaxfold._ir.nodes import Axis, Expr, Index, Load
 from jaxfold._loop.blocks import varying_leaves
 from jaxfold._loop.dims import COUNT, Dims, view_shape
 from jaxfold._loop.spec import Loop
+from jaxfold._lower.builder import Builder
+from jaxfold._lower.shapes import inserted
+from jaxfold._lower.translate import Translator
+from jaxfold._lower.values import Place, Value
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import jax
 
-from jaxfold._compiler.ir import Axis, Kernel, Load, Program
+from jaxfold._ir.nodes import Axis, Kernel, Load, Program
 from jaxfold._loop.spec import Loop
 
 

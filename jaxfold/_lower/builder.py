@@ -6,9 +6,9 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
 
-from jaxfold._compiler import algebra
-from jaxfold._compiler.algebra import MATHS, TRUE, ZERO, as_contraction, keep, new_axis, part_dtypes, rebuilt
-from jaxfold._compiler.ir import (
+from jaxfold._ir import algebra
+from jaxfold._ir.algebra import MATHS, TRUE, ZERO, as_contraction, keep, new_axis, part_dtypes, rebuilt
+from jaxfold._ir.nodes import (
     HALVES,
     INDEX,
     Assign,
@@ -33,8 +33,8 @@ from jaxfold._compiler.ir import (
     points,
     reduces,
 )
-from jaxfold._compiler.target import Schedule
-from jaxfold._compiler.values import Place, Value
+from jaxfold._lower.values import Place, Value
+from jaxfold._schedule.target import Schedule
 
 COSTLY = 8  # What a transcendental function costs, in simple operations.
 

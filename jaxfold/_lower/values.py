@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jaxfold._compiler.algebra import both, constant, joined, new_axis, parts, substitution
-from jaxfold._compiler.ir import Axis, Buffer, Expr, Index, Load, Store, Var
+from jaxfold._ir.algebra import both, constant, joined, new_axis, parts, substitution
+from jaxfold._ir.nodes import Axis, Buffer, Expr, Index, Load, Store, Var
 
 
 class Patch(NamedTuple):

@@ -7,9 +7,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxfold._compiler import algebra, complex_rules
-from jaxfold._compiler.algebra import MATHS, add, bitcast, cast, constant, div, eq, le, lt, mul, op, pair, select, sub
-from jaxfold._compiler.ir import HALVES, Const, Expr, is_complex, is_float
+from jaxfold._ir import algebra
+from jaxfold._ir.algebra import MATHS, add, bitcast, cast, constant, div, eq, le, lt, mul, op, pair, select, sub
+from jaxfold._ir.nodes import HALVES, Const, Expr, is_complex, is_float
+from jaxfold._lower import complex_rules
 
 Rule = Callable[..., Expr]
 

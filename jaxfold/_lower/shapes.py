@@ -7,10 +7,11 @@ from typing import Any
 
 from jax import lax
 
-from jaxfold._compiler import algebra, elementwise
-from jaxfold._compiler.algebra import ZERO, add, both, cast, clamped, div, eq, in_range, le, lt, mul, rem, select, sub
-from jaxfold._compiler.ir import INDEX, Const, Expr, Index
-from jaxfold._compiler.values import Value
+from jaxfold._ir import algebra
+from jaxfold._ir.algebra import ZERO, add, both, cast, clamped, div, eq, in_range, le, lt, mul, rem, select, sub
+from jaxfold._ir.nodes import INDEX, Const, Expr, Index
+from jaxfold._lower import elementwise
+from jaxfold._lower.values import Value
 
 # A rule takes the output's shape, an index into it, the inputs and the primitive's parameters. It returns the element.
 Rule = Callable[..., Expr]

@@ -8,12 +8,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jaxfold._compiler import algebra
-from jaxfold._compiler.algebra import TRUE, add, div, is_op, lt, mul, op, select, substitution
-from jaxfold._compiler.ir import Axis, Const, Expr, Index, Map
-from jaxfold._compiler.values import Place, Value
-from jaxfold._compiler.walk import Block
+from jaxfold._ir import algebra
+from jaxfold._ir.algebra import TRUE, add, div, is_op, lt, mul, op, select, substitution
+from jaxfold._ir.nodes import Axis, Const, Expr, Index, Map
 from jaxfold._loop.blocks import RELABELLINGS, dependents
+from jaxfold._lower.values import Place, Value
+from jaxfold._lower.walk import Block
 
 _LINEAR = {"add", "add_any", "sub", "neg", "mul", "div"}
 _LEAST_PRODUCT = 2.0**-100

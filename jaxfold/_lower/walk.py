@@ -5,13 +5,13 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxfold._compiler import algebra
-from jaxfold._compiler.algebra import TRUE, ZERO, add, both, cast, clamped, div, le, lt, maximum, minimum, mul, sub
-from jaxfold._compiler.ir import INDEX, Const, Expr
-from jaxfold._compiler.site import Site
-from jaxfold._compiler.values import Value
+from jaxfold._ir import algebra
+from jaxfold._ir.algebra import TRUE, ZERO, add, both, cast, clamped, div, le, lt, maximum, minimum, mul, sub
+from jaxfold._ir.nodes import INDEX, Const, Expr
 from jaxfold._loop.blocks import expected_steps
 from jaxfold._loop.dims import index_dtype
+from jaxfold._lower.site import Site
+from jaxfold._lower.values import Value
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,15 +6,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxfold._compiler import algebra, patches
-from jaxfold._compiler.algebra import TRUE, ZERO, add, both, cast, clamped, le, lt, minimum, sub, substitution
-from jaxfold._compiler.ir import INDEX, LIST, Buffer, Const, Expr, Index, axes_of, itemsize
-from jaxfold._compiler.site import Site
-from jaxfold._compiler.translate import chosen, zeros
-from jaxfold._compiler.values import Place, Value
-from jaxfold._compiler.walk import Block, Run, blocks
+from jaxfold._ir import algebra
+from jaxfold._ir.algebra import TRUE, ZERO, add, both, cast, clamped, le, lt, minimum, sub, substitution
+from jaxfold._ir.nodes import INDEX, LIST, Buffer, Const, Expr, Index, axes_of, itemsize
 from jaxfold._loop.blocks import step_operations
 from jaxfold._loop.dims import Dims
+from jaxfold._lower import patches
+from jaxfold._lower.site import Site
+from jaxfold._lower.translate import chosen, zeros
+from jaxfold._lower.values import Place, Value
+from jaxfold._lower.walk import Block, Run, blocks
 
 # For each keyed axis that tasks share out, the first place that this one owns and how many it owns.
 Owned = Mapping[int, tuple[Expr, int]]

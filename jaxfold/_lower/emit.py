@@ -4,20 +4,20 @@ import functools
 import math
 from collections.abc import Sequence
 
-from jaxfold._compiler.algebra import ZERO, add, div, minimum, mul, new_axis, rem, sub, substitution
-from jaxfold._compiler.builder import Builder
-from jaxfold._compiler.ir import Axis, Expr, Index, Kernel, axes_of
-from jaxfold._compiler.keyed import Owned, local_tables, visit_places
-from jaxfold._compiler.shapes import without
-from jaxfold._compiler.site import Site
-from jaxfold._compiler.steps import take_steps
-from jaxfold._compiler.target import Schedule
-from jaxfold._compiler.translate import Translator, dtype_name, zeros
-from jaxfold._compiler.values import Place, Value
-from jaxfold._compiler.walk import blocks
+from jaxfold._ir.algebra import ZERO, add, div, minimum, mul, new_axis, rem, sub, substitution
+from jaxfold._ir.nodes import Axis, Expr, Index, Kernel, axes_of
 from jaxfold._loop.dims import Dims, leading, mapped
 from jaxfold._loop.inline import loop_equations
 from jaxfold._loop.spec import Loop
+from jaxfold._lower.builder import Builder
+from jaxfold._lower.keyed import Owned, local_tables, visit_places
+from jaxfold._lower.shapes import without
+from jaxfold._lower.site import Site
+from jaxfold._lower.steps import take_steps
+from jaxfold._lower.translate import Translator, dtype_name, zeros
+from jaxfold._lower.values import Place, Value
+from jaxfold._lower.walk import blocks
+from jaxfold._schedule.target import Schedule
 
 
 def emit(loop: Loop, operands: Sequence[Value], outputs: Sequence[Place], schedule: Schedule) -> Kernel:

@@ -12,13 +12,14 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jaxfold._compiler import algebra, elementwise, patches, reductions, shapes
-from jaxfold._compiler.builder import COSTLY, Builder
-from jaxfold._compiler.ir import Expr, Index, axes_of, is_complex, reduces
-from jaxfold._compiler.values import Value
 from jaxfold._errors import UnsupportedError
+from jaxfold._ir import algebra
+from jaxfold._ir.nodes import Expr, Index, axes_of, is_complex, reduces
 from jaxfold._loop.inline import aval_of
 from jaxfold._loop.spec import Loop, fold_p, scatter_p
+from jaxfold._lower import elementwise, patches, reductions, shapes
+from jaxfold._lower.builder import COSTLY, Builder
+from jaxfold._lower.values import Value
 
 _DTYPES = frozenset(
     ["bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"]

@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxfold._compiler import algebra, elementwise
-from jaxfold._compiler.algebra import cast, eq, op, select
-from jaxfold._compiler.builder import Builder
-from jaxfold._compiler.ir import HALVES, INDEX, Const, Expr, Index, is_complex, is_float
-from jaxfold._compiler.shapes import inserted, without
-from jaxfold._compiler.values import Value
+from jaxfold._ir import algebra
+from jaxfold._ir.algebra import cast, eq, op, select
+from jaxfold._ir.nodes import HALVES, INDEX, Const, Expr, Index, is_complex, is_float
+from jaxfold._lower import elementwise
+from jaxfold._lower.builder import Builder
+from jaxfold._lower.shapes import inserted, without
+from jaxfold._lower.values import Value
 
 OPERATIONS = {f"reduce_{name}": name for name in ("max", "min", "and", "or", "xor")}
 OPERATIONS |= {"reduce_sum": "add", "reduce_prod": "mul"}

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxfold._compiler.ir import (
+from jaxfold._ir.nodes import (
     HALVES,
     INDEX,
     Axis,

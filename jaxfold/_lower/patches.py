@@ -9,12 +9,13 @@ from collections.abc import Mapping, Sequence
 
 from jax import lax
 
-from jaxfold._compiler import algebra, elementwise
-from jaxfold._compiler.algebra import TRUE, ZERO, add, both, clamped, op
-from jaxfold._compiler.builder import Builder
-from jaxfold._compiler.ir import HALVES, INDEX, Const, Expr, Index
-from jaxfold._compiler.shapes import inserted, unravel, window_starts, without
-from jaxfold._compiler.values import Patch, Place, Value
+from jaxfold._ir import algebra
+from jaxfold._ir.algebra import TRUE, ZERO, add, both, clamped, op
+from jaxfold._ir.nodes import HALVES, INDEX, Const, Expr, Index
+from jaxfold._lower import elementwise
+from jaxfold._lower.builder import Builder
+from jaxfold._lower.shapes import inserted, unravel, window_starts, without
+from jaxfold._lower.values import Patch, Place, Value
 
 SMALL_STATE = 64  # Up to this many elements, rewriting them all in vectors is faster.
 
