@@ -72,11 +72,12 @@ check() {
   local pytest=("$python" -m pytest -q --tb=short --backend cuda)
   case $1 in
     self-check) step "$1" 180 "$python" -m jaxfold ;;
-    programs) step "$1" 180 "${pytest[@]}" tests/test_cuda_programs.py ;;
+    programs) step "$1" 180 "${pytest[@]}" tests/cuda/test_cuda_programs.py ;;
     tests)
       step "$1" 900 "${pytest[@]}" -n auto --maxprocesses 8 \
-        tests/test_cuda_{numbers,tensor_cores,kernels,idle,names}.py \
-        tests/test_{cases,fold,reduce,accumulate,segment,scatter,operations,nn,gradients}.py
+        tests/cuda/test_cuda_{numbers,tensor_cores,kernels,idle,names}.py \
+        tests/test_cases.py tests/frontend/test_{fold,reduce,accumulate,segment,scatter}.py \
+        tests/{lower/test_operations,nn/test_nn,derivatives/test_gradients}.py
       ;;
     memcheck | racecheck | synccheck)
       # In XLA's usual pool, an access past one array lands in the next and looks valid.

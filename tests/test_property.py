@@ -26,7 +26,7 @@ BYTE_LIMITS = [(pieces, "STORED_BYTES"), (cotangents, "_STORED_BYTES"), (sums, "
 # For XLA's own code, which runs too briefly to repay optimising. Kernels are compiled as ever.
 QUICKLY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 SCRIPT = """# Seed {case.seed}: {case.features}
-# Run this in tests/. With plain_loops in place of jaxfold, it runs the oracle.
+# Run this in tests/helpers/. With plain_loops in place of jaxfold, it runs the oracle.
 # With "eager", the test drops the jit and first calls it with another slope. "little_memory" lowers BYTE_LIMITS.
 import jax, jaxfold, plain_loops, random_calls, random_names
 jax.config.update("jax_enable_x64", {case.x64})

@@ -351,3 +351,7 @@ def custom_jvp():
 @case((5,), ())
 def custom_vjp():
     return custom_rule_pair(tripled_slope)
+
+
+def random_like(shape, seed):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)

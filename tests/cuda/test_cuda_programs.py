@@ -180,7 +180,7 @@ def test_a_carried_cache_that_is_indexed_by_layer_is_never_copied():
 @pytest.mark.simulated
 def test_distilgpt2_generates_plain_jaxs_tokens():
     """Downloads the model, 350 MB, on the first run."""
-    example, prompts = Path(__file__).parents[1] / "examples" / "generate.py", ["One, two, three, four,", "The sky is"]
+    example, prompts = Path(__file__).parents[2] / "examples" / "generate.py", ["One, two, three, four,", "The sky is"]
     output = processes.python("-m", "ptxsim", example, *prompts, "--steps", 2, "--check")
     assert output.startswith("One, two, three, four, five, six,") and "Plain JAX gives the same tokens." in output
     # Two prompts, each with a prefill and two steps, through six layers that each write the cache and attend.

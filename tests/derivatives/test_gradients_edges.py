@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gradient_cases import TEXTBOOK_SOFTMAX, accumulate, fold, reduce, scan, scatter, segment_reduce
+from gradient_cases import TEXTBOOK_SOFTMAX, accumulate, fold, random_like, reduce, scan, scatter, segment_reduce
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 from oracles import KERNEL, assert_close, assert_gradients_close, normal
-from test_gradients import random_like
 
 import jaxfold as jf
 from jaxfold import reducers

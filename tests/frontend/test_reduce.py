@@ -9,34 +9,15 @@ import numpy as np
 import oracles
 import pytest
 from oracles import KERNEL, assert_close, assert_gradients_close, coins, normal, primitives
+from samples import HASH, TEXTBOOK, words
 
 import jaxfold as jf
 from jaxfold import reducers
 
 
-def merge(a, b):
-    peak = jnp.maximum(a[0], b[0])
-    return peak, a[1] * jnp.exp(a[0] - peak) + b[1] * jnp.exp(b[0] - peak)
-
-
-# No guard against -inf - -inf: it gives NaN as soon as a kernel merges an empty piece.
-TEXTBOOK = jf.Reducer(
-    merge, (-jnp.inf, 0), lambda x: (x, jnp.ones_like(x)), lambda s: s[0] + jnp.log(s[1]), commutative=True
-)
-
-# A polynomial hash modulo 2**32: exact, and changed by any element that is lost, repeated or out of order.
-HASH = jf.Reducer(
-    lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1]), (1, 0), lambda x: (jnp.full_like(x, 31), x), lambda state: state[1]
-)
-
-
 def hashed(xs, axis=0, **options):
     zeros = np.zeros(np.shape(xs.sum(axis)), np.int64)
     return oracles.fold(lambda h, x: (h * 31 + x) % 2**32, zeros, xs, axis, **options)
-
-
-def words(seed, shape):
-    return oracles.integers(seed, 0, 2**32, shape, np.uint32)
 
 
 @pytest.mark.parametrize(

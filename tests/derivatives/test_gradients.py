@@ -6,14 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gradient_cases import CASES
+from gradient_cases import CASES, random_like
 from jax import lax
 
 from jaxfold._derivatives import pieces
-
-
-def random_like(shape, seed):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
 def loss_of(function):

@@ -1,4 +1,4 @@
-"""Runs a script with its jaxfold calls as simulated CUDA kernels: `PYTHONPATH=tests python -m ptxsim SCRIPT ...`."""
+"""Runs a script's jaxfold calls as simulated CUDA kernels: `PYTHONPATH=tests/helpers python -m ptxsim SCRIPT ...`."""
 
 import runpy
 import sys

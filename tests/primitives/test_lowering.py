@@ -9,38 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from oracles import KERNEL, integers, normal
+from samples import causal, custom_scatter, nested, softmax
 
 import jaxfold as jf
 from jaxfold._cpu import target, toolchain
 from jaxfold._primitives import lowering
 
-KERNEL = dict(implementation="kernel")
-random = np.random.default_rng(0)
-
-
-def normal(*shape):
-    return jnp.asarray(random.normal(size=shape), jnp.float32)
-
-
-def softmax(x):
-    return jf.reduce(jf.reducers.logsumexp, x, axis=1, epilogue=lambda total: jnp.exp(x - total[:, None]), **KERNEL)
-
 
 def outer_sum(x, bias):
     return jf.reduce(jf.reducers.sum, x, epilogue=lambda total: jax.nn.gelu(total + bias), **KERNEL)
-
-
-def nested(blocks):
-    step = lambda state, block: jnp.logaddexp(state, jf.reduce(jf.reducers.logsumexp, block))
-    return jf.fold(step, jnp.zeros(blocks.shape[2]), blocks, **KERNEL)
-
-
-def causal(q):
-    return jf.nn.dot_product_attention(q, q, q, is_causal=True, **KERNEL)
-
-
-def custom_scatter(table, updates):
-    return jf.scatter(table, np.arange(len(updates)) % 7, updates, lambda old, new: 0.5 * old + new, **KERNEL)
 
 
 @pytest.mark.cpu_only
@@ -57,7 +35,7 @@ def custom_scatter(table, updates):
     ],
 )
 def test_one_custom_call_and_no_loop_or_float_arithmetic(function, shapes):
-    text = jax.jit(function).lower(*(normal(*shape) for shape in shapes)).as_text()
+    text = jax.jit(function).lower(*(normal(0, shape) for shape in shapes)).as_text()
     assert re.findall(r"custom_call @(\w+)", text) == ["jaxfold_cpu"]
     floats = [line for line in text.splitlines() if "f32>" in line and "stablehlo." in line]
     assert {re.search(r"stablehlo\.(\w+)", line)[1] for line in floats} <= {
@@ -74,7 +52,7 @@ def sorting_fold(xs, **options):
 
 
 def test_an_unsupported_operation_falls_back_with_one_warning_that_names_it_and_the_line():
-    xs = normal(3, 4, 5)
+    xs = normal(0, (3, 4, 5))
     with pytest.warns(jf.FallbackWarning, match=r"test_lowering\.py:\d+.*`sort`") as caught:
         result = jax.jit(lambda xs: jf.fold(lambda state, x: state + sorting_fold(x), jnp.zeros(5), xs))(xs)
     assert len(caught) == 1
@@ -86,7 +64,7 @@ def test_an_unsupported_operation_falls_back_with_one_warning_that_names_it_and_
 @pytest.mark.cpu_only
 def test_other_platforms_get_plain_xla_without_a_warning():
     def text(**options):
-        traced = jax.jit(lambda x: jf.reduce(jf.reducers.sum, x, **options)).trace(normal(4))
+        traced = jax.jit(lambda x: jf.reduce(jf.reducers.sum, x, **options)).trace(normal(0, 4))
         return traced.lower(lowering_platforms=("tpu",)).as_text()
 
     with warnings.catch_warnings(action="error"):
@@ -156,7 +134,7 @@ def test_a_while_loop_in_a_nested_fold_runs_even_if_the_first_row_is_skipped():
         halvings = lambda v: lax.while_loop(lambda v: v > 1, lambda v: v / 2, v)
         return state + x * jf.fold(lambda total, v: total + halvings(v), 0.0, jnp.array([8.0, 6.0]))
 
-    xs, mask = normal(19, 3), np.arange(19 * 3).reshape(19, 3) > 2
+    xs, mask = normal(0, (19, 3)), np.arange(19 * 3).reshape(19, 3) > 2
     result = jax.vmap(lambda x, where: jf.fold(step, 0.0, x, where=where, **KERNEL))(xs, mask)
     np.testing.assert_allclose(result, 1.75 * (xs * mask).sum(1), rtol=1e-5, atol=1e-6)
 
@@ -167,7 +145,7 @@ def test_schedules_for_other_vector_widths_give_the_same_results(vector_bytes, m
     """LLVM splits or joins vectors that the host lacks, so the code for NEON's and AVX-512's widths can run here."""
     host = dataclasses.replace(toolchain.host(), vector_bytes=vector_bytes, registers=16 if vector_bytes == 32 else 32)
     monkeypatch.setitem(lowering.TARGETS, "cpu", lambda client: target.Cpu(host))
-    x, q, ids = normal(37, 131), normal(1, 101, 2, 24), random.integers(0, 9, 37)
+    x, q, ids = *normal(0, (37, 131), (1, 101, 2, 24)), integers(1, 0, 9, 37)
 
     def everything(implementation):
         options = dict(implementation=implementation)

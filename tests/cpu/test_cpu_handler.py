@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import processes
 import pytest
+from handwritten import F32, I32, I64, MUCH_WORK, halve, image, run, scaling
 from llvmlite import ir
 
 from jaxfold._cpu import launch, loader, processor, toolchain
@@ -20,36 +21,9 @@ from jaxfold._runtime import handler
 
 pytestmark = pytest.mark.cpu_only
 
-I64, I32, F32 = ir.IntType(64), ir.IntType(32), ir.FloatType()
-MUCH_WORK = 10**9
 X = np.float32([2, 4, 6])
 
 x86_only = pytest.mark.skipif(not toolchain.host().triple.startswith("x86"), reason="names an x86 CPU")
-
-
-def image(task, kind, phases, scratch_bytes=0):
-    """A kernel that runs `task(builder, at, phase, scratch)`; `at(n)` points to the task's element of buffer `n`."""
-
-    def emit(builder, buffers, scratch, phase, begin, end):
-        from numba.core import cgutils
-
-        with cgutils.for_range(builder, end, start=begin) as loop:
-
-            def at(number):
-                start = builder.load(builder.gep(buffers, [I64(number)]))
-                return builder.gep(builder.bitcast(start, kind.as_pointer()), [loop.index])
-
-            task(builder, at, phase, scratch)
-
-    return toolchain.Image(emit, phases, scratch_bytes)
-
-
-def run(key, kernel, x, aliases=None):
-    return jax.jit(lambda x: launch.call(key, lambda: kernel, [x], [x], aliases or {})[0])(x)
-
-
-def halve(builder, at, phase, scratch):
-    builder.store(builder.fmul(builder.load(at(0)), F32(0.5)), at(1))
 
 
 def append_phase(builder, at, phase, scratch):
@@ -221,13 +195,6 @@ def test_a_kernel_for_another_cpu_is_built_again(monkeypatch):
     assert len(built) == 2
 
 
-def scaling(factor, tasks=3):
-    """A new function with code of its own."""
-    scale = lambda builder, at, *_: builder.store(builder.fmul(builder.load(at(0)), F32(factor)), at(1))
-    build = lambda: image(scale, F32, [(tasks, MUCH_WORK)])
-    return jax.jit(lambda x: launch.call(f"scale by {factor}", build, [x], [x], {})[0])
-
-
 @pytest.fixture
 def loads(monkeypatch):
     """The addresses of the kernels that are loaded from now on."""
@@ -291,8 +258,9 @@ def test_compiling_and_loading_leave_little_on_the_heap():
 
 AT_EXIT = """
 import atexit
-atexit.register(lambda: print(scaling(5.0)(X)))
-from test_cpu_handler import X, np, scaling
+atexit.register(lambda: print(scaling(5.0)(np.float32([2, 4, 6]))))
+import numpy as np
+from handwritten import scaling
 running = scaling(3.0, 1 << 24)(np.ones(1 << 24, np.float32))
 """
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 pytestmark = pytest.mark.cpu_only
-SCRIPT = Path(__file__).parents[1] / "scripts" / "gpu_check.sh"
+SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu_check.sh"
 SETUP = ["driver", "device", "environment", "install-tools", "install-compilers", "install-example", "build"]
 CHECKS = ["self-check", "programs", "tests", "memcheck", "racecheck", "synccheck", "generate", "benchmarks"]
 TOOL = """#!/usr/bin/env bash

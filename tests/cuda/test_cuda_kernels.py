@@ -11,36 +11,19 @@ import oracles
 import ptxsim
 import pytest
 from deviceless import compile_for_h100
-from oracles import assert_close, assert_same_bits, integers, normal, wide
+from oracles import KERNEL, assert_close, assert_same_bits, integers, normal, wide
+from samples import causal, custom_scatter, nested, softmax
 
 import jaxfold as jf
 from jaxfold._cuda import render
 from jaxfold._plan import calls
 
 pytestmark = pytest.mark.cuda_only
-KERNEL = dict(implementation="kernel")
 MATRIX_PRODUCT = jf.Reducer(functools.partial(jnp.matmul, precision="highest"), np.eye(2))
-
-
-def softmax(x):
-    return jf.reduce(jf.reducers.logsumexp, x, axis=1, epilogue=lambda total: jnp.exp(x - total[:, None]), **KERNEL)
 
 
 def outer_sum(x, bias):
     return jf.reduce(jf.reducers.sum, x, epilogue=lambda total: jnp.tanh(total / 16 + bias), **KERNEL)
-
-
-def nested(blocks):
-    step = lambda state, block: jnp.logaddexp(state, jf.reduce(jf.reducers.logsumexp, block))
-    return jf.fold(step, jnp.zeros(blocks.shape[2]), blocks, **KERNEL)
-
-
-def causal(q):
-    return jf.nn.dot_product_attention(q, q, q, is_causal=True, **KERNEL)
-
-
-def custom_scatter(table, updates):
-    return jf.scatter(table, np.arange(len(updates)) % 7, updates, lambda old, new: 0.5 * old + new, **KERNEL)
 
 
 def ordered_product(x):

@@ -18,7 +18,7 @@ from jaxfold._primitives import lowering
 pytestmark = pytest.mark.simulated
 
 # Putting the checkout on the path would also hide an installed jaxfold behind its unbuilt sources.
-_spec = importlib.util.spec_from_file_location("benchmarks", Path(__file__).parents[1] / "benchmarks" / "__init__.py")
+_spec = importlib.util.spec_from_file_location("benchmarks", Path(__file__).parents[2] / "benchmarks" / "__init__.py")
 sys.modules.setdefault("benchmarks", importlib.util.module_from_spec(_spec))
 MODULES = [importlib.import_module(f"benchmarks.{name}") for name in ("pairwise", "streaming")]
 ROWS = importlib.import_module("benchmarks.case").ROWS

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import ptxsim
 import pytest
-from oracles import ROUNDING, assert_close, coins, integers, normal, wide
+from oracles import KERNEL, ROUNDING, assert_close, coins, integers, normal, wide
 
 import jaxfold as jf
 
 pytestmark = [pytest.mark.cuda_only, pytest.mark.usefixtures("full_tiles", "default_precision")]
-KERNEL = dict(implementation="kernel")
 
 
 @contextlib.contextmanager

@@ -121,10 +121,10 @@ def test_wild_indices_and_broken_promises_stay_inside_the_arrays():
 
 def read_past_the_end():
     import guarded
-    import test_cpu_handler as handler
+    from handwritten import F32, halve, image, run
 
     guarded.install()
-    handler.run("one too many", handler.image(handler.halve, handler.F32, [(4, 4)]), np.ones(3, np.float32)).item(0)
+    run("one too many", image(halve, F32, [(4, 4)]), np.ones(3, np.float32)).item(0)
 
 
 @linux_only

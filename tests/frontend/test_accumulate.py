@@ -6,7 +6,7 @@ import numpy as np
 import oracles
 import pytest
 from oracles import KERNEL, assert_close, assert_gradients_close, coins, normal
-from test_reduce import HASH, TEXTBOOK, words
+from samples import HASH, TEXTBOOK, words
 
 import jaxfold as jf
 from jaxfold import reducers

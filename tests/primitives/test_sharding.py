@@ -345,5 +345,5 @@ def test_axis_name_misuse():
 
 def test_ring_attention_in_one_process_and_in_two():
     for count in (1, 2):
-        output = processes.python(processes.TESTS.parent / "examples/ring_attention.py", f"--processes={count}")
+        output = processes.python(processes.CHECKOUT / "examples/ring_attention.py", f"--processes={count}")
         assert output.count("4 devices: largest difference") == count
