@@ -1,5 +1,8 @@
 """Folds and scatters written in jax.numpy, compiled to fused CPU and CUDA kernels with gradients."""
 
+from jaxfold._reducer import Reducer  # First, since the built-in reducers are written on it.
+
+# isort: split
 from jaxfold import _derivatives, _primitives, reducers  # noqa: F401 (importing the first two registers the rules)
 from jaxfold._errors import FallbackWarning, UnsupportedError
 from jaxfold._explain import explain
@@ -7,7 +10,6 @@ from jaxfold._frontend.accumulate import accumulate
 from jaxfold._frontend.fold import fold, scan
 from jaxfold._frontend.laws import check_reducer
 from jaxfold._frontend.reduce import reduce, segment_reduce
-from jaxfold._frontend.reducer import Reducer
 from jaxfold._frontend.scatter import scatter
 
 # isort: split

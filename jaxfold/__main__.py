@@ -5,22 +5,22 @@ import importlib.metadata
 import platform
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxfold as jf
-from jaxfold._frontend.arguments import Implementation
+from jaxfold._types import Arrays, Implementation
 
 _PACKAGES = ("jaxfold", "jax", "jaxlib", "numpy", "numba", "numba-cuda", "cuda-python")
 
+
 # A name, a function of arrays and of `implementation`, those arrays, and the error allowed beside the largest result.
-Check = tuple[str, Callable[..., Any], tuple[Any, ...], float]
+Check = tuple[str, Callable[..., object], tuple[np.ndarray, ...], float]
 
 
-def _attention_gradients(*arrays: Any, implementation: Any) -> Any:
+def _attention_gradients(*arrays: jax.Array, implementation: Implementation) -> tuple[jax.Array, Arrays]:
     attend = functools.partial(jf.nn.dot_product_attention, is_causal=True, implementation=implementation)
     result, pullback = jax.vjp(attend, *arrays)
     return result, pullback(jnp.cos(result))
@@ -44,7 +44,7 @@ def _checks() -> Iterator[Check]:
         yield f"{np.dtype(dtype)} attention and its gradients", _attention_gradients, arrays, tolerance
 
 
-def _mismatch(function: Callable[..., Any], arrays: tuple[Any, ...], tolerance: float) -> str | None:
+def _mismatch(function: Callable[..., object], arrays: tuple[np.ndarray, ...], tolerance: float) -> str | None:
     results = [jax.jit(functools.partial(function, implementation="kernel"))(*arrays)]
     with jax.default_matmul_precision("highest"):  # Only here, since it would keep kernels from rounding as usual.
         results.append(jax.jit(functools.partial(function, implementation="xla"))(*arrays))
@@ -65,10 +65,10 @@ def main() -> int:
     devices, failures = list(dict.fromkeys([*jax.local_devices(), *jax.local_devices(backend="cpu")])), 0
     print("devices:", ", ".join(f"{device} ({device.device_kind})" for device in devices))
     for device in {device.platform: device for device in reversed(devices)}.values():
-        for name, *check in _checks():
+        for name, function, arrays, tolerance in _checks():
             with jax.default_device(device):
                 try:
-                    problem = _mismatch(*check)  # type: ignore[arg-type]
+                    problem = _mismatch(function, arrays, tolerance)
                 except (jf.UnsupportedError, jax.errors.JaxRuntimeError) as error:
                     problem = str(error)
             print(f"{device}: {name}: {f'FAILED: {problem}' if problem else 'ok'}", flush=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxfold._derivatives.calculus import zeros
 from jaxfold._loop.spec import Loop
-from jaxfold._scaled import exponent_of, saturated, shifted
+from jaxfold.reducers._scaled import exponent_of, saturated, shifted
 
 # The state and the work grow with the square of the number of reals in the state.
 _MOST_REALS = 4

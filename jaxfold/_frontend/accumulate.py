@@ -1,38 +1,39 @@
 """`accumulate`, the running form of `reduce`."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
-from jaxfold._frontend.arguments import Implementation, check_flags, check_function, static_int, taking
+from jaxfold._frontend.arguments import static_int, taking
 from jaxfold._frontend.builder import Views
 from jaxfold._frontend.names import call_name
-from jaxfold._frontend.reducer import Leaves
 from jaxfold._frontend.reduction import Reduction
 from jaxfold._frontend.tracing import Traced
 from jaxfold._frontend.walk import Walk, stacked_at
 from jaxfold._loop.spec import Loop
+from jaxfold._types import Arrays, Implementation, Tree
+from jaxfold._validation import check_flags, check_function
 
 
 def accumulate(
-    reducer: Any,
-    xs: Any,
+    reducer: Tree,
+    xs: Tree,
     *,
     axis: int = 0,
-    prologue: Callable[[Any], Any] | None = None,
-    where: Any = None,
-    restart: Any = None,
+    prologue: Callable[[Tree], Tree] | None = None,
+    where: object = None,
+    restart: object = None,
     reverse: bool = False,
     exclusive: bool = False,
-    output: Callable[[Any, Any], Any] | None = None,
-    init: Any = None,
+    output: Callable[[Tree, Tree], Tree] | None = None,
+    init: Tree = None,
     return_state: bool = False,
     axis_name: Hashable | None = None,
     implementation: Implementation = None,
-) -> Any:
+) -> Tree:
     """Stacks the reducer's result after each element of `xs`, at `axis`.
 
     Args:
@@ -72,13 +73,13 @@ class _Running:
     the loop can be merged into what came before it.
     """
 
-    def __init__(self, reduction: Reduction, output: Callable[[Any, Any], Any] | None, exclusive: bool) -> None:
+    def __init__(self, reduction: Reduction, output: Callable[[Tree, Tree], Tree] | None, exclusive: bool) -> None:
         self.reduction, self.reducer, self.walk = reduction, reduction.reducer, reduction.walk
         self.flags, self.exclusive = self.walk.flags, exclusive
         self.name = "finish" if output is None else "output"
         self.zero_when_skipped = output is not None
 
-        def show(state: Leaves, element: Any) -> Any:
+        def show(state: Arrays, element: Tree) -> Tree:
             result = self.reducer.finish(state)
             return result if output is None else taking("output", output, "result", "element")(result, element)
 
@@ -94,20 +95,20 @@ class _Running:
             stacked_dims=stacked_at(self.walk.axes[0], self.walk.row_dims, self.name, self.show.result),
         )
 
-    def split(self, leaves: Leaves) -> tuple[list[Any], dict[str, Any]]:
+    def split(self, leaves: Arrays) -> tuple[list[jax.Array], dict[str, jax.Array]]:
         count = len(self.reducer.types)
         return list(leaves[:count]), dict(zip(self.flags, leaves[count:]))
 
-    def step(self, views: Views, leaves: Leaves) -> list[Any]:
+    def step(self, views: Views, leaves: Arrays) -> list[jax.Array]:
         before, ever = self.split(leaves)
         now = {name: read(views) for name, read in self.flags.items()}
         if "restart" in now:
             before = _select(now["restart"], self.reducer.identity(), before)
 
-        def show(state: Leaves) -> list[Any]:
+        def show(state: Arrays) -> list[jax.Array]:
             return jax.tree.leaves(self.show(state, self.walk.element(views)))
 
-        def visit() -> tuple[list[Any], list[Any]]:
+        def visit() -> tuple[list[jax.Array], list[jax.Array]]:
             after = self.reduction.step(views, before)
             return after, show(before if self.exclusive else after)
 
@@ -122,7 +123,7 @@ class _Running:
             shown = show(before if self.exclusive else after)
         return [*after, *(ever[name] | now[name] for name in self.flags), *shown]
 
-    def combine(self, views: Views, first: Leaves, second: Leaves) -> list[Any]:
+    def combine(self, views: Views, first: Arrays, second: Arrays) -> list[jax.Array]:
         (earlier, ever_earlier), (later, ever_later) = self.split(first), self.split(second)
         if not self.flags:
             return self.reducer.combine(earlier, later)
@@ -135,5 +136,5 @@ class _Running:
         return [*merged, *(ever_earlier[name] | ever_later[name] for name in self.flags)]
 
 
-def _select(condition: Any, chosen: Leaves, otherwise: Leaves) -> list[Any]:
+def _select(condition: ArrayLike, chosen: Arrays, otherwise: Arrays) -> list[jax.Array]:
     return [lax.select(condition, a, b) for a, b in zip(chosen, otherwise)]

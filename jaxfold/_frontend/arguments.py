@@ -1,29 +1,24 @@
 """Checks and conversions of single arguments. Every error names the argument."""
 
 import inspect
-import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxfold._loop.dims import is_symbolic
+from jaxfold._types import DType, Shaped, Tree
+from jaxfold.reducers._checks import static_int
 
 T = TypeVar("T")
-Implementation = Literal["kernel", "xla"] | None
-Axis = int | Sequence[int] | None
+Axes = int | Sequence[int] | None
 
 
-def check_implementation(implementation: Any) -> None:
+def check_implementation(implementation: object) -> None:
     if implementation is not None and not (isinstance(implementation, str) and implementation in ("kernel", "xla")):
         raise ValueError(f'implementation must be None, "kernel" or "xla", got {implementation!r}')
-
-
-def check_function(name: str, function: Any, *, optional: bool = False) -> None:
-    if not callable(function) and not (optional and function is None):
-        raise TypeError(f"{name} must be a function{' or None' * optional}, got {type(function).__name__}")
 
 
 def taking(name: str, function: Callable[..., T], *parameters: str) -> Callable[..., T]:
@@ -57,25 +52,7 @@ def _refusal(function: Callable[..., object], arguments: Sequence[object]) -> st
     return None
 
 
-def check_flags(**flags: Any) -> None:
-    for name, flag in flags.items():
-        if not isinstance(flag, int | np.bool_ | np.integer):
-            raise TypeError(f"{name} must be True or False, known while tracing; got {type(flag).__name__}")
-
-
-def static_int(name: str, value: Any, *, least: int | None = None) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        number = None
-    if number is None or isinstance(value, bool):
-        raise TypeError(f"{name} must be an int that is known while tracing (static under jit), got {value!r}")
-    if least is not None and number < least:
-        raise ValueError(f"{name} must be at least {least}, got {number}")
-    return number
-
-
-def as_array(name: str, value: Any) -> jax.Array:
+def as_array(name: str, value: object) -> jax.Array:
     if isinstance(value, jax.Array):
         return value
     try:
@@ -84,38 +61,42 @@ def as_array(name: str, value: Any) -> jax.Array:
         raise TypeError(f"{name} must hold arrays or numbers, got {type(value).__name__}: {error}") from None
 
 
-def as_arrays(name: str, tree: Any) -> Any:
+def as_arrays(name: str, tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: as_array(name, leaf), tree)
 
 
-def as_array_for(name: str, value: Any, dtype: Any) -> jax.Array:
+def as_array_for(name: str, value: object, dtype: DType) -> jax.Array:
     """An array that will be cast to `dtype`. A Python int goes there at once, since int32 might not hold it."""
     return jnp.asarray(np.asarray(value).astype(dtype)) if type(value) is int else as_array(name, value)
 
 
-def boolean_array(name: str, value: Any) -> jax.Array:
+def boolean_array(name: str, value: object) -> jax.Array:
     array = as_array(name, value)
     if array.dtype != bool:
         raise TypeError(f"{name} must be boolean, got {array.dtype}; compare first, as in `{name} != 0`")
     return array
 
 
-def index_array(name: str, value: Any) -> jax.Array:
+def index_array(name: str, value: object) -> jax.Array:
     """An integer array. Host integers too wide for JAX saturate, so that what is out of range stays so."""
     if type(value) is int:
         value = min(max(value, -(2**63)), 2**63 - 1)
     if is_constant(value):
-        value = np.asarray(value, int if isinstance(value, Sequence) and not value else None)
-        if value.dtype.kind in "iu":
-            limits = np.iinfo(jax.dtypes.canonicalize_dtype(value.dtype))
-            value = value if limits.dtype == value.dtype else value.clip(limits.min, limits.max).astype(limits.dtype)
+        value = _narrowed(np.asarray(value, int if isinstance(value, Sequence) and not value else None))
     array = as_array(name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must have an integer dtype, got {array.dtype}")
     return array
 
 
-def is_constant(value: Any) -> bool:
+def _narrowed(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind not in "iu":
+        return array
+    limits = np.iinfo(jax.dtypes.canonicalize_dtype(array.dtype))
+    return array if limits.dtype == array.dtype else array.clip(limits.min, limits.max).astype(limits.dtype)
+
+
+def is_constant(value: object) -> bool:
     """Whether `value` is on the host, where it can be read at no cost."""
     return all(isinstance(leaf, int | range | np.ndarray | np.generic) for leaf in jax.tree.leaves(value))
 
@@ -128,7 +109,7 @@ def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
     return len(shape) <= len(target) and all(size in (1, full) for size, full in zip(shape[::-1], target[::-1]))
 
 
-def resolve_axes(axis: Axis, name: str, leaves: Sequence[Any]) -> tuple[int, ...]:
+def resolve_axes(axis: Axes, name: str, leaves: Sequence[Shaped]) -> tuple[int, ...]:
     """The non-negative axes, in the order given, that `axis` means in all the leaves of the argument `name`."""
     shapes = [leaf.shape for leaf in leaves]
     ranks = {len(shape) for shape in shapes}

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxfold._frontend.arguments import Implementation, check_implementation
+from jaxfold._frontend.arguments import check_implementation
 from jaxfold._loop.dims import Shape, index_dtype, is_symbolic, take
 from jaxfold._loop.spec import Loop, Operand
+from jaxfold._types import Implementation
 
 Views = Sequence[Any]
 Reader = Callable[[Views], Any]  # Picks one argument's view out of all the views.

@@ -2,18 +2,19 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfold._frontend import ties
-from jaxfold._frontend.reducer import Reducer
 from jaxfold._frontend.tracing import Type, cast
-from jaxfold._scaled import Gain
+from jaxfold._reducer import Reducer
+from jaxfold._types import DType, Shaped, Tree
+from jaxfold.reducers import _ties as ties
+from jaxfold.reducers._scaled import Gain
 
-OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
+OPERATIONS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "set": lambda old, update: update,
     "add": jnp.add,
     "mul": jnp.multiply,
@@ -25,19 +26,19 @@ NEUTRAL = {"add": 0, "mul": 1}
 
 class Combiner(NamedTuple):
     reducer: Reducer  # Its elements are slices of the updates.
-    enter: Callable[[Any], Any]  # From the old slice to a state.
-    leave: Callable[[Any, Any], Any]  # From the old slice and the final state to the new slice.
+    enter: Callable[[jax.Array], Tree]  # From the old slice to a state.
+    leave: Callable[[jax.Array, Tree], jax.Array]  # From the old slice and the final state to the new slice.
 
 
-def is_narrow_float(dtype: Any) -> bool:
+def is_narrow_float(dtype: DType) -> bool:
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
 
 
-def is_float_product(name: str, leaf: Type | jax.Array) -> bool:
+def is_float_product(name: str, leaf: Shaped) -> bool:
     return name == "mul" and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
-def is_associative(name: str, leaf: Any, update: Any) -> bool:
+def is_associative(name: str, leaf: Shaped, update: Shaped) -> bool:
     """Whether casting each result to the operand's dtype is the same as casting each update first."""
     if name == "set":
         return False

@@ -1,50 +1,43 @@
 """The sequential folds, `fold` and `scan`."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
-from jaxfold._frontend.arguments import (
-    Axis,
-    Implementation,
-    as_arrays,
-    check_flags,
-    check_function,
-    resolve_axes,
-    static_int,
-    static_size,
-    taking,
-)
+from jaxfold._frontend.arguments import Axes, as_arrays, resolve_axes, static_int, static_size, taking
 from jaxfold._frontend.builder import Builder, Reader, Views
 from jaxfold._frontend.names import call_name
 from jaxfold._frontend.tracing import Flattener, Traced, Type, applied, fit, leaves_like, next_state, type_of
 from jaxfold._frontend.walk import Walk, stacked_at
-from jaxfold._loop.spec import is_ref
+from jaxfold._loop.spec import Function, is_ref
+from jaxfold._types import Arrays, Implementation, Tree
+from jaxfold._validation import check_flags, check_function
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 
 def fold(
-    step: Callable[[Any, Any], Any],
-    init: Any,
-    xs: Any,
+    step: Callable[[Tree, Tree], Tree],
+    init: Tree,
+    xs: Tree,
     *,
-    axis: Axis = 0,
-    where: Any = None,
-    start: Any = None,
-    stop: Any = None,
+    axis: Axes = 0,
+    where: object = None,
+    start: ArrayLike | None = None,
+    stop: ArrayLike | None = None,
     reverse: bool = False,
-    epilogue: Callable[[Any], Any] | None = None,
+    epilogue: Callable[[Tree], Tree] | None = None,
     implementation: Implementation = None,
-) -> Any:
+) -> Tree:
     """Runs `state = step(state, x)` over the elements of `xs`, in order, and returns `epilogue(state)`.
 
     Args:
-        step: Any JAX function that keeps the structure, shapes and dtypes of the state.
+        step: Tree JAX function that keeps the structure, shapes and dtypes of the state.
         init: The first state. A Python scalar in it takes the shape and dtype that `step` gives it.
         xs: A pytree of arrays. An element is `xs` with `axis` removed.
         axis: An axis, a tuple of axes (walked in row-major order), or None for all.
@@ -64,26 +57,28 @@ def fold(
     body = _Body("step", lambda state, x: (checked(state, x), None), init, walk.element_type, broadcast=True)
     result = Flattener()
 
-    def leave(views: Views, leaves: Views) -> list[Any]:
+    def leave(views: Views, leaves: Arrays) -> list[jax.Array]:
         state = jax.tree.unflatten(body.structure, leaves)
         return result.flatten("epilogue", state if epilogue is None else applied("epilogue", epilogue, state))
 
-    functions = body.functions(walk, walk.element)
-    loop = walk.loop.replace(**functions, bounds=bounds, guard=walk.guard, leave=leave, reverse=bool(reverse))
+    enter, advance = body.functions(walk, walk.element)
+    loop = walk.loop.replace(
+        enter=enter, step=advance, bounds=bounds, guard=walk.guard, leave=leave, reverse=bool(reverse)
+    )
     return result.unflatten(loop.bind())
 
 
 def scan(
-    f: Callable[[Any, Any], tuple[Any, Any]],
-    init: Any,
-    xs: Any = None,
+    f: Callable[[Tree, Tree], tuple[Tree, Tree]],
+    init: Tree,
+    xs: Tree = None,
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
     *,
     axis: int = 0,
     implementation: Implementation = None,
-) -> tuple[Any, Any]:
+) -> tuple[Tree, Tree]:
     """`lax.scan` as one kernel: runs `carry, y = f(carry, x)` and returns the last carry and the stacked `y`s.
 
     `xs` is walked along `axis`, and the `y`s are stacked there. `unroll` is a hint that changes no result.
@@ -110,7 +105,7 @@ def scan(
     else:
         builder, element_type, element = Builder(name, (), (length,), implementation), xs, lambda views: xs
 
-    def checked(carry: Any, x: Any) -> tuple[Any, Any]:
+    def checked(carry: Tree, x: Tree) -> tuple[Tree, Tree]:
         pair = taking("f", f, "carry", "x")(carry, x)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(f"f must return a pair (carry, y), got {jax.tree.structure(pair)}")
@@ -118,14 +113,11 @@ def scan(
 
     body = _Body("f", checked, init, element_type, broadcast=False)
     ys = body.traced.result[1]
-    functions = body.functions(builder, element)
-    results = builder.loop.replace(
-        **functions, reverse=bool(reverse), stacked_dims=stacked_at(axis, (), "f", ys)
-    ).bind()
-    count = len(body.init)
-    return jax.tree.unflatten(body.structure, results[:count]), jax.tree.unflatten(
-        jax.tree.structure(ys), results[count:]
-    )
+    enter, step = body.functions(builder, element)
+    loop = builder.loop.replace(enter=enter, step=step, reverse=bool(reverse))
+    results, count = loop.replace(stacked_dims=stacked_at(axis, (), "f", ys)).bind(), len(body.init)
+    carry = jax.tree.unflatten(body.structure, results[:count])
+    return carry, jax.tree.unflatten(jax.tree.structure(ys), results[count:])
 
 
 def _over_refs(f: Callable[[T, object], U], xs: object, axis: int) -> tuple[Callable[[T, object], U], object]:
@@ -153,7 +145,7 @@ def _over_refs(f: Callable[[T, object], U], xs: object, axis: int) -> tuple[Call
 class _Body:
     """A function `(state, x) -> (state, y)`, traced at the state's type once weak leaves of `init` have adapted."""
 
-    def __init__(self, name: str, function: Callable[..., Any], init: Any, element: Any, *, broadcast: bool) -> None:
+    def __init__(self, name: str, function: Callable[..., Tree], init: Tree, element: Tree, *, broadcast: bool) -> None:
         self.name = name
         self.init, self.structure = jax.tree.flatten(as_arrays("init", init))
         self.types = [type_of(leaf) for leaf in self.init]
@@ -167,17 +159,18 @@ class _Body:
                 break
             self.types = adapted
 
-    def functions(self, builder: Builder, element: Reader) -> dict[str, Any]:
+    def functions(self, builder: Builder, element: Reader) -> tuple[Function, Function]:
+        """The loop's `enter` and `step`."""
         readers = [builder.add(leaf) for leaf in self.init]
 
-        def enter(views: Views) -> list[Any]:
+        def enter(views: Views) -> list[jax.Array]:
             return [fit("init", read(views), leaf) for read, leaf in zip(readers, jax.tree.leaves(self.state))]
 
-        def step(views: Views, state: Views) -> list[Any]:
+        def step(views: Views, state: Arrays) -> list[jax.Array]:
             new, y = self.traced(state, element(views))
             return next_state(self.name, new, self.state, "give init that type, or cast") + jax.tree.leaves(y)
 
-        return dict(enter=enter, step=step)
+        return enter, step
 
 
 def _adapt(old: Type, new: Type, broadcast: bool) -> Type:

@@ -4,20 +4,22 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jaxfold._frontend.reducer import Leaves, Reducer, TracedReducer
+from jaxfold._frontend.reducer import TracedReducer
 from jaxfold._frontend.tracing import Traced
 from jaxfold._frontend.walk import Walk
+from jaxfold._reducer import Reducer
+from jaxfold._types import Arrays, Shaped, Tree
 
 _MOST_SAMPLES = 8
 
 
-def check_reducer(reducer: Any, xs: Any) -> None:
+def check_reducer(reducer: Tree, xs: Tree) -> None:
     """Tries a reducer's identity, associativity, declared commutativity and optional fields.
 
     The samples are up to eight elements spread along axis 0 of `xs`, which must not be traced. Two states count as
@@ -47,8 +49,8 @@ def check_reducer(reducer: Any, xs: Any) -> None:
 
 
 class _Laws:
-    def __init__(self, name: str, member: Reducer, element_type: Any, elements: list[Any]) -> None:
-        self.name, self.elements = name, elements
+    def __init__(self, name: str, member: Reducer, element_type: Tree, elements: list[Tree]) -> None:
+        self.name, self.elements, self.is_commutative = name, elements, member.commutative
         self.reducer = reducer = TracedReducer(member, element_type)
         self.positions = [jnp.asarray(n, int) if member.positional else None for n in range(len(elements))]
         self.combine, self.finish = jax.jit(reducer.combine), jax.jit(reducer.finish)
@@ -56,7 +58,7 @@ class _Laws:
         self.parts = self.lift(elements)
         self.part_results = [jax.tree.leaves(self.finish(part)) for part in self.parts]
 
-    def lift(self, elements: Sequence[Any]) -> list[Leaves]:
+    def lift(self, elements: Sequence[Tree]) -> list[Arrays]:
         return list(map(self._lift, elements, self.positions))
 
     def samples(self, count: int) -> Iterator[tuple[int, ...]]:
@@ -74,7 +76,7 @@ class _Laws:
                 "combine(a, combine(b, c))": combine(parts[a], combine(parts[b], parts[c])),
             }
             self.same_states("is not associative", sides, a, b, c)
-        for a, b in self.samples(2) if self.reducer.commutative else ():
+        for a, b in self.samples(2) if self.is_commutative else ():
             sides = {"combine(a, b)": combine(parts[a], parts[b]), "combine(b, a)": combine(parts[b], parts[a])}
             self.same_states("is declared commutative but is not", sides, a, b)
 
@@ -107,11 +109,11 @@ class _Laws:
         floats = [n for n, leaf in enumerate(types) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
 
         @jax.jit
-        def folded(elements: Sequence[Any]) -> Leaves:
+        def folded(elements: Sequence[Tree]) -> Arrays:
             return functools.reduce(self.combine, self.lift(elements), self.identity)
 
         @jax.jit
-        def summed(elements: Sequence[Any]) -> list[Any]:
+        def summed(elements: Sequence[Tree]) -> list[jax.Array]:
             first, second, *rest = self.lift(elements)
             shares = [self.reducer.share(part, total) for part in (self.identity, self.combine(first, second), *rest)]
             return [functools.reduce(jnp.add, leaves) for leaves in zip(*shares)]
@@ -131,14 +133,14 @@ class _Laws:
             sides[side] = [0 if change.dtype == jax.dtypes.float0 else change for change in changes]
         self.same_results("has a share with the wrong derivative", sides, range(len(self.parts)))
 
-    def same_states(self, fault: str, sides: dict[str, Leaves], *numbers: int) -> None:
+    def same_states(self, fault: str, sides: dict[str, Arrays], *numbers: int) -> None:
         self.same_results(fault, {side: self.finish(state) for side, state in sides.items()}, numbers)
         later = {
             f"{side}, then one more element,": self.combine(state, self.parts[-1]) for side, state in sides.items()
         }
         self.same_results(fault, {side: self.finish(state) for side, state in later.items()}, numbers)
 
-    def same_results(self, fault: str, sides: dict[str, Any], numbers: Sequence[int]) -> None:
+    def same_results(self, fault: str, sides: dict[str, Tree], numbers: Sequence[int]) -> None:
         for leaf, (first, second) in enumerate(zip(*map(jax.tree.leaves, sides.values()))):
             inputs = [self.part_results[number][leaf] for number in numbers]
             if not _close(jnp.asarray(first), jnp.asarray(second), inputs, self.reducer.types):
@@ -147,13 +149,13 @@ class _Laws:
                 raise ValueError(f"{self.name} {fault}: with {names}, {results}")
 
 
-def _tangent(primal: Any, value: Any) -> Any:
+def _tangent(primal: Shaped, value: ArrayLike) -> jax.Array | np.ndarray:
     if jnp.issubdtype(primal.dtype, jnp.inexact):
         return jnp.full(primal.shape, value, primal.dtype)
     return np.zeros(primal.shape, jax.dtypes.float0)
 
 
-def _close(first: Any, second: Any, inputs: Sequence[Any], state: Leaves) -> bool:
+def _close(first: jax.Array, second: jax.Array, inputs: Arrays, state: Sequence[Shaped]) -> bool:
     """Equality up to rounding, which follows the coarsest float involved and the largest finite value."""
     if not jnp.issubdtype(first.dtype, jnp.inexact):
         return np.array_equal(first, second)
@@ -164,6 +166,6 @@ def _close(first: Any, second: Any, inputs: Sequence[Any], state: Leaves) -> boo
     return np.allclose(np.array(first, wide), np.array(second, wide), 0, tolerance, equal_nan=True)
 
 
-def _show(tree: Any) -> str:
+def _show(tree: Tree) -> str:
     leaves = [np.array2string(np.asarray(leaf), threshold=16, separator=", ") for leaf in jax.tree.leaves(tree)]
     return " ".join((leaves[0] if len(leaves) == 1 else f"({', '.join(leaves)})").split())

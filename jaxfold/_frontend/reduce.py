@@ -1,17 +1,11 @@
 """`reduce` and `segment_reduce`."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
 
-from jaxfold._frontend.arguments import (
-    Axis,
-    Implementation,
-    check_flags,
-    check_function,
-    index_array,
-    static_size,
-    taking,
-)
+import jax
+from jax.typing import ArrayLike
+
+from jaxfold._frontend.arguments import Axes, index_array, static_size, taking
 from jaxfold._frontend.builder import Views
 from jaxfold._frontend.epilogue import bind_with_epilogue
 from jaxfold._frontend.names import call_name
@@ -19,23 +13,25 @@ from jaxfold._frontend.reduction import Reduction
 from jaxfold._frontend.tracing import Flattener, applied
 from jaxfold._frontend.walk import Walk
 from jaxfold._loop.spec import Loop
+from jaxfold._types import Arrays, Implementation, Tree
+from jaxfold._validation import check_flags, check_function
 
 
 def reduce(
-    reducer: Any,
-    xs: Any,
+    reducer: Tree,
+    xs: Tree,
     *,
-    axis: Axis = 0,
-    prologue: Callable[[Any], Any] | None = None,
-    where: Any = None,
-    start: Any = None,
-    stop: Any = None,
-    epilogue: Callable[[Any], Any] | None = None,
-    init: Any = None,
+    axis: Axes = 0,
+    prologue: Callable[[Tree], Tree] | None = None,
+    where: object = None,
+    start: ArrayLike | None = None,
+    stop: ArrayLike | None = None,
+    epilogue: Callable[[Tree], Tree] | None = None,
+    init: Tree = None,
     return_state: bool = False,
     axis_name: Hashable | None = None,
     implementation: Implementation = None,
-) -> Any:
+) -> Tree:
     """Combines `lift(prologue(x))` over the elements of `xs` and returns `epilogue(finish(state))`.
 
     Args:
@@ -59,35 +55,37 @@ def reduce(
     walk = Walk(name, xs, axis, implementation, {"where": where}, allow_rows=prologue is None)
     bounds = walk.bounds(start, stop)
     reduction = Reduction(reducer, walk, prologue, init)
-    # With a mask per row, a point of the loop holds one row of the result, but the epilogue takes all of it.
-    of_point, of_all = (None, epilogue and taking("epilogue", epilogue, "result")) if walk.rows else (epilogue, None)
     outputs = Flattener()
 
-    def leave(views: Views, state: Views) -> list[Any]:
+    def leave(views: Views, state: Arrays) -> list[jax.Array]:
         result = reduction.reducer.finish(state)
         final = reduction.reducer.unflatten(state) if return_state else None
-        if of_point is None:
+        if epilogue is None or walk.rows:
             return outputs.flatten("finish", (result, final))
-        return outputs.flatten("epilogue", (applied("epilogue", of_point, result), final))
+        return outputs.flatten("epilogue", (applied("epilogue", epilogue, result), final))
 
     loop = reduction.loop().replace(bounds=bounds, leave=leave, returns_state=bool(return_state))
-    result, state = _run(reduction, loop, axis_name, outputs, of_all and (lambda pair: (of_all(pair[0]), pair[1])))
+    of_all = None
+    # With a mask per row, a point of the loop holds one row of the result, but the epilogue takes all of it.
+    if epilogue is not None and walk.rows:
+        of_all = lambda pair: (taking("epilogue", epilogue, "result")(pair[0]), pair[1])
+    result, state = _run(reduction, loop, axis_name, outputs, of_all)
     return (result, state) if return_state else result
 
 
 def segment_reduce(
-    reducer: Any,
-    xs: Any,
-    segment_ids: Any,
+    reducer: Tree,
+    xs: Tree,
+    segment_ids: object,
     num_segments: int,
     *,
-    prologue: Callable[[Any], Any] | None = None,
-    where: Any = None,
-    epilogue: Callable[[Any], Any] | None = None,
+    prologue: Callable[[Tree], Tree] | None = None,
+    where: object = None,
+    epilogue: Callable[[Tree], Tree] | None = None,
     indices_are_sorted: bool = False,
     axis_name: Hashable | None = None,
     implementation: Implementation = None,
-) -> Any:
+) -> Tree:
     """`reduce` over axis 0 for each id in `range(num_segments)`, stacked on axis 0.
 
     `segment_ids` holds one integer for each element; elements with other ids are dropped. `indices_are_sorted`
@@ -113,10 +111,17 @@ def segment_reduce(
         sorted=bool(indices_are_sorted),
         leave=lambda views, state: result.flatten("finish", reduction.reducer.finish(state)),
     )
-    return _run(reduction, loop, axis_name, result, epilogue and taking("epilogue", epilogue, "result"))
+    of_all = None if epilogue is None else taking("epilogue", epilogue, "result")
+    return _run(reduction, loop, axis_name, result, of_all)
 
 
-def _run(reduction: Reduction, loop: Loop, axis_name: Any, outputs: Flattener, epilogue: Any) -> Any:
+def _run(
+    reduction: Reduction,
+    loop: Loop,
+    axis_name: Hashable | None,
+    outputs: Flattener,
+    epilogue: Callable[[Tree], Tree] | None,
+) -> Tree:
     """Binds the loop and applies an epilogue that takes the outputs of all its points."""
     if epilogue is not None and axis_name is None:
         return bind_with_epilogue(loop, lambda results: epilogue(outputs.unflatten(results)))

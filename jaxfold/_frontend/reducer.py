@@ -1,73 +1,14 @@
-"""`Reducer`, and a pytree of reducers traced for one type of element."""
+"""A pytree of reducers, traced for one type of element."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 
-from jaxfold._frontend.arguments import check_flags, check_function, taking
+from jaxfold._frontend.arguments import taking
 from jaxfold._frontend.tracing import Traced, Type, applied, fit, leaves_like, next_state, strong
-
-Leaves = Sequence[Any]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Reducer:
-    """An associative way to summarise elements: `finish(combine(... combine(identity, lift(x0)) ..., lift(xn)))`.
-
-    Attributes:
-        combine: Merges two states, the earlier one first. It must be associative. The second state always holds at
-            least one element.
-        identity: The neutral state. Its leaves are broadcast and cast to the state's. It may also be a function from
-            the state's `jax.ShapeDtypeStruct`s to such a pytree.
-        lift: From an element to a state, which fixes the state's shapes and dtypes. By default the element itself.
-        finish: From a state to the result. By default the state itself.
-        commutative: Whether `combine` may take states out of order.
-        positional: Whether `lift` and `update` take the element's position as their last argument.
-        update: `update(state, element)`, a faster equivalent of `combine(state, lift(element))`.
-        share: `share(part, total)`, what the state `part` contributes to a state `total` that includes it, as a state.
-            The leaves of `total` that it does not read must be the sums of the shares of all the parts, and the
-            derivative of the result must follow from summing the shares' derivatives with `total` held fixed.
-            So must a leaf that it reads, if that leaf's share depends on `part` and not on the leaf itself.
-            Kernels then fold whole blocks at once, and gradients store no states.
-        regroup: `(summary, merge)`, for a state that cannot hold all that a long run of elements does to an earlier
-            state. `summary` is a reducer whose elements are this one's lifted elements, and `merge(a, b, state)` equals
-            `combine(a, b)`, given the state of `summary` over the elements of `b`. Only a kernel that cuts the axis
-            into pieces pays for them, and `init` and `return_state` leave the summary out. It excludes `share`.
-
-    `jaxfold.check_reducer` tries these laws on sample elements.
-    """
-
-    combine: Callable[[Any, Any], Any]
-    identity: Any
-    lift: Callable[..., Any] | None = None
-    finish: Callable[[Any], Any] | None = None
-    _: dataclasses.KW_ONLY
-    commutative: bool = False
-    positional: bool = False
-    update: Callable[..., Any] | None = None
-    share: Callable[[Any, Any], Any] | None = None
-    regroup: "tuple[Reducer, Callable[[Any, Any, Any], Any]] | None" = None
-
-    def __post_init__(self) -> None:
-        check_function("combine", self.combine)
-        for name in ("lift", "finish", "update", "share"):
-            check_function(name, getattr(self, name), optional=True)
-        check_flags(commutative=self.commutative, positional=self.positional)
-        if self.positional and self.lift is None:
-            raise ValueError("positional=True needs a lift(element, position)")
-        match self.regroup:
-            case None:
-                pass
-            case (Reducer(positional=False, regroup=None), merge) if callable(merge):
-                if self.share:
-                    raise ValueError("regroup and share exclude each other")
-            case _:
-                raise TypeError(
-                    "regroup must be a pair of a Reducer, not positional and without regroup, and a function; "
-                    f"got {self.regroup!r}"
-                )
+from jaxfold._reducer import Reducer
+from jaxfold._types import Arrays, Tree
 
 
 class TracedReducer:
@@ -76,127 +17,139 @@ class TracedReducer:
     The leaves of `state` come first in that list, and then those of the summaries that `regroup` asks for.
     """
 
-    def __init__(self, reducer: Any, element: Any) -> None:
-        self._reducers, self._nesting = jax.tree.flatten(reducer)
-        if not self._reducers or not all(isinstance(leaf, Reducer) for leaf in self._reducers):
+    def __init__(self, reducer: Tree, element: Tree) -> None:
+        reducers, self._nesting = jax.tree.flatten(reducer)
+        if not reducers or not all(isinstance(leaf, Reducer) for leaf in reducers):
             raise TypeError(f"reducer must be a jaxfold.Reducer or a pytree of them, got {reducer!r}")
-        self.commutative = all(member.commutative for member in self._reducers)
-        self.positional = any(member.positional for member in self._reducers)
-        self.has_share = all(member.share for member in self._reducers)
+        self.positional = any(each.positional for each in reducers)
+        self.has_share = all(each.share is not None for each in reducers)
+        self.has_update = any(each.update is not None for each in reducers)
 
         position = Type((), jax.dtypes.canonicalize_dtype(int)) if self.positional else None
-        self._lift = Traced("lift", self._lift_each, element, position)
-        self._states = jax.tree.map(strong, self._lift.result)
-        self.state = jax.tree.unflatten(self._nesting, self._states)
-        self._count = len(jax.tree.leaves(self._states))
-        self._summaries = [
-            member.regroup and TracedReducer(member.regroup[0], state)
-            for member, state in zip(self._reducers, self._states)
-        ]
-        self.types: list[Type] = jax.tree.leaves(
-            [self._states, [summary and summary.types for summary in self._summaries]]
-        )
-        self.identity = Traced("identity", self._identity_each)
-        self._combines = [
-            Traced("combine", _checked("combine", member.combine, state, "a", "b"), state, state)
-            for member, state in zip(self._reducers, self._states)
-        ]
-        self._merges = [
-            member.regroup
-            and summary
-            and Traced(
-                "regroup",
-                _checked("regroup", member.regroup[1], state, "a", "b", "summary"),
-                state,
-                state,
-                summary.state,
-            )
-            for member, state, summary in zip(self._reducers, self._states, self._summaries)
-        ]
-        self._updates = [
-            member.update
-            and Traced(
-                "update",
-                _checked("update", member.update, state, "state", "element", *_extra(member, "position")),
-                state,
-                element,
-                *_extra(member, position),
-            )
-            for member, state in zip(self._reducers, self._states)
-        ]
+        self._lift = Traced("lift", lambda *given: [_lifted(each, *given) for each in reducers], element, position)
+        states = jax.tree.map(strong, self._lift.result)
+        self._structure, self._count = jax.tree.structure(states), len(jax.tree.leaves(states))
+        self.state = jax.tree.unflatten(self._nesting, states)
 
-    def _lift_each(self, element: Any, position: Any) -> list[Any]:
-        return [_lifted(member, element, position) for member in self._reducers]
+        self._members = [_Member(each, state, element, position) for each, state in zip(reducers, states)]
+        self._summaries = [member.summary for member in self._members if member.summary is not None]
+        self.types: list[Type] = jax.tree.leaves([states, [summary.types for summary in self._summaries]])
+        # A wrong identity is reported first: it says more about a missing `lift` than an error inside `combine` does.
+        self.identity: Callable[[], list[jax.Array]] = Traced("identity", self._identity)
+        self._steps = [member.traced() for member in self._members]
 
-    def _identity_each(self) -> list[Any]:
-        leaves = []
-        for member, state in zip(self._reducers, self._states):
-            identity = (
-                taking("identity", member.identity, "types")(state) if callable(member.identity) else member.identity
-            )
-            leaves += leaves_like("identity", identity, "the state that lift returns", state)
-        leaves += [leaf for summary in self._summaries if summary for leaf in summary.identity()]
+    def _identity(self) -> list[jax.Array]:
+        leaves = [leaf for member in self._members for leaf in member.identity()]
+        leaves += [leaf for summary in self._summaries for leaf in summary.identity()]
         return [fit("identity", leaf, target) for leaf, target in zip(leaves, self.types)]
 
-    def _split(self, leaves: Leaves) -> list[Any]:
-        return jax.tree.unflatten(jax.tree.structure(self._states), leaves[: self._count])
+    def _split(self, leaves: Arrays) -> list[Tree]:
+        """The state of each member."""
+        return jax.tree.unflatten(self._structure, leaves[: self._count])
 
-    def _summarised(self, leaves: Leaves) -> list[Leaves]:
+    def _summarised(self, leaves: Arrays) -> list[Arrays]:
         """The leaves of each member's summary."""
         rest = iter(leaves[self._count :])
-        return [[next(rest) for _ in summary.types] if summary else [] for summary in self._summaries]
+        return [
+            [] if member.summary is None else [next(rest) for _ in member.summary.types] for member in self._members
+        ]
 
-    def unflatten(self, leaves: Leaves) -> Any:
+    def unflatten(self, leaves: Arrays) -> Tree:
         return jax.tree.unflatten(self._nesting, self._split(leaves))
 
-    def lift(self, element: Any, position: Any) -> list[Any]:
+    def lift(self, element: Tree, position: jax.Array | None) -> list[jax.Array]:
         parts = self._lift(element, position)
-        summaries = [summary and summary.lift(part, None) for summary, part in zip(self._summaries, parts)]
+        pairs = zip(self._members, parts)
+        summaries = [member.summary.lift(part, None) for member, part in pairs if member.summary is not None]
         return [leaf.astype(leaf.dtype) for leaf in jax.tree.leaves([parts, summaries])]
 
-    def combine(self, first: Leaves, second: Leaves) -> list[Any]:
+    def combine(self, first: Arrays, second: Arrays) -> list[jax.Array]:
         leaves: list[jax.Array] = []
         summaries: list[jax.Array] = []
-        sides = self._split(first), self._split(second), self._summarised(first), self._summarised(second)
-        for combine, merge, summary, a, b, of_a, of_b in zip(self._combines, self._merges, self._summaries, *sides):
-            leaves += merge(a, b, of_b) if merge else combine(a, b)
-            summaries += summary.combine(of_a, of_b) if summary else []
+        sides = zip(self._split(first), self._split(second), self._summarised(first), self._summarised(second))
+        for member, steps, (a, b, of_a, of_b) in zip(self._members, self._steps, sides):
+            leaves += steps.combine(a, b) if steps.merge is None else steps.merge(a, b, of_b)
+            if member.summary is not None:
+                summaries += member.summary.combine(of_a, of_b)
         return leaves + summaries
 
-    def update(self, state: Leaves, element: Any, position: Any) -> list[Any]:
-        states = self._split(state)
-        lifted = states if all(self._updates) and not any(self._summaries) else self._lift(element, position)
-        leaves = []
-        for member, combine, update, old, part in zip(self._reducers, self._combines, self._updates, states, lifted):
-            leaves += update(old, element, *_extra(member, position)) if update else combine(old, part)
-        for summary, old, part in zip(self._summaries, self._summarised(state), lifted):
-            leaves += summary.update(old, part, None) if summary else []
+    def update(self, state: Arrays, element: Tree, position: jax.Array | None) -> list[jax.Array]:
+        needs_lift = self._summaries or any(steps.update is None for steps in self._steps)
+        parts = self._lift(element, position) if needs_lift else [None] * len(self._members)
+        leaves: list[jax.Array] = []
+        for steps, old, part in zip(self._steps, self._split(state), parts):
+            leaves += steps.combine(old, part) if steps.update is None else steps.update(old, element, position)
+        for member, old, part in zip(self._members, self._summarised(state), parts):
+            if member.summary is not None:
+                leaves += member.summary.update(old, part, None)
         return leaves
 
-    def share(self, part: Leaves, total: Leaves) -> list[Any]:
-        leaves = []
-        for member, state, a, b in zip(self._reducers, self._states, self._split(part), self._split(total)):
-            leaves += leaves_like(
-                "the result of share", taking("share", member.share, "part", "total")(a, b), "the state", state
-            )
+    def share(self, part: Arrays, total: Arrays) -> list[jax.Array]:
+        sides = zip(self._members, self._split(part), self._split(total))
+        leaves = [leaf for member, a, b in sides for leaf in member.share(a, b)]
         return [fit("the result of share", leaf, target) for leaf, target in zip(leaves, self.types)]
 
-    def finish(self, state: Leaves) -> Any:
-        pairs = zip(self._reducers, self._split(state))
-        results = [applied("finish", member.finish, final) if member.finish else final for member, final in pairs]
+    def finish(self, state: Arrays) -> Tree:
+        results = [member.finish(final) for member, final in zip(self._members, self._split(state))]
         return jax.tree.unflatten(self._nesting, results)
 
 
-def _lifted(reducer: Reducer, element: object, position: object) -> object:
+class _Steps(NamedTuple):
+    """The functions of one reducer that give the leaves of a new state."""
+
+    combine: Traced
+    merge: Traced | None
+    update: Traced | None  # It is given the position even if it is not positional.
+
+
+class _Member:
+    """One reducer of the pytree, with the types of its state, of an element and of a position."""
+
+    def __init__(self, reducer: Reducer, state: Tree, element: Tree, position: Type | None) -> None:
+        self._reducer, self._state, self._element, self._position = reducer, state, element, position
+        self.summary = None if reducer.regroup is None else TracedReducer(reducer.regroup[0], state)
+
+    def identity(self) -> list[object]:
+        identity = self._reducer.identity
+        if callable(identity):
+            identity = taking("identity", identity, "types")(self._state)
+        return leaves_like("identity", identity, "the state that lift returns", self._state)
+
+    def traced(self) -> _Steps:
+        reducer, state = self._reducer, self._state
+        combine = self._trace("combine", taking("combine", reducer.combine, "a", "b"), state)
+        merge = update = None
+        if reducer.regroup is not None and self.summary is not None:
+            regroup = taking("regroup", reducer.regroup[1], "a", "b", "summary")
+            merge = self._trace("regroup", regroup, state, self.summary.state)
+        if reducer.update is not None:
+            function = _given_position(reducer, "update", reducer.update, "state", "element")
+            update = self._trace("update", function, self._element, self._position)
+        return _Steps(combine, merge, update)
+
+    def _trace(self, name: str, function: Callable[..., Tree], *others: Tree) -> Traced:
+        checked = lambda *given: next_state(name, function(*given), self._state, "lift sets the type of the state")
+        return Traced(name, checked, self._state, *others)
+
+    def share(self, part: Tree, total: Tree) -> list[object]:
+        assert self._reducer.share is not None
+        share = taking("share", self._reducer.share, "part", "total")(part, total)
+        return leaves_like("the result of share", share, "the state", self._state)
+
+    def finish(self, state: Tree) -> Tree:
+        return state if self._reducer.finish is None else applied("finish", self._reducer.finish, state)
+
+
+def _lifted(reducer: Reducer, element: Tree, position: jax.Array | None) -> Tree:
     if reducer.lift is None:
         return element
-    return taking("lift", reducer.lift, "element", *_extra(reducer, "position"))(element, *_extra(reducer, position))
+    return _given_position(reducer, "lift", reducer.lift, "element")(element, position)
 
 
-def _extra(reducer: Reducer, position: Any) -> tuple[Any, ...]:
-    return (position,) if reducer.positional else ()
-
-
-def _checked(name: str, function: Callable[..., Any], state: Any, *parameters: str) -> Callable[..., list[Any]]:
-    function = taking(name, function, *parameters)
-    return lambda *arguments: next_state(name, function(*arguments), state, "lift sets the type of the state")
+def _given_position(
+    reducer: Reducer, name: str, function: Callable[..., Tree], *parameters: str
+) -> Callable[..., Tree]:
+    """`function` with the position as a last argument, which reaches it only if the reducer is positional."""
+    if reducer.positional:
+        return taking(name, function, *parameters, "position")
+    return lambda *arguments: taking(name, function, *parameters)(*arguments[:-1])

@@ -1,35 +1,35 @@
 """What `reduce`, `accumulate` and `segment_reduce` have in common: a reducer applied along a walk."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import jax
 
-from jaxfold._frontend.arguments import as_array_for, broadcasts_to, check_function, taking
+from jaxfold._frontend.arguments import as_array_for, broadcasts_to, taking
 from jaxfold._frontend.builder import Reader, Views
 from jaxfold._frontend.mesh import bind_split
-from jaxfold._frontend.reducer import Leaves, TracedReducer
+from jaxfold._frontend.reducer import TracedReducer
 from jaxfold._frontend.tracing import Traced, Type, fit, leaves_like
 from jaxfold._frontend.walk import Walk
 from jaxfold._loop.spec import Loop
+from jaxfold._types import Arrays, Tree
+from jaxfold._validation import check_function
 
 
 class Reduction:
-    def __init__(self, reducer: Any, walk: Walk, prologue: Callable[[Any], Any] | None, init: Any = None) -> None:
+    def __init__(self, reducer: Tree, walk: Walk, prologue: Callable[[Tree], Tree] | None, init: Tree = None) -> None:
         check_function("prologue", prologue, optional=True)
         self.walk = walk
         self._prologue = (
             None if prologue is None else Traced("prologue", taking("prologue", prologue, "element"), walk.element_type)
         )
         self.reducer = TracedReducer(reducer, walk.element_type if self._prologue is None else self._prologue.result)
-        self._position = walk.position(int) if self.reducer.positional else lambda views: None
-        self._has_update = any(member.update for member in jax.tree.leaves(reducer))
+        self._position = walk.position(int) if self.reducer.positional else None
         self._init = None
         if init is not None:
             leaves = leaves_like("init", init, "the reducer's state, as return_state gives it", self.reducer.state)
             self._init = [self._init_reader(leaf, target) for leaf, target in zip(leaves, self.reducer.types)]
 
-    def _init_reader(self, value: Any, target: Type) -> Reader:
+    def _init_reader(self, value: object, target: Type) -> Reader:
         array, rows = as_array_for("init", value, target.dtype), self.walk.rows
         count, full = len(rows), rows + target.shape
         leads = array.shape[:count] == rows and broadcasts_to(array.shape[count:], target.shape)
@@ -39,17 +39,19 @@ class Reduction:
             array = array.reshape((1,) * (len(full) - array.ndim) + array.shape)
         return self.walk.add(array, grid=range(count))
 
-    def _input(self, views: Views) -> tuple[Any, Any]:
+    def _input(self, views: Views) -> tuple[Tree, jax.Array | None]:
         element = self.walk.element(views)
-        return element if self._prologue is None else self._prologue(element), self._position(views)
+        if self._prologue is not None:
+            element = self._prologue(element)
+        return element, None if self._position is None else self._position(views)
 
-    def enter(self, views: Views) -> list[Any]:
+    def enter(self, views: Views) -> list[jax.Array]:
         if self._init is None:
             return self.reducer.identity()
         given = [fit("init", read(views), target) for read, target in zip(self._init, self.reducer.types)]
         return given + self.reducer.identity()[len(given) :]
 
-    def step(self, views: Views, state: Leaves) -> list[Any]:
+    def step(self, views: Views, state: Arrays) -> list[jax.Array]:
         return self.reducer.update(state, *self._input(views))
 
     def loop(self) -> Loop:
@@ -66,12 +68,12 @@ class Reduction:
         if not reducer.has_share or (reducer.positional and self._init is not None):
             return loop
         return loop.replace(
-            step=self.step if self._has_update else None,
+            step=self.step if reducer.has_update else None,
             lift=lambda views: reducer.lift(*self._input(views)),
             share=lambda views, part, total: reducer.share(part, total),
         )
 
-    def bind(self, loop: Loop, axis_name: Any) -> list[Any]:
+    def bind(self, loop: Loop, axis_name: Hashable | None) -> list[jax.Array]:
         """Runs `loop`, whose loop axis is split over the mesh axis `axis_name` unless that is None."""
         if axis_name is None:
             return loop.bind()

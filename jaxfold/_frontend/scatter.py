@@ -2,21 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfold._frontend.arguments import (
-    Implementation,
-    as_array,
-    as_array_for,
-    as_arrays,
-    broadcasts_to,
-    check_flags,
-    taking,
-)
+from jaxfold._frontend.arguments import as_array, as_array_for, as_arrays, broadcasts_to, taking
 from jaxfold._frontend.builder import Builder, Reader, Views, tree_reader
 from jaxfold._frontend.combiners import (
     NEUTRAL,
@@ -28,11 +19,14 @@ from jaxfold._frontend.combiners import (
 )
 from jaxfold._frontend.names import call_name
 from jaxfold._frontend.places import Places
-from jaxfold._frontend.reducer import Reducer, TracedReducer
+from jaxfold._frontend.reducer import TracedReducer
 from jaxfold._frontend.tracing import Traced, Type, describe, fit, leaves_like, type_of
 from jaxfold._loop import meshless
 from jaxfold._loop.dims import view_shape
 from jaxfold._loop.spec import Loop
+from jaxfold._reducer import Reducer
+from jaxfold._types import Arrays, Implementation, Tree
+from jaxfold._validation import check_flags
 
 # A float32 copy of a 16-bit operand costs more than sorting the updates once there are this many places for each
 # update, unless the operand is so small that neither matters.
@@ -41,18 +35,18 @@ _SMALL_OPERAND = 2**15
 
 
 def scatter(
-    operand: Any,
-    indices: Any,
-    updates: Any,
-    combine: str | Callable[[Any, Any], Any] = "set",
+    operand: Tree,
+    indices: object,
+    updates: Tree,
+    combine: str | Callable[[Tree, Tree], Tree] = "set",
     *,
     axis: int | Sequence[int] = 0,
-    where: Any = None,
+    where: object = None,
     unique_indices: bool = False,
     promise_in_bounds: bool = False,
     deterministic: bool = True,
     implementation: Implementation = None,
-) -> Any:
+) -> Tree:
     """Runs `result[indices[i]] = combine(result[indices[i]], updates[i])` for each position `i`, in row-major order.
 
     Args:
@@ -75,16 +69,24 @@ def scatter(
     if meshless.in_body() and places.are_few:
         # Inside a step, the whole operand would be copied. JAX's own indexing costs only what it touches.
         touched = jax.tree.unflatten(structure, list(map(places.gathered, leaves)))
-        options: dict[str, Any] = dict(axis=places.first, deterministic=deterministic, implementation=implementation)
         leaders = places.leaders()
-        new = jax.tree.leaves(scatter(touched, leaders, updates, combine, **options))
+        scattered = scatter(
+            touched,
+            leaders,
+            updates,
+            combine,
+            axis=places.first,
+            deterministic=deterministic,
+            implementation=implementation,
+        )
+        new = jax.tree.leaves(scattered)
         return jax.tree.unflatten(structure, [places.put(*pair, leaders) for pair in zip(leaves, new)])
     name = f"scatter {combine}" if isinstance(combine, str) else call_name("scatter", combine)
     flags = map(bool, (unique_indices, promise_in_bounds, deterministic))
     call = _Scatter(name, leaves, places, implementation, *flags)
     if callable(combine):
 
-        def flat(old: Sequence[Any], update: Any) -> list[Any]:
+        def flat(old: Arrays, update: Tree) -> list[object]:
             new = taking("combine", combine, "old", "update")(jax.tree.unflatten(structure, old), update)
             return leaves_like("the result of combine", new, "operand", operand)
 
@@ -96,7 +98,7 @@ def scatter(
     return jax.tree.unflatten(structure, call.with_name(combine, [_named_update(places, *pair) for pair in pairs]))
 
 
-def _named_update(places: Places, leaf: jax.Array, value: Any) -> jax.Array:
+def _named_update(places: Places, leaf: jax.Array, value: object) -> jax.Array:
     update = as_array("updates", value) if leaf.dtype == bool else as_array_for("updates", value, leaf.dtype)
     for kind in (jnp.inexact, jnp.complexfloating):
         if jnp.issubdtype(update.dtype, kind) and not jnp.issubdtype(leaf.dtype, kind):
@@ -124,10 +126,10 @@ class _Scatter:
     def slices(self) -> list[Type]:
         return [Type(self.places.slice_shape(leaf), leaf.dtype) for leaf in self.leaves]
 
-    def with_function(self, combine: Callable[[Any, Any], list[Any]], updates: Any) -> list[Any]:
+    def with_function(self, combine: Callable[[Arrays, Tree], Sequence[object]], updates: Tree) -> list[jax.Array]:
         loop, old, update, update_type = self._loop(updates)
 
-        def fitted(old: Sequence[Any], update: Any) -> list[Any]:
+        def fitted(old: Arrays, update: Tree) -> list[jax.Array]:
             return [fit("the result of combine", *pair) for pair in zip(combine(old, update), self.slices)]
 
         step = Traced("combine", fitted, self.slices, update_type)
@@ -137,7 +139,7 @@ class _Scatter:
             enter=blank if covers else old, step=lambda views, state: step(state, update(views)), covers=covers
         ).bind()
 
-    def with_name(self, name: str, updates: list[jax.Array]) -> list[Any]:
+    def with_name(self, name: str, updates: list[jax.Array]) -> list[jax.Array]:
         if not all(is_associative(name, *pair) for pair in zip(self.leaves, updates)):
             return self._with_casts(name, updates)
         narrow = [leaf.size for leaf in self.leaves if is_narrow_float(leaf.dtype)] if name in NEUTRAL else []
@@ -165,11 +167,11 @@ class _Scatter:
         ]
         reducer = TracedReducer([_of_leaf(n, combiner.reducer) for n, combiner in enumerate(combiners)], update_type)
 
-        def enter(views: Views) -> list[Any]:
+        def enter(views: Views) -> list[jax.Array]:
             state = jax.tree.leaves([combiner.enter(piece) for combiner, piece in zip(combiners, old(views))])
             return state + reducer.identity()[len(state) :]
 
-        def leave(views: Views, state: Views) -> list[Any]:
+        def leave(views: Views, state: Arrays) -> list[jax.Array]:
             finals = zip(combiners, old(views), reducer.unflatten(state))
             return [combiner.leave(piece, final) for combiner, piece, final in finals]
 
@@ -187,14 +189,14 @@ class _Scatter:
             enter=enter, step=lambda views, state: reducer.update(state, update(views), None), leave=leave
         ).bind()
 
-    def _with_casts(self, name: str, updates: list[jax.Array]) -> list[Any]:
+    def _with_casts(self, name: str, updates: list[jax.Array]) -> list[jax.Array]:
         """Applies the operation, then the cast, one update at a time, to the leaves that need such care."""
         if name == "set" or len(updates) == 1:
             return self.with_function(lambda old, update: list(map(OPERATIONS[name], old, update)), updates)
         calls = (dataclasses.replace(self, leaves=[leaf]) for leaf in self.leaves)
         return [call.with_name(name, [update])[0] for call, update in zip(calls, updates)]
 
-    def _by_groups(self, name: str, updates: list[jax.Array]) -> list[Any]:
+    def _by_groups(self, name: str, updates: list[jax.Array]) -> list[jax.Array]:
         """Applies the updates of each place in float32, at the first of them, and stores only those."""
         places, leaders = self.places, self.places.leaders()
 
@@ -219,7 +221,7 @@ class _Scatter:
             implementation=self.implementation,
         )
 
-    def _loop(self, updates: Any) -> tuple[Loop, Reader, Reader, Any]:
+    def _loop(self, updates: Tree) -> tuple[Loop, Reader, Reader, Tree]:
         """The loop without its step, readers of the old slices and of an update, and the type of an update."""
         places = self.places
         builder = Builder(self.call_name, places.grid, places.positions, self.implementation)
@@ -256,6 +258,6 @@ def _of_leaf(number: int, reducer: Reducer) -> Reducer:
     lift, update = reducer.lift, reducer.update
     return dataclasses.replace(
         reducer,
-        lift=lift and (lambda element: lift(element[number])),
-        update=update and (lambda state, element: update(state, element[number])),
+        lift=None if lift is None else lambda element: lift(element[number]),
+        update=None if update is None else lambda state, element: update(state, element[number]),
     )

@@ -1,25 +1,16 @@
 """The arguments that all folds share: `xs`, `axis`, masks and bounds."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 
-from jaxfold._frontend.arguments import (
-    Axis,
-    Implementation,
-    as_arrays,
-    boolean_array,
-    broadcasts_to,
-    index_array,
-    resolve_axes,
-    taking,
-)
+from jaxfold._frontend.arguments import Axes, as_arrays, boolean_array, broadcasts_to, index_array, resolve_axes, taking
 from jaxfold._frontend.builder import Builder, Reader, tree_reader
 from jaxfold._frontend.tracing import Traced, describe, type_of
-from jaxfold._loop.dims import Dims, Shape, index_dtype
+from jaxfold._loop.dims import Dims, index_dtype
 from jaxfold._loop.spec import Function
+from jaxfold._types import Implementation, Shape, Tree
 
 
 class Walk(Builder):
@@ -31,10 +22,10 @@ class Walk(Builder):
     def __init__(
         self,
         call_name: str,
-        xs: Any,
-        axis: Axis,
+        xs: Tree,
+        axis: Axes,
         implementation: Implementation,
-        flags: Mapping[str, Any],
+        flags: Mapping[str, object],
         *,
         allow_rows: bool = False,
         segments: int | None = None,
@@ -61,8 +52,8 @@ class Walk(Builder):
         )
         self.element = tree_reader(structure, [self.add(leaf, grid=self.row_dims, walked=self.axes) for leaf in leaves])
         self.flags = {name: self._flag_reader(array) for name, array in arrays.items()}
-        if callable(given.get("where")):
-            self.flags["where"] = self._predicate_reader(given["where"])
+        if callable(where := given.get("where")):
+            self.flags["where"] = self._predicate_reader(where)
 
     def _find_rows(self, name: str, shape: Shape, positions: Shape, shapes: list[Shape], allow_rows: bool) -> None:
         rank = min(map(len, shapes))
@@ -82,7 +73,7 @@ class Walk(Builder):
             return self.add(array, walked=range(array.ndim))
         return self.add(array, grid=self.row_dims, walked=self.axes)
 
-    def _predicate_reader(self, function: Any) -> Reader:
+    def _predicate_reader(self, function: Callable[[Tree], object]) -> Reader:
         predicate = Traced("where", taking("where", function, "element"), self.element_type)
         result = predicate.result
         if not isinstance(result, jax.ShapeDtypeStruct):
@@ -98,13 +89,13 @@ class Walk(Builder):
         where = self.flags.get("where")
         return None if where is None else lambda views: [where(views)]
 
-    def bounds(self, start: Any, stop: Any) -> Function | None:
+    def bounds(self, start: object, stop: object) -> Function | None:
         if start is None and stop is None:
             return None
         readers = self._bound("start", start, 0), self._bound("stop", stop, self.loop.length)
         return lambda views: [read(views) for read in readers]
 
-    def _bound(self, name: str, value: Any, default: int) -> Reader:
+    def _bound(self, name: str, value: object, default: int) -> Reader:
         if value is None:
             return lambda views: jnp.asarray(default, index_dtype(default))
         array = index_array(name, value)
@@ -113,7 +104,7 @@ class Walk(Builder):
         return self.add(array)
 
 
-def stacked_at(axis: int, row_dims: tuple[int, ...], name: str, outputs: Any) -> tuple[Dims, ...]:
+def stacked_at(axis: int, row_dims: tuple[int, ...], name: str, outputs: Tree) -> tuple[Dims, ...]:
     """Dims that put the position at `axis` in each of the outputs, and the rows where they are in `xs`."""
     leaves = jax.tree.leaves(outputs)
     for leaf in leaves:

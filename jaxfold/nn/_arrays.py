@@ -1,17 +1,19 @@
 """Plain JAX helpers that the layers share."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Implementation = Literal["kernel", "xla"] | None
+from jaxfold._types import Shape
+
+Result = TypeVar("Result")
 Names = Sequence[Hashable]
 
 
-def vmap_over(axes: Names, function: Callable[..., Any], *arguments: tuple[Any, Names]) -> Any:
+def vmap_over(axes: Names, function: Callable[..., Result], *arguments: tuple[jax.Array | None, Names]) -> Result:
     """One `jax.vmap` for each of the named axes, which lead in the results.
 
     An argument is an array, or None, with the names of its dimensions. Along an axis that it lacks, or has with size 1,
@@ -20,27 +22,26 @@ def vmap_over(axes: Names, function: Callable[..., Any], *arguments: tuple[Any, 
     if not axes:
         return function(*(array for array, _ in arguments))
     axis = axes[0]
-    dims = [None if array is None or axis not in names else names.index(axis) for array, names in arguments]
-    arrays = [array for array, _ in arguments]
-    if any(dim is not None and array.shape[dim] != 1 for array, dim in zip(arrays, dims)):
-        for number, dim in enumerate(dims):
-            if dim is not None and arrays[number].shape[dim] == 1:
-                arrays[number], dims[number] = arrays[number].squeeze(dim), None
-    arrays = _sharded_alike(arrays, dims)
+    arrays = {n: array for n, (array, _) in enumerate(arguments) if array is not None}
+    dims = {n: names.index(axis) for n, (_, names) in enumerate(arguments) if n in arrays and axis in names}
+    shared = [n for n, dim in dims.items() if arrays[n].shape[dim] == 1]
+    if len(shared) < len(dims):
+        for n in shared:
+            arrays[n] = arrays[n].squeeze(dims.pop(n))
+    arrays, numbers = _sharded_alike(arrays, dims), range(len(arguments))
     rest = [[name for name in names if name != axis] for _, names in arguments]
     inner = lambda *rows: vmap_over(axes[1:], function, *zip(rows, rest))
-    return jax.vmap(inner, tuple(dims), axis_name=f"jaxfold_{axis}")(*arrays)
+    return jax.vmap(inner, tuple(map(dims.get, numbers)), axis_name=f"jaxfold_{axis}")(*map(arrays.get, numbers))
 
 
-def _sharded_alike(arrays: list[Any], dims: list[int | None]) -> list[Any]:
+def _sharded_alike(arrays: dict[int, jax.Array], dims: dict[int, int]) -> dict[int, jax.Array]:
     """On an Explicit mesh, `vmap` needs all that it maps to be sharded alike, labels and lengths too."""
-    mapped = {n: dim for n, dim in enumerate(dims) if dim is not None}
-    specs = {n: tuple(jax.typeof(arrays[n]).sharding.spec) for n in mapped}
-    leader = next((n for n, dim in mapped.items() if specs[n][dim] is not None), None)
+    specs = {n: tuple(jax.typeof(arrays[n]).sharding.spec) for n in dims}
+    leader = next((n for n, dim in dims.items() if specs[n][dim] is not None), None)
     if leader is None:
         return arrays
-    mesh, split, arrays = jax.typeof(arrays[leader]).sharding.mesh, specs[leader][mapped[leader]], list(arrays)
-    for n, dim in mapped.items():
+    mesh, split, arrays = jax.typeof(arrays[leader]).sharding.mesh, specs[leader][dims[leader]], dict(arrays)
+    for n, dim in dims.items():
         spec = (split if d == dim else None if entry == split else entry for d, entry in enumerate(specs[n]))
         arrays[n] = jax.sharding.reshard(arrays[n], jax.NamedSharding(mesh, jax.P(*spec)))
     return arrays
@@ -51,14 +52,14 @@ def index_along(axis: Hashable) -> jax.Array:
     return jax.lax.axis_index(f"jaxfold_{axis}")
 
 
-def as_array(name: str, value: Any) -> jax.Array:
+def as_array(name: str, value: object) -> jax.Array:
     try:
         return jnp.asarray(value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}: {error}") from None
 
 
-def floats(name: str, value: Any) -> jax.Array:
+def floats(name: str, value: object) -> jax.Array:
     """A real array, with integers converted to floats."""
     array = as_array(name, value)
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
@@ -66,13 +67,15 @@ def floats(name: str, value: Any) -> jax.Array:
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
 
 
-def at_least_float32(*arrays: Any) -> Any:
+def at_least_float32(*arrays: jax.Array) -> type[np.floating]:
     return np.float64 if any(array.dtype == np.float64 for array in arrays) else np.float32
 
 
-def clamped(name: str, value: Any, shape: tuple[int, ...], highest: int, lowest: int = -1) -> jax.Array:
+def clamped(name: str, value: object, shape: Shape, highest: int, lowest: int = -1) -> jax.Array:
     """Integers of any type as signed ones from `lowest` to `highest`. What was out of range stays so."""
-    array: Any = value if isinstance(value, np.ndarray | np.generic) else as_array(name, value)
+    array: np.ndarray | jax.Array = (
+        np.asarray(value) if isinstance(value, np.ndarray | np.generic) else as_array(name, value)
+    )
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must have an integer dtype, got {array.dtype}")
     if array.shape != shape:
@@ -84,7 +87,7 @@ def clamped(name: str, value: Any, shape: tuple[int, ...], highest: int, lowest:
     return jnp.asarray(array.clip(number(max(lowest, limits.min)), number(min(highest, limits.max))), int)
 
 
-def with_rank_of(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
+def with_rank_of(name: str, value: object, shape: Shape) -> jax.Array:
     """An array that broadcasts to `shape`, with leading dimensions of size 1 added."""
     array = as_array(name, value)
     if array.ndim > len(shape) or any(size not in (1, full) for size, full in zip(array.shape[::-1], shape[::-1])):

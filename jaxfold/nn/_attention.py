@@ -1,18 +1,18 @@
 """Attention: for each query, one `softmax_mean` over the keys."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-import jaxfold as jf
+from jaxfold import reduce, reducers
+from jaxfold._types import Implementation
 from jaxfold.nn import _flax
 from jaxfold.nn._arrays import (
-    Implementation,
     as_array,
     at_least_float32,
     clamped,
@@ -22,22 +22,80 @@ from jaxfold.nn._arrays import (
     with_rank_of,
 )
 
+_Key = dict[str, jax.Array]  # One key with its value, its index, and its entries of the bias and the mask.
 
+
+class _Options(TypedDict, total=False):
+    """The keywords that do not decide the type of the result."""
+
+    scale: ArrayLike | None
+    is_causal: bool
+    query_seq_lengths: object
+    key_value_seq_lengths: object
+    local_window_size: int | tuple[int, int] | None
+    score_mod: Callable[..., ArrayLike] | None
+    mask_mod: Callable[..., ArrayLike] | None
+    dropout_rate: float
+    dropout_rng: jax.Array | None
+    broadcast_dropout: bool
+    deterministic: bool
+    dtype: DTypeLike | None
+    precision: jax.lax.PrecisionLike
+    module: object
+    force_fp32_for_softmax: bool
+    qk_attn_weights_einsum: Callable[..., jax.Array] | None
+    attn_weights_value_einsum: Callable[..., jax.Array] | None
+    implementation: Implementation
+
+
+@overload
 def dot_product_attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    bias: Any = None,
-    mask: Any = None,
+    query: object,
+    key: object,
+    value: object,
+    bias: object = None,
+    mask: object = None,
     *,
-    scale: Any = None,
+    return_residual: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> jax.Array: ...
+@overload
+def dot_product_attention(
+    query: object,
+    key: object,
+    value: object,
+    bias: object = None,
+    mask: object = None,
+    *,
+    return_residual: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def dot_product_attention(
+    query: object,
+    key: object,
+    value: object,
+    bias: object = None,
+    mask: object = None,
+    *,
+    return_residual: bool,
+    **options: Unpack[_Options],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+def dot_product_attention(
+    query: object,
+    key: object,
+    value: object,
+    bias: object = None,
+    mask: object = None,
+    *,
+    scale: ArrayLike | None = None,
     is_causal: bool = False,
-    query_seq_lengths: Any = None,
-    key_value_seq_lengths: Any = None,
+    query_seq_lengths: object = None,
+    key_value_seq_lengths: object = None,
     local_window_size: int | tuple[int, int] | None = None,
     return_residual: bool = False,
-    score_mod: Callable[..., Any] | None = None,
-    mask_mod: Callable[..., Any] | None = None,
+    score_mod: Callable[..., ArrayLike] | None = None,
+    mask_mod: Callable[..., ArrayLike] | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
     broadcast_dropout: bool = True,
@@ -49,7 +107,7 @@ def dot_product_attention(
     qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
     attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
     implementation: Implementation = None,
-) -> Any:
+) -> jax.Array | tuple[jax.Array, jax.Array]:
     """`jax.nn.dot_product_attention` without the matrix of scores. A query that sees no key gives 0.
 
     The keywords from `dropout_rate` on are those that Flax passes to an `attention_fn`.
@@ -104,7 +162,15 @@ def dot_product_attention(
     output_dtype = at_least_float32(query) if force_fp32_for_softmax else query.dtype
     mask_is_valid = _check_mask(mask)
 
-    def attend(q: Any, k: Any, v: Any, bias: Any, mask: Any, q_length: Any, kv_length: Any) -> Any:
+    def attend(
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        bias: jax.Array | None,
+        mask: jax.Array | None,
+        q_length: jax.Array | None,
+        kv_length: jax.Array | None,
+    ) -> tuple[jax.Array, jax.Array | None]:
         batch, head, q_index = index_along("b"), index_along("k") * group + index_along("g"), index_along("t")
         start = None if left is None else q_index - left
         stop = keys if kv_length is None else kv_length
@@ -112,12 +178,13 @@ def dot_product_attention(
         stop = jnp.minimum(stop, q_index + 1) if is_causal else stop
         stop = stop if q_length is None else jnp.where(q_index < q_length, stop, 0)
 
-        # A bias or mask that is the same for all keys is captured. Any other is walked with them.
-        rows = {"k": k, "v": v, "index": jnp.arange(keys), "bias": bias, "mask": mask}
-        walked = {name: row for name, row in rows.items() if row is not None and row.shape[0] == keys}
+        # A bias or mask that is the same for all keys is captured. The others are walked with them.
+        given = {"k": k, "v": v, "index": jnp.arange(keys), "bias": bias, "mask": mask}
+        rows = {name: row for name, row in given.items() if row is not None}
+        walked = {name: row for name, row in rows.items() if row.shape[0] == keys}
         entry = lambda x, name: x[name] if name in x else rows[name].squeeze()
 
-        def score_and_value(x: Any) -> Any:
+        def score_and_value(x: _Key) -> tuple[jax.Array, jax.Array]:
             score = jnp.dot(q, x["k"], precision=precision, preferred_element_type=score_dtype)
             score *= jnp.asarray(scale, score_dtype)
             if bias is not None:
@@ -126,21 +193,21 @@ def dot_product_attention(
                 score = _scalar("score_mod", score_mod, score, batch, head, q_index, x["index"]).astype(score_dtype)
             return score, x["v"]
 
-        def sees(x: Any) -> Any:
+        def sees(x: _Key) -> ArrayLike:
             seen = True if mask is None else entry(x, "mask").astype(bool)
             if mask_mod is not None:
                 seen &= _scalar("mask_mod", mask_mod, batch, head, q_index, x["index"]).astype(bool)
             return seen
 
         # The whole row of the mask counts, even where the walk skips it.
-        spoil = None if mask_is_valid else jnp.where((mask >= 0).all(), 1, jnp.nan)
+        spoil = None if mask is None or mask_is_valid else jnp.where((mask >= 0).all(), 1, jnp.nan)
 
         def finish(result: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array | None]:
             mean, logsumexp = result if spoil is None else (leaf * spoil for leaf in result)
             return mean.astype(output_dtype), logsumexp if return_residual else None
 
-        return jf.reduce(
-            jf.reducers.softmax_mean,
+        return reduce(
+            reducers.softmax_mean,
             walked,
             prologue=score_and_value,
             where=None if mask is None and mask_mod is None else sees,
@@ -150,7 +217,7 @@ def dot_product_attention(
             implementation=implementation,
         )
 
-    def grouped(name: str, array: Any) -> Any:
+    def grouped(name: str, array: object) -> jax.Array | None:
         if array is None:
             return None
         array = with_rank_of(name, array, (batches, heads, queries, keys))
@@ -158,7 +225,7 @@ def dot_product_attention(
             array.shape[0], *((kv_heads, group) if array.shape[1] == heads else (1, 1)), *array.shape[2:]
         )
 
-    def lengths(name: str, array: Any, highest: int) -> Any:
+    def lengths(name: str, array: object, highest: int) -> jax.Array | None:
         return None if array is None else clamped(name, array, (batches,), highest)
 
     # Mapping in the order of the result's dimensions leaves nothing to transpose.
@@ -175,7 +242,7 @@ def dot_product_attention(
     )
     shape = (queries, heads) if unbatched else (batches, queries, heads)
     output = output.reshape(*shape, value.shape[-1])
-    return (output, residual.reshape(shape)) if return_residual else output
+    return output if residual is None else (output, residual.reshape(shape))
 
 
 def _batched(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -192,7 +259,7 @@ def _batched(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Ar
     return query, key, value
 
 
-def _check_mask(mask: ArrayLike | None) -> bool:
+def _check_mask(mask: object) -> bool:
     """Refuses an additive mask. Returns whether it could tell, which it cannot if the mask is signed and traced."""
     if mask is None:
         return True
@@ -215,7 +282,7 @@ def _check_mask(mask: ArrayLike | None) -> bool:
     return True
 
 
-def _window(window: Any, widest: int) -> list[Any]:
+def _window(window: object, widest: int) -> Sequence[jax.Array | None]:
     """How far a query sees to each side, cut to a size at which adding an index cannot overflow."""
     if window is None:
         return [None, None]

@@ -1,16 +1,15 @@
 """A linear layer and its cross-entropy loss, without the logits."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
-import jaxfold as jf
-from jaxfold.nn._arrays import Implementation, at_least_float32, clamped, floats, vmap_over
+from jaxfold import Reducer, reduce, reducers
+from jaxfold._types import Implementation
+from jaxfold.nn._arrays import at_least_float32, clamped, floats, vmap_over
 
 
 def linear_cross_entropy(
-    hidden: Any, weight: Any, labels: Any, *, bias: Any = None, implementation: Implementation = None
+    hidden: object, weight: object, labels: object, *, bias: object = None, implementation: Implementation = None
 ) -> jax.Array:
     """The cross-entropy of the logits `hidden @ weight.T + bias`, which are never stored; one loss for each label.
 
@@ -32,16 +31,16 @@ def linear_cross_entropy(
     if bias is not None and bias.shape != (classes,):
         raise ValueError(f"bias must have one entry for each row of weight, shape {(classes,)}; got {bias.shape}")
 
-    def loss(row: Any, label: Any) -> Any:
-        def logit(x: Any) -> Any:
+    def loss(row: jax.Array, label: jax.Array) -> jax.Array:
+        def logit(x: tuple[jax.Array, jax.Array | None]) -> jax.Array:
             product = jnp.dot(row, x[0], preferred_element_type=dtype)
-            return product if bias is None else product + x[1].astype(dtype)
+            return product if x[1] is None else product + x[1].astype(dtype)
 
         # Picking the label's logit in the same pass gives `weight` a single gradient, softmax minus one-hot.
         pick = lambda logit, position: jnp.where(position == label, logit, 0)
-        labelled = jf.Reducer(jnp.add, 0, pick, commutative=True, positional=True, share=lambda part, total: part)
-        return jf.reduce(
-            (jf.reducers.logsumexp, labelled),
+        labelled = Reducer(jnp.add, 0, pick, commutative=True, positional=True, share=lambda part, total: part)
+        return reduce(
+            (reducers.logsumexp, labelled),
             (weight, bias),
             prologue=logit,
             stop=jnp.where(label < 0, 0, classes),

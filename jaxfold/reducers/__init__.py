@@ -1,4 +1,4 @@
-"""Ready-made reducers.
+"""Ready-made reducers. Each is written on the public API alone, so it can be copied and changed.
 
 Those of one array map over the leaves of a pytree element. All that do arithmetic compute and return float32 for
 16-bit floats. Their states are opaque, except that of `affine`.

@@ -1,38 +1,44 @@
 """Sums, products, counts, moments and linear recurrences."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxfold._frontend.reducer import Reducer
-from jaxfold._scaled import Gain, Product
-from jaxfold.reducers._elements import inexact, leafwise, pair, real, widened, zeros
+from jaxfold import Reducer
+from jaxfold._types import Arrays, Tree
+from jaxfold.reducers._checks import pair, real
+from jaxfold.reducers._elements import inexact, leafwise, widened, zeros
+from jaxfold.reducers._scaled import Gain, Product
 
 
 class _Sum(NamedTuple):
     """Kahan's compensated sum."""
 
-    total: Any
-    error: Any  # What rounding has dropped from `total`; None for integers.
+    total: jax.Array
+    error: jax.Array | None  # What rounding has dropped from `total`; None for integers.
 
     @staticmethod
-    def of(x: Any) -> "_Sum":
+    def of(x: jax.Array) -> "_Sum":
         return _Sum(x, jnp.zeros_like(x) if jnp.issubdtype(x.dtype, jnp.inexact) else None)
 
-    def value(self) -> Any:
+    def value(self) -> jax.Array:
         return self.total if self.error is None else self.total + self.error
 
+    def parts(self) -> tuple[jax.Array, jax.Array]:
+        """The total and the error of a sum of floats."""
+        assert self.error is not None
+        return self.total, self.error
+
     def plus(self, other: "_Sum") -> "_Sum":
-        if self.error is None:
+        if self.error is None or other.error is None:
             return _Sum(self.total + other.total, None)
         return _rounded_sum(self.total, other.total + (self.error + other.error))
 
 
-def _rounded_sum(a: Any, b: Any) -> _Sum:
+def _rounded_sum(a: jax.Array, b: jax.Array) -> _Sum:
     total = a + b
     error = lax.stop_gradient(b - (total - a))
     return _Sum(total, jnp.where(jnp.isfinite(error), error, 0))
@@ -44,19 +50,22 @@ sum = leafwise(
 """The sum, which does not drift. 0 when empty."""
 
 
-class _Value(NamedTuple):
-    value: Any
+Number = TypeVar("Number", jax.Array, Product)
 
 
-def _lift_product(x: jax.Array) -> _Value:
-    return _Value(Product.of(inexact(x)) if jnp.issubdtype(x.dtype, jnp.inexact) else widened(x))
+class _Value(NamedTuple, Generic[Number]):
+    value: Number
+
+
+def _lift_product(x: jax.Array) -> _Value[Product] | _Value[jax.Array]:
+    return _Value(Product.of(inexact(x))) if jnp.issubdtype(x.dtype, jnp.inexact) else _Value(widened(x))
 
 
 # Sound in any grouping: integers wrap round, and no `Product` leaves its range.
 prod = leafwise(
     _Value,
     lambda a, b: _Value(a.value.times(b.value) if isinstance(a.value, Product) else a.value * b.value),
-    lambda state: _Value(state.value.unit() if isinstance(state.value, Product) else 1),
+    lambda state: _Value._make([state.value.unit() if isinstance(state.value, Product) else 1]),
     _lift_product,
     lambda state: state.value.value() if isinstance(state.value, Product) else state.value,
 )
@@ -75,14 +84,14 @@ count = leafwise(
 """How many elements there are, in the element's shape."""
 
 
-def _per(amount: Any, size: Any) -> Any:
+def _per(amount: jax.Array, size: jax.Array) -> jax.Array:
     """`amount / size`, where an empty state has size 0 and amount 0."""
     return amount / jnp.maximum(size, 1).astype(amount.dtype)
 
 
 class _Mean(NamedTuple):
     sum: _Sum
-    size: Any
+    size: jax.Array
 
 
 mean = leafwise(
@@ -108,13 +117,13 @@ _SHRINK = 2.0**-20
 class _Spread(NamedTuple):
     """Sound in any grouping: no gap between halves overflows, nor `shrunk` for 2**40 elements of finite variance."""
 
-    size: Any
+    size: jax.Array
     half_mean: _Sum
     squares: _Sum  # Of the distances from the mean.
     shrunk: _Sum  # The same for the distances times `_SHRINK`. It stands in when `squares` overflows.
 
 
-def _lift_spread(x: Any, position: Any) -> _Spread:
+def _lift_spread(x: jax.Array, position: jax.Array) -> _Spread:
     x = inexact(real("moments", x))
     nothing = _Sum.of(jnp.zeros_like(x))
     return _Spread(jnp.ones(x.shape, int), _Sum.of(x * 0.5), nothing, nothing)
@@ -131,13 +140,13 @@ def _squares(half_distance: jax.Array, count: jax.Array, half_mean: jax.Array) -
 
 def _merge_spreads(a: _Spread, b: _Spread) -> _Spread:
     """Chan's merge, with the mean and the squares both compensated."""
-    size, first, second = a.size + b.size, a.half_mean, b.half_mean
-    weight = _per(b.size.astype(first.total.dtype), size)
-    gap, error_gap = second.total - first.total, second.error - first.error
+    size, (first, first_error), (second, second_error) = a.size + b.size, a.half_mean.parts(), b.half_mean.parts()
+    weight = _per(b.size.astype(first.dtype), size)
+    gap, error_gap = second - first, second_error - first_error
     # An infinite mean stays infinite, where its gap to the next element would make it NaN.
-    moved = _rounded_sum(first.total, jnp.where(jnp.isfinite(gap), gap * weight, second.total))
-    mean = _rounded_sum(moved.total, moved.error + (first.error + error_gap * weight))
-    squares, shrunk = _squares(gap + error_gap, a.size.astype(gap.dtype) * weight, first.total)
+    moved, moved_error = _rounded_sum(first, jnp.where(jnp.isfinite(gap), gap * weight, second)).parts()
+    mean = _rounded_sum(moved, moved_error + (first_error + error_gap * weight))
+    squares, shrunk = _squares(gap + error_gap, a.size.astype(gap.dtype) * weight, first)
     return _Spread(
         size,
         mean,
@@ -147,12 +156,12 @@ def _merge_spreads(a: _Spread, b: _Spread) -> _Spread:
 
 
 def _share_spread(part: _Spread, total: _Spread) -> _Spread:
-    own, centre = part.half_mean, total.half_mean
-    size = part.size.astype(own.total.dtype)
-    weight, gap = _per(size, total.size), (own.total - centre.total) + own.error
+    (own, own_error), (centre, centre_error) = part.half_mean.parts(), total.half_mean.parts()
+    size = part.size.astype(own.dtype)
+    weight, gap = _per(size, total.size), (own - centre) + own_error
     # What rounding drops from the sum of the weighted means is the weighted sum of the gaps.
-    mean = _Sum(own.value() * weight, lax.stop_gradient(jnp.where(jnp.isfinite(gap), gap * weight, 0)))
-    squares, shrunk = _squares(gap - centre.error, size, centre.total)
+    mean = _Sum((own + own_error) * weight, lax.stop_gradient(jnp.where(jnp.isfinite(gap), gap * weight, 0)))
+    squares, shrunk = _squares(gap - centre_error, size, centre)
     return _Spread(part.size, mean, _Sum.of(part.squares.value() + squares), _Sum.of(part.shrunk.value() + shrunk))
 
 
@@ -165,7 +174,7 @@ moments = leafwise(_Spread, _merge_spreads, zeros, _lift_spread, _finish_spread,
 """`(mean, variance)`, computed stably, with divisor n. Both are 0 when empty."""
 
 
-def _lift_affine(element: Any) -> tuple[Any, Any]:
+def _lift_affine(element: Tree) -> tuple[jax.Array, jax.Array]:
     a, b = map(jnp.asarray, pair("affine", "(a, b)", element))
     if any(1 not in sizes and sizes[0] != sizes[1] for sizes in zip(a.shape[::-1], b.shape[::-1])):
         raise ValueError(
@@ -177,7 +186,7 @@ def _lift_affine(element: Any) -> tuple[Any, Any]:
     return jnp.broadcast_to(a.astype(dtype), shape), jnp.broadcast_to(b.astype(dtype), shape)
 
 
-def _compose(first: Sequence[jax.Array], second: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+def _compose(first: Arrays, second: Arrays) -> tuple[jax.Array, jax.Array]:
     h = jnp.asarray(second[0] * first[1] + second[1])
     if jnp.issubdtype(h.dtype, jnp.floating):
         # This changes no bit, but a sum that is rounded at each step is not regrouped into products of several `a`.
@@ -185,16 +194,14 @@ def _compose(first: Sequence[jax.Array], second: Sequence[jax.Array]) -> tuple[j
     return second[0] * first[0], h
 
 
-def _merge_affine(
-    first: Sequence[jax.Array], second: Sequence[jax.Array], gain: Gain | None
-) -> tuple[jax.Array, jax.Array]:
+def _merge_affine(first: Arrays, second: Arrays, gain: Gain | None) -> tuple[jax.Array, jax.Array]:
     """Sound: `gain`, the product of the later `a`, never leaves its range, so `gain * h` does only if the loop does."""
     return _compose(first, second) if gain is None else (gain.applied(first[0]), gain.applied(first[1]) + second[1])
 
 
 _gain = Reducer(
-    lambda a, b: a and a.times(b),
-    lambda gain: gain and gain.unit(),
+    lambda a, b: None if a is None else a.times(b),
+    lambda gain: None if gain is None else gain.unit(),
     lambda state: Gain.of(state[0]) if jnp.issubdtype(state[0].dtype, jnp.inexact) else None,
 )
 

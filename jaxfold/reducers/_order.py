@@ -2,17 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxfold._frontend import ties
-from jaxfold._frontend.arguments import static_int
-from jaxfold._frontend.reducer import Reducer
-from jaxfold.reducers._elements import leafwise, real
+from jaxfold import Reducer
+from jaxfold.reducers import _ties as ties
+from jaxfold.reducers._checks import real, static_int
+from jaxfold.reducers._elements import leafwise
 
 
 def _extreme(largest: bool) -> Reducer:
@@ -29,13 +29,13 @@ max = _extreme(largest=True)
 
 
 class _Ranked(NamedTuple):
-    value: Any
-    position: Any  # -1 where there is no element.
+    value: jax.Array
+    position: jax.Array  # -1 where there is no element.
 
-    def map(self, function: Callable[..., Any], *others: "_Ranked") -> "_Ranked":
+    def map(self, function: Callable[..., jax.Array], *others: "_Ranked") -> "_Ranked":
         return _Ranked(*map(function, self, *others))
 
-    def beats(self, other: "_Ranked", largest: bool = True) -> Any:
+    def beats(self, other: "_Ranked", largest: bool = True) -> jax.Array:
         """A NaN beats all numbers, and the lower position wins a tie."""
         is_nan, other_is_nan = self.value != self.value, other.value != other.value
         better = self.value > other.value if largest else self.value < other.value
@@ -44,12 +44,16 @@ class _Ranked(NamedTuple):
         return better | ((self.value == other.value) & earlier) | (is_nan & (earlier | ~other_is_nan))
 
 
-def _choose(condition: Any, chosen: _Ranked, otherwise: _Ranked) -> _Ranked:
-    return chosen.map(functools.partial(jnp.where, condition), otherwise)
+def _choose(condition: jax.Array, chosen: _Ranked, otherwise: _Ranked) -> _Ranked:
+    return chosen.map(lambda a, b: jnp.where(condition, a, b), otherwise)
 
 
-def _lift_ranked(x: Any, position: Any) -> _Ranked:
+def _lift_ranked(x: jax.Array, position: jax.Array) -> _Ranked:
     return _Ranked(x, jnp.broadcast_to(position, x.shape))
+
+
+def _unranked(state: _Ranked, largest: bool = True) -> _Ranked:
+    return _Ranked._make((ties.worst(state.value.dtype, largest), -1))
 
 
 def _position_of_extreme(largest: bool) -> Reducer:
@@ -60,7 +64,7 @@ def _position_of_extreme(largest: bool) -> Reducer:
     return leafwise(
         _Ranked,
         lambda a, b: _choose(b.beats(a, largest), b, a),
-        lambda state: _Ranked(ties.worst(state.value.dtype, largest), -1),
+        lambda state: _unranked(state, largest),
         _lift_ranked,
         lambda state: state.position,
         positional=True,
@@ -90,19 +94,16 @@ def top_k(k: int) -> Reducer:
 
 @functools.cache
 def _top_k(k: int) -> Reducer:
-    def identity(state: _Ranked) -> _Ranked:
-        return _Ranked(ties.worst(state.value.dtype, largest=True), -1)
-
-    def lift(x: Any, position: Any) -> _Ranked:
+    def lift(x: jax.Array, position: jax.Array) -> _Ranked:
         first = _lift_ranked(real("top_k", x), position)
         pad = lambda leaf, fill: jnp.concatenate([leaf[..., None], jnp.full((*x.shape, k - 1), fill, leaf.dtype)], -1)
-        return first.map(pad, identity(first)) if k > 1 else first.map(lambda leaf: leaf[..., None])
+        return first.map(pad, _unranked(first)) if k > 1 else first.map(lambda leaf: leaf[..., None])
 
     finish = lambda state: TopK(*state)
-    return leafwise(_Ranked, _merge_top, identity, lift, finish, positional=True, update=_insert, share=_share_top)
+    return leafwise(_Ranked, _merge_top, _unranked, lift, finish, positional=True, update=_insert, share=_share_top)
 
 
-def _insert(top: _Ranked, x: Any, position: Any) -> _Ranked:
+def _insert(top: _Ranked, x: jax.Array, position: jax.Array) -> _Ranked:
     new, k = _lift_ranked(x, position), top.value.shape[-1]
     new = new.map(lambda leaf: leaf[..., None])
     if k == 1:
@@ -128,6 +129,6 @@ def _share_top(part: _Ranked, total: _Ranked) -> _Ranked:
     return _Ranked(jnp.where(total.position < 0, total.value, value), total.position)
 
 
-def _pick(marks: Any, entries: Any) -> Any:
+def _pick(marks: jax.Array, entries: jax.Array) -> jax.Array:
     """For each row of `marks`, the one of `entries` that it marks, or 0."""
     return jnp.where(marks, entries[..., None, :], jnp.zeros((), entries.dtype)).sum(-1, entries.dtype)

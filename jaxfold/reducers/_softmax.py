@@ -1,45 +1,48 @@
 """The online softmax."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
-from jaxfold._frontend.reducer import Reducer
-from jaxfold.reducers._elements import inexact, leafwise, pair, real, zeros
+from jaxfold import Reducer
+from jaxfold._types import Tree
+from jaxfold.reducers._checks import pair, real
+from jaxfold.reducers._elements import inexact, leafwise, zeros
 
 
 class _Softmax(NamedTuple):
-    peak: Any
-    mass: Any  # The sum of `exp(logit - peak)`.
-    weighted: Any  # The sum of `exp(logit - peak) * value`; None for `logsumexp`.
+    peak: jax.Array
+    mass: jax.Array  # The sum of `exp(logit - peak)`.
+    weighted: Tree  # The sum of `exp(logit - peak) * value`; None for `logsumexp`.
 
-    def is_empty(self) -> Any:
+    def is_empty(self) -> jax.Array:
         return self.peak == -jnp.inf
 
-    def divisor(self) -> Any:
+    def divisor(self) -> jax.Array:
         return jnp.where(self.is_empty(), 1, self.mass)
 
-    def logsumexp(self) -> Any:
+    def logsumexp(self) -> jax.Array:
         return jnp.where(self.is_empty(), -jnp.inf, self.peak + jnp.log(self.divisor()))
 
-    def sums_from(self, peak: Any) -> tuple[Any, Any]:
+    def sums_from(self, peak: jax.Array) -> tuple[jax.Array, Tree]:
         """`mass` and `weighted`, measured from a higher peak."""
         scale = jnp.exp(self.peak - jnp.where(jnp.isfinite(peak), peak, 0))
         return self.mass * scale, jax.tree.map(lambda leaf: leaf * _leading(scale, leaf.ndim), self.weighted)
 
 
-def _leading(x: Any, rank: int) -> Any:
+def _leading(x: jax.Array, rank: int) -> jax.Array:
     """`x` with trailing dimensions of size 1, up to `rank`."""
     return lax.expand_dims(x, range(x.ndim, rank))
 
 
-def _lift_softmax(name: str, logit: Any, value: Any) -> _Softmax:
+def _lift_softmax(name: str, logit: ArrayLike, value: Tree) -> _Softmax:
     logit = inexact(real(name, jnp.asarray(logit)))
 
-    def spread(leaf: Any) -> Any:
+    def spread(leaf: ArrayLike) -> jax.Array:
         leaf = _leading(inexact(jnp.asarray(leaf)), logit.ndim)
         if any(1 not in sizes and sizes[0] != sizes[1] for sizes in zip(logit.shape, leaf.shape)):
             raise ValueError(
@@ -62,7 +65,7 @@ def _share_softmax(part: _Softmax, total: _Softmax) -> _Softmax:
 
 
 def _empty_softmax(state: _Softmax) -> _Softmax:
-    return _Softmax(-np.inf, 0, zeros(state.weighted))
+    return _Softmax._make((-np.inf, 0, zeros(state.weighted)))
 
 
 logsumexp = leafwise(
@@ -77,7 +80,7 @@ logsumexp = leafwise(
 
 
 class SoftmaxMean(NamedTuple):
-    mean: Any
+    mean: Tree
     logsumexp: jax.Array
 
 

@@ -1,20 +1,22 @@
 """A running minimum or maximum that counts its ties, so that they share the gradient evenly."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxfold._types import DType
+
 
 class Extreme(NamedTuple):
-    value: Any
-    ties: Any  # How many elements equal `value`; None for dtypes without gradients.
+    value: jax.Array
+    ties: jax.Array | None  # How many elements equal `value`; None for dtypes without gradients.
 
 
-def worst(dtype: Any, largest: bool) -> Any:
+def worst(dtype: DType, largest: bool) -> np.ndarray:
     """The value of `dtype` that loses to all others in a search for the largest, or the smallest."""
     if jnp.issubdtype(dtype, jnp.bool_):
         return np.asarray(not largest)
@@ -26,12 +28,12 @@ def worst(dtype: Any, largest: bool) -> Any:
     return np.asarray(jnp.finfo(dtype).min if largest else jnp.finfo(dtype).max, dtype)
 
 
-def lift(value: Any) -> Extreme:
+def lift(value: jax.Array) -> Extreme:
     return Extreme(value, jnp.ones(value.shape, np.int32) if jnp.issubdtype(value.dtype, jnp.inexact) else None)
 
 
 def identity(state: Extreme, *, largest: bool) -> Extreme:
-    return Extreme(worst(state.value.dtype, largest), None if state.ties is None else 0)
+    return Extreme._make((worst(state.value.dtype, largest), None if state.ties is None else 0))
 
 
 def combine(a: Extreme, b: Extreme, *, largest: bool) -> Extreme:
@@ -42,18 +44,19 @@ def combine(a: Extreme, b: Extreme, *, largest: bool) -> Extreme:
 
 
 def share(part: Extreme, total: Extreme) -> Extreme:
-    if part.ties is None:
+    if total.ties is None:
         return total
     ties = _ties_at(part, total.value)
     return Extreme(_fraction(part.value, ties, total.ties), ties)
 
 
-def _ties_at(part: Extreme, best: Any) -> Any:
+def _ties_at(part: Extreme, best: jax.Array) -> jax.Array:
     """How many elements of `part` equal `best`. A NaN always wins."""
+    assert part.ties is not None
     return jnp.where((part.value == best) | (part.value != part.value), part.ties, 0)
 
 
-def _fraction(value: Any, ties: Any, all_ties: Any) -> Any:
+def _fraction(value: jax.Array, ties: jax.Array, all_ties: jax.Array) -> jax.Array:
     """`value * ties / all_ties`, which is 0 without ties even if `value` is not finite."""
     wide = np.float32 if value.dtype.itemsize < 4 else value.dtype
     weight = ties.astype(wide) / jnp.maximum(all_ties, 1).astype(wide)
@@ -61,12 +64,14 @@ def _fraction(value: Any, ties: Any, all_ties: Any) -> Any:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _better(largest: bool, a: Extreme, b: Extreme) -> Any:
+def _better(largest: bool, a: Extreme, b: Extreme) -> jax.Array:
     return lax.max(a.value, b.value) if largest else lax.min(a.value, b.value)
 
 
 @_better.defjvp
-def _better_jvp(largest: bool, primals: tuple[Extreme, Extreme], tangents: tuple[Extreme, Extreme]) -> tuple[Any, Any]:
+def _better_jvp(
+    largest: bool, primals: tuple[Extreme, Extreme], tangents: tuple[Extreme, Extreme]
+) -> tuple[jax.Array, jax.Array]:
     value = _better(largest, *primals)
     first, second = (_ties_at(state, value) for state in primals)
     ties = first + second

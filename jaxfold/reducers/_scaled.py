@@ -3,13 +3,14 @@
 Exponents are integers, so to a derivative every rescaling is an exact, constant factor.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from jaxfold._types import Arrays
 
 
 def exponent_of(x: jax.Array) -> jax.Array:
@@ -118,7 +119,7 @@ def _as_product(value: jax.Array, a: jax.Array, b: jax.Array, factor: jax.Array,
 
 
 @_as_product.defjvp
-def _as_product_jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+def _as_product_jvp(primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
     _, a, b, factor, exponent = primals
 
     def term(tangent: jax.Array, other: jax.Array) -> jax.Array:
