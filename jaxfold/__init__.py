@@ -4,6 +4,7 @@ from jaxfold._reducer import Reducer  # First, since the built-in reducers are w
 
 # isort: split
 from jaxfold import _derivatives, _primitives, reducers  # noqa: F401 (importing the first two registers the rules)
+from jaxfold._config.tuning import Tuning
 from jaxfold._errors import FallbackWarning, UnsupportedError
 from jaxfold._explain import explain
 from jaxfold._frontend.accumulate import accumulate
@@ -18,6 +19,7 @@ from jaxfold import nn  # Last, since it is written on the names above.
 __all__ = [
     "FallbackWarning",
     "Reducer",
+    "Tuning",
     "UnsupportedError",
     "accumulate",
     "check_reducer",

@@ -2,45 +2,105 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 from jax.extend import source_info_util
+from jax.extend.backend import backends
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval as pe
 
-from jaxfold._loop.spec import Loop
-from jaxfold._primitives.lowering import Decision, decide
+from jaxfold._config.schedule import Schedule
+from jaxfold._ir.nodes import Kernel
+from jaxfold._ir.printer import Printer
+from jaxfold._loop.inline import EXPANSIONS, aval_of, expansion
+from jaxfold._loop.spec import Loop, fold_p, scatter_p
+from jaxfold._pipeline.build import Built, History, build, room_to_build
+from jaxfold._pipeline.decide import Decision, decide
+from jaxfold._plan.planner import Plan
+from jaxfold._schedule.idleness import idleness
+from jaxfold._schedule.planned import Planned
+from jaxfold._schedule.target import Target
+from jaxfold._types import Tree
+
+
+class Lowered(NamedTuple):
+    plan: Plan
+    target: Target
+    calls: Sequence[Built]
+
+    @property
+    def kernels(self) -> dict[Planned, Kernel]:
+        loops = (phase.loop for call in self.plan.calls for phase in call.phases)
+        return dict(zip(loops, (kernel for call in self.calls for kernel in call.program.kernels)))
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.plan.root.schedule({loop: kernel.config for loop, kernel in self.kernels.items()})
+
+
+def lowered(plan: Plan, target: Target) -> Lowered:
+    with room_to_build():
+        return Lowered(plan, target, [build(call, target) for call in plan.calls])
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """Print it; `print(report.code)` also shows the generated code."""
+    """Print it. `report.ir` also shows the tile IR after each pass, and `report.code` the generated code."""
 
     platform: str
-    calls: Sequence[tuple[str, Decision]]
+    calls: Sequence[tuple[str, Decision[Lowered]]]
 
     def __repr__(self) -> str:
-        return "\n".join(self._lines(code=False))
+        return self._text()
+
+    @property
+    def ir(self) -> str:
+        return self._text(ir=True)
 
     @property
     def code(self) -> str:
-        return "\n".join(self._lines(code=True))
+        return self._text(code=True)
 
-    def _lines(self, code: bool) -> Iterator[str]:
-        yield f"{len(self.calls)} jaxfold call{'s' * (len(self.calls) != 1)} on {self.platform}"
+    def _text(self, *, ir: bool = False, code: bool = False) -> str:
+        lines = [f"{_counted(len(self.calls), 'jaxfold call')} on {self.platform}"]
         for title, decision in self.calls:
-            if decision.target is None:
-                yield f"{title}: plain XLA, because {decision.reason}"
-                continue
-            count = len(decision.programs)
-            yield f"{title}: kernel, {count} custom call{'s' * (count != 1)}"
-            for program in decision.programs:
-                yield from (f"  {kernel.summary}" for kernel in program.kernels)
-                yield from (f"    {line}" for line in decision.target.describe(program, code))
+            if decision.made is None:
+                lines.append(f"{title}: plain XLA, because {decision.reason}")
+            else:
+                lines.append(f"{title}: kernel, {_counted(len(decision.made.calls), 'custom call')}")
+                with room_to_build():
+                    lines += [f"  {line}" for line in _details(decision.made, ir, code)]
+            lines += [f"  {decision.note}"] * bool(decision.note)
+        return "\n".join(lines)
 
 
-def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> Report:
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _details(made: Lowered, ir: bool, code: bool) -> Iterator[str]:
+    for call, (program, histories) in zip(made.plan.calls, made.calls):
+        for (loop, *_), kernel, history in zip(call.phases, program.kernels, histories):
+            tile, block = kernel.config.tile, min(kernel.config.block, loop.most_steps)
+            yield f"parallel axes {loop.grid} in tiles of {tile}, {loop.length} steps in blocks of {block}"
+            yield from (f"  {line}" for line in _passes(history)) if ir else ()
+        yield from (f"  {line}" for line in made.target.describe(program, code))
+    yield f"schedule: {made.schedule}"
+    if words := idleness({loop: kernel.tasks for loop, kernel in made.kernels.items()}, *made.target.workers):
+        yield words
+
+
+def _passes(history: History) -> Iterator[str]:
+    printer, before = Printer(), None
+    for name, kernel in history.items():
+        text = printer.text(kernel)
+        yield f"after {name}:" + " the same" * (text == before)
+        yield from (f"  {line}" for line in text.splitlines() if text != before)
+        before = text
+
+
+def explain(fn: Callable[..., object], *args: Tree, platform: str | None = None) -> Report:
     """Reports, for each jaxfold call in `fn(*args)`, whether it is a kernel and how that is tiled. Nothing is run.
 
     Args:
@@ -55,21 +115,25 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
         platform = jax.export.default_export_platform()
     if platform not in ("cpu", "cuda", "rocm", "tpu"):
         raise ValueError(f'platform must be "cpu", "cuda", "rocm", "tpu" or None, got {platform!r}')
-    jaxpr = jax.make_jaxpr(fn)(*args).jaxpr
+    jaxpr, client = jax.make_jaxpr(fn)(*args).jaxpr, backends().get(platform)
     needed = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
-    return Report(platform, [(_title(eqn), decide(eqn.params["loop"], platform)) for eqn in _calls(needed)])
+    return Report(platform, [(title, decide(loop, platform, client, lowered)) for title, loop in _calls(needed, "")])
 
 
-def _calls(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Calls inside a call are part of its kernel."""
+def _calls(jaxpr: Jaxpr, outer_line: str) -> Iterator[tuple[str, Loop]]:
+    """The loops that would be lowered, with their titles. Calls inside a call are part of its kernel."""
     for eqn in jaxpr.eqns:
-        if isinstance(eqn.params.get("loop"), Loop):
-            yield eqn
+        line = source_info_util.summarize(eqn.source_info) or outer_line
+        if eqn.primitive in (fold_p, scatter_p):
+            yield _title(eqn, line), eqn.params["loop"].with_values(list(map(aval_of, eqn.invars))).abstract
+        elif eqn.primitive in EXPANSIONS:
+            with source_info_util.user_context(eqn.source_info.traceback):
+                expanded = expansion(eqn)
+            yield from _calls(expanded.jaxpr, line)
         else:
-            for inner in jaxprs_in_params(eqn.params):
-                yield from _calls(inner)
+            yield from (call for inner in jaxprs_in_params(eqn.params) for call in _calls(inner, line))
 
 
-def _title(eqn: JaxprEqn) -> str:
-    line = source_info_util.summarize(eqn.source_info)
-    return f"{eqn.primitive.name} at {line}" if line else eqn.primitive.name
+def _title(eqn: JaxprEqn, line: str) -> str:
+    kind = "derivative" if eqn.params["loop"].derivative else "forward"
+    return f"{eqn.primitive.name} ({kind})" + f" at {line}" * bool(line)

@@ -35,6 +35,9 @@ def pytest_configure(config):
     if backend == "cuda":
         # The plain-JAX oracles would otherwise round their float32 dots to TF32.
         jax.config.update("jax_default_matmul_precision", "highest")
+    from jaxfold._pipeline import build
+
+    build.VERIFY = True
     if backend == "sim":
         import ptxsim
 
@@ -52,12 +55,12 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def full_tiles(monkeypatch, backend):
     """Plans for a GPU of one multiprocessor, so that small arrays get the tiles that large ones would."""
-    from jaxfold._primitives import lowering
+    from jaxfold._pipeline import decide
 
-    usual = lowering.TARGETS["cuda"]
+    usual = decide.TARGETS["cuda"]
     small = lambda client: dataclasses.replace(usual(client), multiprocessors=1)
     for platform in ("cuda", "cpu") if backend == "sim" else ("cuda",):
-        monkeypatch.setitem(lowering.TARGETS, platform, small)
+        monkeypatch.setitem(decide.TARGETS, platform, small)
 
 
 @pytest.fixture

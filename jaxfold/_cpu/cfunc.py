@@ -4,9 +4,9 @@ The cfunc is one call of an intrinsic, so it is compiled in contexts that know n
 second to load their implementations of NumPy and SciPy.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
+from llvmlite import ir
 from numba import types
 from numba.core import ccallback, codegen, compiler, cpu, imputils, registry, typing
 from numba.core.compiler_lock import global_compiler_lock
@@ -19,16 +19,18 @@ for _kind in (types.NoneType, types.Function):
     _lowerings.lower_constant(_kind)(lambda context, *_: context.get_dummy_value())
 
 
-def _body(*arguments: Any) -> None:
+def _body(*arguments: object) -> None:
     """Stands for the emitted code."""
 
 
-def _kernel(buffers: Any, scratch: Any, phase: Any, begin: Any, end: Any) -> None:
+def _kernel(buffers: int, scratch: int, phase: int, begin: int, end: int) -> None:
     _body(buffers, scratch, phase, begin, end)
 
 
 @_lowerings.lower(_body, *_SIGNATURE.args)
-def _lower_body(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _lower_body(
+    context: cpu.CPUContext, builder: ir.IRBuilder, signature: templates.Signature, arguments: Sequence[ir.Value]
+) -> ir.Value:
     context.active_code_library.emit(builder, *arguments)
     return context.get_dummy_value()
 
@@ -45,7 +47,7 @@ class _TargetContext(cpu.CPUContext):
     def refresh(self) -> None:
         self.install_registry(_lowerings)
 
-    def post_lowering(self, module: Any, library: Any) -> None:
+    def post_lowering(self, module: ir.Module, library: codegen.CodeLibrary) -> None:
         """Links nothing: kernels do not use the Numba runtime."""
 
 
@@ -66,7 +68,7 @@ class _Collector(codegen.CPUCodeLibrary):
         self.emit = emit
         self.modules: list[str] = []
 
-    def add_ir_module(self, ir_module: Any) -> None:
+    def add_ir_module(self, ir_module: ir.Module) -> None:
         self.modules.append(str(ir_module))
 
     def finalize(self) -> None:
@@ -82,7 +84,7 @@ def modules(emit: Callable[..., None]) -> tuple[list[str], str]:
     collector = _Collector(emit)
 
     class Pipeline(compiler.Compiler):
-        def __init__(self, typing_context: Any, target_context: Any, library: Any, *rest: Any) -> None:
+        def __init__(self, typing_context: object, target_context: object, library: object, *rest: object) -> None:
             super().__init__(typing_context, target_context, collector, *rest)
 
     options = dict(error_model="numpy", _nrt=False, debug=False, no_rewrites=True)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxfold._cpu.maths import has_formula
-from jaxfold._ir.algebra import MATHS, as_contraction, div, mul, rem, stride, substitution
+from jaxfold._ir.algebra import MATHS, as_contraction, div, is_op, mul, rem, stride
 from jaxfold._ir.nodes import (
     INDEX,
     LIST,
@@ -15,25 +15,38 @@ from jaxfold._ir.nodes import (
     Axis,
     Expr,
     For,
+    Kernel,
     Load,
     Map,
     Reduce,
     Statement,
     Store,
+    body_of,
     nodes,
     points,
 )
+from jaxfold._ir.rewrite import substitution
 
 _SIMPLE = 0.5  # Two simple operations, or two loads, start in each cycle.
 _LATENCY = 4
 _TRANSPOSED = 0.45  # For each element.
-_SHORT = 32
+_GATHERED = 1.25  # For each lane.
+_DIVISION, _FORMULA, _LIBRARY_CALL = 3, 7, 30
+_FORMULA_INSTRUCTIONS = 14
+_CHAINS = 4  # Independent ones, which keep a core busy.
+_MOST_COPIES = 8  # Along one axis.
+_SHORT = 32  # A row of fewer elements wastes too much of its last vector.
 _MOST_UNROLLED = 600  # Operations in one straight run of code.
 
 
 class Machine(NamedTuple):
     width: int
     registers: int
+
+
+def machine_for(kernel: Kernel) -> Machine:
+    doubles = any(buffer.dtype == "float64" and buffer.size > 1 for buffer in kernel.buffers)
+    return Machine(kernel.limits.vector_bytes // (8 if doubles else 4), kernel.limits.registers)
 
 
 def target_of(store: Store) -> Load:
@@ -101,11 +114,13 @@ def _evaluation(roots: Sequence[Expr], vector: Axis | None, width: int) -> float
         if isinstance(node, Reduce):
             total += min(_reduction(node, along, width).values())
         elif isinstance(node, Load):
-            total += _SIMPLE if along is None or stride(node.buffer, node.index, along) in (1, -1) else 1.25 * width
+            total += (
+                _SIMPLE if along is None or stride(node.buffer, node.index, along) in (1, -1) else _GATHERED * width
+            )
         elif isinstance(node, Map) and node.op in MATHS:
-            total += 7 if has_formula(node) else 30 * (width if along else 1)
+            total += _FORMULA if has_formula(node) else _LIBRARY_CALL * (width if along else 1)
         elif isinstance(node, Map) and node.dtype != INDEX:
-            total += 3 if node.op in ("div", "sqrt") else _SIMPLE
+            total += _DIVISION if node.op in ("div", "sqrt") else _SIMPLE * _operations(node)
     return total
 
 
@@ -138,7 +153,7 @@ def cycles(body: Sequence[Statement], width: int) -> float:
         if isinstance(statement, For):
             total += statement.turns * max(cycles(statement.body, width), _LATENCY)
         elif not isinstance(statement, Assign):
-            total += cycles(statement.body, width)
+            total += cycles(body_of(statement), width)
         elif (store := statement.stores[0]).mode == LIST and store.mask is not None:
             (axis,) = statement.axes
             total += math.ceil(axis.extent / width) * (_evaluation([store.mask], axis, width) + 2)
@@ -159,7 +174,11 @@ def size(roots: Sequence[Expr]) -> int:
 def _instructions(node: Expr) -> int:
     if node.dtype == INDEX or not isinstance(node, Map | Load | Reduce):
         return 0
-    return 14 if isinstance(node, Map) and node.op in MATHS else 1
+    return _FORMULA_INSTRUCTIONS if isinstance(node, Map) and node.op in MATHS else _operations(node)
+
+
+def _operations(node: Expr) -> int:
+    return 2 if is_op(node, "fma") else 1
 
 
 def copies(statement: Assign, vector: Axis | None, machine: Machine) -> dict[Axis, int]:
@@ -170,11 +189,10 @@ def copies(statement: Assign, vector: Axis | None, machine: Machine) -> dict[Axi
     reductions = outer_reductions(roots)
     if not reductions:
         # A short axis is unrolled whole: constant indices let small local arrays live in registers.
-        # Long chains need four copies to keep the core busy.
-        usual = min(4 if size(roots) >= 14 else 2, most)
-        return {} if vector is None else {vector: units[vector] if units[vector] <= min(4, most) else usual}
+        usual = min(_CHAINS if size(roots) >= _FORMULA_INSTRUCTIONS else 2, most)
+        return {} if vector is None else {vector: units[vector] if units[vector] <= min(_CHAINS, most) else usual}
 
-    fused = {node.body.children[1] if pair[2] else node.body for node in reductions if (pair := as_contraction(node))}
+    fused = {node.body.children[1] if pair.mask else node.body for node in reductions if (pair := as_contraction(node))}
     inner = {node.axis for node in reductions}
     work: collections.Counter[tuple[bool, tuple[Axis, ...]]] = collections.Counter()
     for node in [*nodes([node.body for node in reductions]), *reductions]:
@@ -199,7 +217,7 @@ def copies(statement: Assign, vector: Axis | None, machine: Machine) -> dict[Axi
 
     options: list[dict[Axis, int]] = [{}]
     for axes in itertools.combinations(statement.axes, min(2, len(statement.axes))):
-        for numbers in itertools.product(*(range(1, min(units[axis], 8) + 1) for axis in axes)):
+        for numbers in itertools.product(*(range(1, min(units[axis], _MOST_COPIES) + 1) for axis in axes)):
             held = len(reductions) * math.prod(numbers) + (min(numbers) if len(numbers) > 1 else 0) + 1
             if held <= machine.registers and math.prod(numbers) <= most:
                 options.append(dict(zip(axes, numbers)))
@@ -210,4 +228,6 @@ def accumulators(reductions: Sequence[Reduce]) -> int:
     """How many partial results each of these reductions, which share a loop, needs to hide the latency."""
     if any(node.ordered for node in reductions):
         return 1
-    return max(1, min(4 // len(reductions), _MOST_UNROLLED // 4 // (size([node.body for node in reductions]) + 1)))
+    return max(
+        1, min(_CHAINS // len(reductions), _MOST_UNROLLED // _CHAINS // (size([node.body for node in reductions]) + 1))
+    )

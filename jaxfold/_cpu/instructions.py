@@ -1,8 +1,7 @@
 """The IR's elementwise operations as LLVM instructions, on scalars or on vectors."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,11 +25,11 @@ def scalar_type(dtype: str) -> ir.Type:
     return I1 if dtype == "bool" else floats.get(dtype) or ir.IntType(8 * itemsize(dtype))
 
 
-def like(value: Any, element: ir.Type) -> ir.Type:
+def like(value: ir.Value, element: ir.Type) -> ir.Type:
     return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
 
 
-def filled(kind: ir.Type, number: Any) -> ir.Constant:
+def filled(kind: ir.Type, number: float | ir.Constant) -> ir.Constant:
     return ir.Constant(kind, [number] * kind.count if isinstance(kind, ir.VectorType) else number)
 
 
@@ -45,12 +44,14 @@ def mangled(kind: ir.Type) -> str:
     return "p0" if isinstance(kind, ir.PointerType) else kind.intrinsic_name
 
 
-def call(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Sequence[Any]) -> Any:
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Sequence[ir.Value]) -> ir.Value:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, signature, name), arguments)
 
 
-def _out_of_line(builder: ir.IRBuilder, name: str, result: ir.Type, values: Sequence[Any], emit: Any) -> Any:
+def _out_of_line(
+    builder: ir.IRBuilder, name: str, result: ir.Type, values: Sequence[ir.Value], emit: Callable[..., ir.Value]
+) -> ir.Value:
     """`emit(builder, *values)` in a function of its own, which all the callers that give this name share."""
     if name not in builder.module.globals:
         wrapper = ir.Function(builder.module, ir.FunctionType(result, [value.type for value in values]), name)
@@ -61,32 +62,32 @@ def _out_of_line(builder: ir.IRBuilder, name: str, result: ir.Type, values: Sequ
     return builder.call(builder.module.globals[name], values)
 
 
-def call_out_of_line(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Sequence[Any]) -> Any:
+def call_out_of_line(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Sequence[ir.Value]) -> ir.Value:
     """`call`, for an intrinsic that expands to much code. Its one `i32` is a constant alignment."""
 
-    def emit(inner: ir.IRBuilder, *passed: Any) -> Any:
+    def emit(inner: ir.IRBuilder, *passed: ir.Value) -> ir.Value:
         parameters = iter(passed)
         return call(inner, name, result, [a if a.type == I32 else next(parameters) for a in arguments])
 
     return _out_of_line(builder, f"wrapped.{name}", result, [a for a in arguments if a.type != I32], emit)
 
 
-def intrinsic(builder: ir.IRBuilder, name: str, *arguments: Any) -> Any:
+def intrinsic(builder: ir.IRBuilder, name: str, *arguments: ir.Value) -> ir.Value:
     return call(builder, f"llvm.{name}.{mangled(arguments[0].type)}", arguments[0].type, arguments)
 
 
-def lane_bits(builder: ir.IRBuilder, flags: Any) -> Any:
+def lane_bits(builder: ir.IRBuilder, flags: ir.Value) -> ir.Value:
     return builder.zext(builder.bitcast(flags, ir.IntType(flags.type.count)), I32)
 
 
-def opaque(builder: ir.IRBuilder, flags: Any) -> Any:
+def opaque(builder: ir.IRBuilder, flags: ir.Value) -> ir.Value:
     """The same booleans, of which LLVM knows nothing."""
     hidden = builder.asm(ir.FunctionType(I32, [I32]), "", "=r,0", [lane_bits(builder, flags)], side_effect=False)
     hidden.attributes.add("readnone")
     return builder.bitcast(builder.trunc(hidden, ir.IntType(flags.type.count)), flags.type)
 
 
-def true_lanes(builder: ir.IRBuilder, flags: Any) -> Any:
+def true_lanes(builder: ir.IRBuilder, flags: ir.Value) -> ir.Value:
     """Vectors of 16 lanes have an instruction for this, and narrower ones look the answer up."""
     width, kind = flags.type.count, like(flags, I32)
     if width > 8:
@@ -100,7 +101,7 @@ def true_lanes(builder: ir.IRBuilder, flags: Any) -> Any:
     return builder.zext(builder.load(found), kind)
 
 
-def apply(builder: ir.IRBuilder, node: Map, values: Sequence[Any]) -> Any:
+def apply(builder: ir.IRBuilder, node: Map, values: Sequence[ir.Value]) -> ir.Value:
     """`values` are all scalars or all vectors, except that the condition of a select may be a scalar."""
     name, dtype = node.op, node.children[0].dtype
     if name == "select":
@@ -122,7 +123,7 @@ def apply(builder: ir.IRBuilder, node: Map, values: Sequence[Any]) -> Any:
     return intrinsic(builder, _INTRINSICS.get(name, name), *values)
 
 
-def _extreme(builder: ir.IRBuilder, node: Map, a: Any, b: Any) -> Any:
+def _extreme(builder: ir.IRBuilder, node: Map, a: ir.Value, b: ir.Value) -> ir.Value:
     """Propagates NaN and puts -0 below 0, in fewer instructions than `llvm.maximum`."""
     width, is_max = 8 * itemsize(node.dtype), node.op == "max"
     known = [child.value if isinstance(child, Const) else math.nan for child in node.children]
@@ -145,14 +146,14 @@ def _extreme(builder: ir.IRBuilder, node: Map, a: Any, b: Any) -> Any:
     return builder.bitcast(builder.or_(builder.and_(best, sign), spoiled), a.type)
 
 
-def _from_libm(builder: ir.IRBuilder, name: str, values: Sequence[Any]) -> Any:
+def _from_libm(builder: ir.IRBuilder, name: str, values: Sequence[ir.Value]) -> ir.Value:
     kind = values[0].type
     element = getattr(kind, "element", kind)
     name += "f" * isinstance(element, ir.FloatType)
     if element is kind:
         return call(builder, name, kind, values)
 
-    def each_lane(inner: ir.IRBuilder, *vectors: Any) -> Any:
+    def each_lane(inner: ir.IRBuilder, *vectors: ir.Value) -> ir.Value:
         result = ir.Constant(kind, None)
         for lane in map(I32, range(kind.count)):
             scalar = call(inner, name, element, [inner.extract_element(vector, lane) for vector in vectors])
@@ -162,7 +163,7 @@ def _from_libm(builder: ir.IRBuilder, name: str, values: Sequence[Any]) -> Any:
     return _out_of_line(builder, f"{name}.{mangled(kind)}", kind, values, each_lane)
 
 
-def checked(builder: ir.IRBuilder, name: str, fast: Any, holds: Any, *arguments: Any) -> Any:
+def checked(builder: ir.IRBuilder, name: str, fast: ir.Value, holds: ir.Value, *arguments: ir.Value) -> ir.Value:
     """`fast` where `holds`, and elsewhere the C library's answer, which is seldom asked for."""
     bits = builder.bitcast(holds, ir.IntType(getattr(holds.type, "count", 1)))
     before = builder.block
@@ -174,11 +175,11 @@ def checked(builder: ir.IRBuilder, name: str, fast: Any, holds: Any, *arguments:
     return result
 
 
-def _integer(builder: ir.IRBuilder, name: str, signed: bool, values: Sequence[Any]) -> Any:
+def _integer(builder: ir.IRBuilder, name: str, signed: bool, values: Sequence[ir.Value]) -> ir.Value:
     a, b, kind = values[0], values[-1], values[0].type
     bits = getattr(kind, "element", kind).width
 
-    def equals(value: Any, number: int) -> Any:
+    def equals(value: ir.Value, number: int) -> ir.Value:
         return builder.icmp_signed("==", value, filled(kind, number))
 
     if name in _INT_METHODS:
@@ -211,7 +212,7 @@ def _integer(builder: ir.IRBuilder, name: str, signed: bool, values: Sequence[An
     return intrinsic(builder, _INTRINSICS[name], a)
 
 
-def _cast(builder: ir.IRBuilder, value: Any, source: str, target: str) -> Any:
+def _cast(builder: ir.IRBuilder, value: ir.Value, source: str, target: str) -> ir.Value:
     kind, half = like(value, scalar_type(target)), like(value, ir.HalfType())
     if source == "float16":
         return builder.fpext(builder.bitcast(value, half), kind)

@@ -5,7 +5,6 @@ import ctypes
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from jaxfold._cpu import loader, processor, toolchain
 from jaxfold._runtime import cache, library_path
 from jaxfold._runtime.handler import Handler, sealed
+from jaxfold._types import Arrays, Shaped
 
 TARGET = "jaxfold_cpu"
 
@@ -26,14 +26,13 @@ handler = Handler(library_path("cpu_launch"), TARGET, ("instantiate", "execute")
 def call(
     key: str,
     build: Callable[[], toolchain.Image],
-    operands: Sequence[Any],
-    results: Sequence[Any],
+    operands: Arrays,
+    results: Sequence[Shaped],
     aliases: Mapping[int, int],
 ) -> Sequence[jax.Array]:
     """Runs a kernel on row-major buffers. `key` must determine what `build` returns; only a cache miss calls it.
 
-    `results` have a shape and a dtype. `aliases` maps an operand's position to that of the result which starts with
-    its contents.
+    `aliases` maps an operand's position to that of the result which starts with its contents.
     """
     sizes = [math.prod(array.shape) * np.dtype(array.dtype).itemsize for array in (*operands, *results)]
 

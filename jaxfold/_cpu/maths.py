@@ -6,13 +6,27 @@ They are good to a few units in the last place, and treat subnormal numbers as z
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from jaxfold._ir.algebra import add, bitcast, both, cast, div, eq, lt, maximum, minimum, mul, op, select, sub
-from jaxfold._ir.nodes import Const, Expr, Map
-from jaxfold._lower.elementwise import polynomial
+from jaxfold._ir.algebra import (
+    add,
+    bitcast,
+    both,
+    cast,
+    div,
+    eq,
+    lt,
+    maximum,
+    minimum,
+    mul,
+    op,
+    polynomial,
+    select,
+    sub,
+)
+from jaxfold._ir.nodes import Const, Expr, Intrinsic, Kernel, Map
+from jaxfold._ir.rewrite import with_expressions
 
 _LN2_HIGH = {"float32": 0.693359375, "float64": 0.6931471803691238}  # Few enough bits to be multiplied exactly.
 _LN2_LOW = {"float32": -2.1219444005469057e-4, "float64": 1.9082149292705877e-10}
@@ -24,26 +38,26 @@ _HALF_PI = {  # Each term is what the ones before leave over.
 }
 
 
-class Checked(Expr):
+def expand_maths(kernel: Kernel) -> Kernel:
+    return with_expressions(kernel, lambda node: (isinstance(node, Map) and _formula(node)) or node)
+
+
+def _checked(fast: Expr, holds: Expr, function: str, *arguments: Expr) -> Expr:
     """`fast` where `holds`, and elsewhere the C library's `function` of the arguments."""
-
-    function: str
-
-    def __new__(cls, fast: Expr, holds: Expr, function: str, *arguments: Expr) -> "Checked":
-        return cls._make((fast, holds, function, arguments), fast.dtype, (fast, holds, *arguments), function=function)
+    return Intrinsic("checked", (fast, holds, *arguments), fast.dtype, (function,))
 
 
 @functools.cache
 def _fitted(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
     """The polynomial through `function` at the Chebyshev points."""
-    fit: Any = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
-    return fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
+    return fit.convert(kind=np.polynomial.Polynomial).coef.astype(float).tolist()
 
 
 @functools.cache
 def _shortened(series: tuple[float, ...], low: float, high: float, degree: int) -> list[float]:
     """A polynomial of lower degree that is nearly the same on this range."""
-    whole: Any = np.polynomial.Polynomial(series).convert(kind=np.polynomial.Chebyshev, domain=(low, high))
+    whole = np.polynomial.Polynomial(series).convert(kind=np.polynomial.Chebyshev, domain=(low, high))
     dropped = (whole - whole.truncate(degree + 1)).convert(kind=np.polynomial.Polynomial).coef
     return (np.array(series) - np.pad(dropped, (0, len(series) - len(dropped))))[: degree + 1].tolist()
 
@@ -151,7 +165,7 @@ def _sine_and_cosine(x: Expr) -> tuple[Expr, Expr, Expr]:
 
 def _circular(name: str, x: Expr) -> Expr:
     sine, cosine, holds = _sine_and_cosine(x)
-    return Checked({"sin": sine, "cos": cosine, "tan": div(sine, cosine)}[name], holds, name, x)
+    return _checked({"sin": sine, "cos": cosine, "tan": div(sine, cosine)}[name], holds, name, x)
 
 
 def _atan2(y: Expr, x: Expr) -> Expr:
@@ -168,13 +182,13 @@ def _atan2(y: Expr, x: Expr) -> Expr:
     angle = select(is_steep, sub(math.pi / 2, angle), angle)
     angle = op("copysign", select(lt(x, 0), sub(math.pi, angle), angle), y)
     # Near the ends of the range, a difference could be subnormal or a sum infinite.
-    return Checked(angle, both(lt(float(info.tiny / info.eps), large), lt(large, info.max / 2)), "atan2", y, x)
+    return _checked(angle, both(lt(float(info.tiny / info.eps), large), lt(large, info.max / 2)), "atan2", y, x)
 
 
 def _pow(x: Expr, y: Expr) -> Expr:
     power = cast(_exp(mul(_log(cast(x, "float64")), cast(y, "float64"))), x.dtype)
     holds = both(lt(-1, bitcast(x, "int32")), op("ne", y, 0), lt(op("abs", y), math.inf))
-    return Checked(power, holds, "pow", x, y)
+    return _checked(power, holds, "pow", x, y)
 
 
 _FORMULAS: dict[str, Callable[..., Expr]] = {
@@ -189,8 +203,7 @@ def has_formula(node: Map) -> bool:
     return node.op in (_FLOAT32_FORMULAS if node.dtype == "float32" else _FORMULAS)
 
 
-@functools.lru_cache(maxsize=256)
-def formula(node: Map) -> Expr | None:
+def _formula(node: Map) -> Expr | None:
     """`node` in simpler operations, if it has such a form."""
     x = node.children[0]
     if has_formula(node):

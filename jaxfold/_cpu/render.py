@@ -1,19 +1,14 @@
 """A program as LLVM IR: one function for each kernel, which runs a range of its tasks."""
 
 import contextlib
-import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
 
-from jaxfold._cpu import costs
 from jaxfold._cpu.instructions import I1, I8, I64, call
-from jaxfold._cpu.schedule import machine_for
 from jaxfold._cpu.toolchain import Host, Image
-from jaxfold._cpu.unmask import unmasked
 from jaxfold._cpu.values import Values
-from jaxfold._cpu.vectorise import Vectoriser
+from jaxfold._cpu.vectorise import Vectorised
 from jaxfold._errors import UnsupportedError
 from jaxfold._ir.nodes import Assign, Axis, Buffer, For, If, Kernel, Program, Statement, Var, While, itemsize
 
@@ -30,11 +25,8 @@ def _bytes(buffer: Buffer) -> int:
 
 class _Phase:
     def __init__(self, kernel: Kernel, host: Host) -> None:
-        self.host, machine = host, machine_for(kernel, host)
-        self.work = int(kernel.tasks * costs.cycles(kernel.body, machine.width) * 4)
-        vectoriser = Vectoriser(machine)
-        body = vectoriser.lowered(unmasked(kernel.body, kernel.lane, machine.width))
-        self.kernel = dataclasses.replace(kernel, body=body, lane=vectoriser.lane)
+        assert isinstance(kernel, Vectorised)
+        self.kernel, self.host = kernel, host
         buffers = self.kernel.buffers
         self.shared = [buffer for buffer in buffers if buffer.kind != "local"]
         self.small: list[Buffer] = []
@@ -74,8 +66,8 @@ class _Phase:
 
 
 class _Writer:
-    def __init__(self, builder: ir.IRBuilder, lane: Axis, memory: dict[Buffer, Any], host: Host) -> None:
-        self.builder, self.counters = builder, dict[Var, Any]()
+    def __init__(self, builder: ir.IRBuilder, lane: Axis, memory: dict[Buffer, ir.Value], host: Host) -> None:
+        self.builder, self.counters = builder, dict[Var, ir.Value]()
         self.values = lambda: Values(builder, lane, memory, self.counters, host)
 
     def write(self, body: Sequence[Statement]) -> None:
@@ -99,11 +91,11 @@ class _Writer:
                         self.write(inner)
 
     @contextlib.contextmanager
-    def _loop(self) -> Iterator[Any]:
+    def _loop(self) -> Iterator[Callable[[ir.Value], None]]:
         builder = self.builder
         head, body, after = (builder.append_basic_block() for _ in range(3))
 
-        def leave_unless(condition: Any) -> None:
+        def leave_unless(condition: ir.Value) -> None:
             builder.cbranch(condition, body, after)
             builder.position_at_end(body)
 
@@ -114,7 +106,7 @@ class _Writer:
         builder.position_at_end(after)
 
     @contextlib.contextmanager
-    def counting(self, counter: Var, start: Any, stop: Any) -> Iterator[None]:
+    def counting(self, counter: Var, start: ir.Value, stop: ir.Value) -> Iterator[None]:
         builder, before = self.builder, self.builder.block
         with self._loop() as leave_unless:
             index = self.counters[counter] = builder.phi(I64)
@@ -132,11 +124,13 @@ def render(program: Program, host: Host) -> Image:
     if scratch_bytes > MOST_SCRATCH_BYTES:
         raise UnsupportedError(f"one task needs {scratch_bytes} bytes of state, and a kernel has {MOST_SCRATCH_BYTES}")
 
-    def emit(builder: ir.IRBuilder, buffers: Any, scratch: Any, chosen: Any, begin: Any, end: Any) -> None:
+    def emit(
+        builder: ir.IRBuilder, buffers: ir.Value, scratch: ir.Value, chosen: ir.Value, begin: ir.Value, end: ir.Value
+    ) -> None:
         for number, phase in enumerate(phases):
             with builder.if_then(builder.icmp_signed("==", chosen, I64(number))):
                 pointers = [builder.load(builder.gep(buffers, [I64(numbers[buffer])])) for buffer in phase.shared]
                 pointers += [builder.gep(scratch, [I64(offset)]) for offset in phase.offsets.values()]
                 builder.call(phase.function(builder.module), [begin, end, *pointers])
 
-    return Image(emit, [(phase.kernel.tasks, phase.work) for phase in phases], scratch_bytes)
+    return Image(emit, [(phase.kernel.tasks, phase.kernel.work) for phase in phases], scratch_bytes)

@@ -8,14 +8,17 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from jaxfold._ir.algebra import FALSE, TRUE, add, is_op, new_axis, substitution, transformed
-from jaxfold._ir.nodes import INDEX, Assign, Axis, Const, Expr, Map, Statement, Store, nodes, rewritten
+from jaxfold._cpu.costs import machine_for
+from jaxfold._ir.algebra import FALSE, TRUE, add, is_op, new_axis
+from jaxfold._ir.nodes import INDEX, Assign, Axis, Const, Expr, Kernel, Map, Statement, nodes
+from jaxfold._ir.rewrite import rewriter, substitution, with_assignments, with_stores
 
 _MOST_PIECES = 12
 
 
-def cut_at_seams(body: Sequence[Statement], width: int) -> list[Statement]:
-    return rewritten(body, lambda each: _pieces(each, width) if isinstance(each, Assign) else [each])
+def cut_at_seams(kernel: Kernel) -> Kernel:
+    width = machine_for(kernel).width
+    return with_assignments(kernel, lambda statement: _pieces(statement, width))
 
 
 def _pieces(statement: Assign, width: int) -> Sequence[Statement]:
@@ -68,10 +71,4 @@ def _between(statement: Assign, axis: Axis, start: int, stop: int) -> Assign:
         strict = node.op == "lt"
         return TRUE if high + strict <= least else FALSE if low + strict > most else node
 
-    new = dict(zip(statement.expressions, transformed([*map(there, statement.expressions)], decided)))
-
-    def moved(store: Store) -> Store:
-        mask = store.mask and new[store.mask]
-        return Store(store.buffer, tuple(new[i] for i in store.index), new[store.value], None if mask is TRUE else mask)
-
-    return Assign(tuple(map(moved, statement.stores)))
+    return with_stores(with_stores(statement, there), rewriter(after=lambda _, node: decided(node)))

@@ -1,57 +1,46 @@
 """Moving elements between the lanes of vectors."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from jaxfold._ir.algebra import op
-from jaxfold._ir.nodes import Expr
+from jaxfold._ir.nodes import Expr, Intrinsic
 
 _QUAD = 4  # Shuffles that stay within 16 bytes are the cheapest.
 
 
-class Shuffle(Expr):
+def shuffle(first: Expr, second: Expr, pattern: Sequence[int]) -> Expr:
     """Picks lanes from two vectors, numbered through both. A single lane is a scalar."""
-
-    pattern: tuple[int, ...]
-
-    def __new__(cls, first: Expr, second: Expr, pattern: Sequence[int]) -> Shuffle:
-        fields = dict(pattern=tuple(pattern)) | (dict(axes=()) if len(pattern) == 1 else {})
-        return cls._make((first, second, tuple(pattern)), first.dtype, (first, second), **fields)
+    return Intrinsic("shuffle", (first, second), first.dtype, tuple(pattern), is_scalar=len(pattern) == 1)
 
 
-class LaneBits(Expr):
+def lane_bits(flags: Expr) -> Expr:
     """A scalar with a bit for each lane of a vector of booleans."""
-
-    def __new__(cls, flags: Expr) -> LaneBits:
-        return cls._make(flags, "uint32", (flags,), axes=())
+    return Intrinsic("lane_bits", (flags,), "uint32", is_scalar=True)
 
 
-class TrueLanes(Expr):
+def true_lanes(flags: Expr) -> Expr:
     """The numbers of the lanes that hold true, in order, and then anything."""
-
-    def __new__(cls, flags: Expr) -> TrueLanes:
-        return cls._make(flags, "int32", (flags,))
+    return Intrinsic("true_lanes", (flags,), "int32")
 
 
 def across(name: str, vector: Expr, width: int) -> Expr:
     """Reduces the lanes of a vector to a scalar."""
     if vector.dtype == "bool" and name in ("or", "and"):
-        return op("ne", LaneBits(vector), 0) if name == "or" else op("eq", LaneBits(vector), 2**width - 1)
+        return op("ne", lane_bits(vector), 0) if name == "or" else op("eq", lane_bits(vector), 2**width - 1)
     distance = width
     while distance := distance // 2:
-        vector = op(name, vector, Shuffle(vector, vector, [lane ^ distance for lane in range(width)]))
-    return Shuffle(vector, vector, [0])
+        vector = op(name, vector, shuffle(vector, vector, [lane ^ distance for lane in range(width)]))
+    return shuffle(vector, vector, [0])
 
 
 def picked(vectors: Sequence[Expr], places: Sequence[int]) -> Expr:
     """The vector of the elements at these places, which are numbered through all the vectors."""
     width = len(places)
     result = vectors[places[0] // width]
-    result = Shuffle(result, result, [place % width for place in places])
+    result = shuffle(result, result, [place % width for place in places])
     for number in list(dict.fromkeys(place // width for place in places))[1:]:
         pattern = [width + place % width if place // width == number else lane for lane, place in enumerate(places)]
-        result = Shuffle(result, vectors[number], pattern)
+        result = shuffle(result, vectors[number], pattern)
     return result
 
 
@@ -64,7 +53,7 @@ def transposed(rows: Sequence[Expr]) -> list[Expr]:
         for low in (row for row in range(width) if not row & distance):
             pair, labels = (vectors[low], vectors[low + distance]), columns[low] + columns[low + distance]
             for row, pattern in zip((low, low + distance), _exchange(distance, width)):
-                vectors[row], columns[row] = Shuffle(*pair, pattern), [labels[lane] for lane in pattern]
+                vectors[row], columns[row] = shuffle(*pair, pattern), [labels[lane] for lane in pattern]
         distance *= 2
     return [vector for _, vector in sorted(zip(columns, vectors), key=lambda pair: pair[0])]
 

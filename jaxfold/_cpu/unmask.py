@@ -3,45 +3,43 @@
 Zeroing one factor does the mask's job unless the other holds a NaN or an infinity, which is quick to test.
 """
 
-import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from jaxfold._cpu.costs import outer_reductions
-from jaxfold._ir.algebra import as_contraction, both, lt, mul, op, reduce_all, replacing, select
+from jaxfold._cpu.costs import machine_for, outer_reductions
+from jaxfold._ir.algebra import as_contraction, both, lt, mul, op, reduce_all, select
 from jaxfold._ir.nodes import (
     Assign,
     Axis,
     Buffer,
     Expr,
     If,
+    Kernel,
     Load,
     Reduce,
     Statement,
     Store,
     is_float,
-    points,
-    rewritten,
+    reduces,
 )
+from jaxfold._ir.rewrite import rewriter, with_assignments, with_stores
 
 _LEAST_REUSE = 8
 
 
-def unmasked(body: Sequence[Statement], lane: Axis | None, width: int) -> list[Statement]:
-    return rewritten(body, lambda each: list(_both_ways(each, lane, width)) if isinstance(each, Assign) else [each])
+def unmask(kernel: Kernel) -> Kernel:
+    width = machine_for(kernel).width
+    return with_assignments(kernel, lambda statement: list(_both_ways(statement, kernel.lane, width)))
 
 
 def _both_ways(statement: Assign, lane: Axis | None, width: int) -> Iterator[Statement]:
     plain: dict[Expr, Expr] = {}
     tests = []
     for node in outer_reductions(statement.expressions):
-        first, second, mask = as_contraction(node) or (None, None, None)
-        if first is None or second is None or mask is None:
+        if (product := as_contraction(node)) is None or (mask := product.mask) is None:
             continue
-        if not set(mask.axes) <= set(first.axes):
-            first, second = second, first
-        reuse = points(node.body.axes) // max(points(first.axes), points(second.axes))
-        if reuse >= _LEAST_REUSE and set(mask.axes) <= set(first.axes) and not outer_reductions([first, second]):
+        first, second, _ = product if set(mask.axes) <= set(product.left.axes) else product.swapped
+        if product.reuse >= _LEAST_REUSE and set(mask.axes) <= set(first.axes) and not reduces([first, second]):
             zeroed = _local(first, lane, width)
             yield Assign((Store(zeroed.buffer, zeroed.index, select(mask, first, 0)),))
             if is_float(node.dtype):
@@ -50,8 +48,7 @@ def _both_ways(statement: Assign, lane: Axis | None, width: int) -> Iterator[Sta
     if not plain:
         yield statement
         return
-    values = replacing([store.value for store in statement.stores], plain)
-    fast = Assign(tuple(dataclasses.replace(store, value=value) for store, value in zip(statement.stores, values)))
+    fast = with_stores(statement, rewriter(plain.get))
     if not tests:
         yield fast
         return

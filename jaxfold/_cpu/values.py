@@ -1,16 +1,27 @@
 """Expressions and memory accesses of a vectorised kernel, as LLVM IR."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from llvmlite import ir
 
-from jaxfold._cpu import instructions, maths
+from jaxfold._cpu import instructions
 from jaxfold._cpu.instructions import I1, I8, I32, I64, call, filled, intrinsic, like, mangled, scalar_type
-from jaxfold._cpu.shuffles import LaneBits, Shuffle, TrueLanes
 from jaxfold._cpu.toolchain import Host
-from jaxfold._ir.algebra import is_op, offset_terms, stride
-from jaxfold._ir.nodes import Axis, Buffer, Const, Expr, Index, Load, Map, Store, Var, is_float, itemsize, nodes
+from jaxfold._ir.algebra import offset_terms, stride
+from jaxfold._ir.nodes import (
+    Axis,
+    Buffer,
+    Const,
+    Expr,
+    Index,
+    Intrinsic,
+    Load,
+    Map,
+    Store,
+    Var,
+    itemsize,
+    nodes,
+)
 
 _LINE = 64
 _STEPS_AHEAD = 32  # Enough to cover the latency of memory at a few nanoseconds a step.
@@ -18,18 +29,7 @@ _IN_STEP = 4
 _POINTER = I8.as_pointer()
 
 
-def _simpler(node: Map) -> Expr | None:
-    # Differences are not fused: `x * y - m` must be exactly 0 where `m` is the maximum of such products.
-    if node.op == "add" and is_float(node.dtype):
-        for other, product in (node.children, node.children[::-1]):
-            if is_op(product, "mul"):
-                return Map("fma", (*product.children, other), node.dtype)
-    return maths.formula(node)
-
-
 def _inputs(node: Expr) -> Index:
-    if isinstance(node, Map) and (simpler := _simpler(node)) is not None:
-        return (simpler,)
     return () if isinstance(node, Load) else node.children
 
 
@@ -37,22 +37,27 @@ class Values:
     """Evaluates the expressions of one statement, each node once."""
 
     def __init__(
-        self, builder: ir.IRBuilder, lane: Axis, memory: Mapping[Buffer, Any], counters: Mapping[Var, Any], host: Host
+        self,
+        builder: ir.IRBuilder,
+        lane: Axis,
+        memory: Mapping[Buffer, ir.Value],
+        counters: Mapping[Var, ir.Value],
+        host: Host,
     ) -> None:
         """`counters` has the innermost last."""
         self.builder, self.lane, self.memory, self.counters, self.host = builder, lane, memory, counters, host
-        self._known: dict[Expr, Any] = dict(counters)  # type: ignore[arg-type]
+        self._known: dict[Expr, ir.Value] = {counter: value for counter, value in counters.items()}
         self._ahead: dict[Var, Values] = {}
-        self._lines: set[Any] = set()
+        self._lines: set[object] = set()
 
-    def __getitem__(self, expr: Expr) -> Any:
+    def __getitem__(self, expr: Expr) -> ir.Value:
         if expr not in self._known:
             self._known[expr] = self._evaluate(expr)
         return self._known[expr]
 
     def prepare(self, exprs: Sequence[Expr]) -> None:
         """Evaluates alike expressions in step with each other: a core overlaps only instructions that lie close."""
-        alike: dict[Any, list[Expr]] = {}
+        alike: dict[object, list[Expr]] = {}
         for expr in dict.fromkeys(exprs):
             if expr not in self._known:
                 alike.setdefault((type(expr), getattr(expr, "op", None), len(_inputs(expr))), []).append(expr)
@@ -64,7 +69,7 @@ class Values:
                 for expr in some:
                     self[expr]
 
-    def _vector(self, value: Any) -> Any:
+    def _vector(self, value: ir.Value) -> ir.Value:
         if isinstance(value.type, ir.VectorType):
             return value
         kind = ir.VectorType(value.type, self.lane.extent)
@@ -72,13 +77,13 @@ class Values:
             return filled(kind, value)
         return self._shuffle(self.builder.insert_element(kind(ir.Undefined), value, I32(0)), pattern=[0] * kind.count)
 
-    def _shuffle(self, first: Any, second: Any = None, *, pattern: Any) -> Any:
+    def _shuffle(self, first: ir.Value, second: ir.Value | None = None, *, pattern: Sequence[int | str]) -> ir.Value:
         return self.builder.shuffle_vector(first, second or first, ir.VectorType(I32, len(pattern))(list(pattern)))
 
-    def _operands(self, node: Expr, children: Index) -> list[Any]:
+    def _operands(self, node: Expr, children: Index) -> list[ir.Value]:
         return [self._vector(self[child]) if node.axes else self[child] for child in children]
 
-    def _evaluate(self, node: Expr) -> Any:
+    def _evaluate(self, node: Expr) -> ir.Value:
         match node:
             case Const():
                 return instructions.constant(node)
@@ -86,24 +91,22 @@ class Values:
                 return ir.VectorType(I64, node.extent)(list(range(node.extent)))
             case Load():
                 return self._load(node)
-            case maths.Checked():
-                return instructions.checked(self.builder, node.function, *self._operands(node, node.children))
-            case LaneBits():
+            case Intrinsic(name="checked"):
+                return instructions.checked(self.builder, str(node.detail[0]), *self._operands(node, node.children))
+            case Intrinsic(name="lane_bits"):
                 return instructions.lane_bits(self.builder, self._vector(self[node.children[0]]))
-            case TrueLanes():
+            case Intrinsic(name="true_lanes"):
                 return instructions.true_lanes(self.builder, self._vector(self[node.children[0]]))
-            case Shuffle(pattern=[lane]):
+            case Intrinsic(name="shuffle", detail=[lane]):
                 return self.builder.extract_element(self._vector(self[node.children[0]]), I32(lane))
-            case Shuffle():
-                return self._shuffle(*(self._vector(self[child]) for child in node.children), pattern=node.pattern)
+            case Intrinsic(name="shuffle"):
+                return self._shuffle(*(self._vector(self[child]) for child in node.children), pattern=node.detail)
         assert isinstance(node, Map), node
-        if (simpler := _simpler(node)) is not None:
-            return self[simpler]
         return instructions.apply(self.builder, node, self._operands(node, node.children))
 
     # Memory
 
-    def _offset(self, buffer: Buffer, index: Index, first_lane: bool) -> Any:
+    def _offset(self, buffer: Buffer, index: Index, first_lane: bool) -> ir.Value:
         """Without its constant part, which is best left to the addressing mode."""
         total = I64(0)
         for term, scale in offset_terms(buffer, index).items():
@@ -113,7 +116,7 @@ class Values:
                 total = self.builder.add(*pair)
         return total
 
-    def _address(self, buffer: Buffer, index: Index, shift: int = 0) -> Any:
+    def _address(self, buffer: Buffer, index: Index, shift: int = 0) -> ir.Value:
         """Of the first lane."""
         kind = I8 if buffer.dtype == "bool" else scalar_type(buffer.dtype)
         start = self.builder.gep(
@@ -121,7 +124,9 @@ class Values:
         )
         return self.builder.gep(start, [I64(offset_terms(buffer, index).get(None, 0) + shift)])
 
-    def _access(self, buffer: Buffer, index: Index, mask: Expr | None, value: Any, is_vector: bool) -> Any:
+    def _access(
+        self, buffer: Buffer, index: Index, mask: Expr | None, value: ir.Value | None, is_vector: bool
+    ) -> ir.Value:
         """Stores `value`, or loads if it is None."""
         builder, width, size = self.builder, self.lane.extent, itemsize(buffer.dtype)
         element = I8 if buffer.dtype == "bool" else scalar_type(buffer.dtype)
@@ -129,7 +134,7 @@ class Values:
         step = stride(buffer, index, self.lane) if is_vector else 1
         flags = None if mask is None else self._vector(self[mask]) if is_vector else self[mask]
 
-        def flipped(vector: Any) -> Any:
+        def flipped(vector: ir.Value) -> ir.Value:
             return vector if step != -1 or vector is None else self._shuffle(vector, pattern=range(width)[::-1])
 
         if step in (1, -1):
@@ -166,7 +171,7 @@ class Values:
             return flipped(emit(builder, name, kind, [where, I32(size), flags, kind(None)]))
         return emit(builder, name, ir.VoidType(), [value, where, I32(size), flags])
 
-    def _load(self, node: Load) -> Any:
+    def _load(self, node: Load) -> ir.Value:
         value = self._access(node.buffer, node.index, node.mask, None, bool(node.axes))
         return self.builder.icmp_unsigned("!=", value, value.type(None)) if node.dtype == "bool" else value
 
@@ -199,7 +204,7 @@ class Values:
 class _Guesses(Values):
     """The values at a step that may never come: each load is kept inside its array."""
 
-    def _address(self, buffer: Buffer, index: Index, shift: int = 0) -> Any:
+    def _address(self, buffer: Buffer, index: Index, shift: int = 0) -> ir.Value:
         kind = I8 if buffer.dtype == "bool" else scalar_type(buffer.dtype)
         offset = self.builder.add(self._offset(buffer, index, True), I64(offset_terms(buffer, index).get(None, 0)))
         offset = intrinsic(self.builder, "umin", offset, I64(buffer.size - 1))

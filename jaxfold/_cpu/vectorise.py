@@ -1,15 +1,16 @@
 """Lowers tiles to loops over vectors. What is left has no reductions, and at most the one axis `lane`."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
 
 from jaxfold._cpu import costs
 from jaxfold._cpu.costs import Machine
-from jaxfold._cpu.shuffles import LaneBits, TrueLanes, across, picked, transposed
+from jaxfold._cpu.shuffles import across, lane_bits, picked, transposed, true_lanes
 from jaxfold._ir import algebra
-from jaxfold._ir.algebra import ZERO, add, both, cast, div, eq, lt, mul, op, rem, stride, sub, substitution
+from jaxfold._ir.algebra import ZERO, add, both, cast, div, eq, lt, mul, op, rem, stride, sub
 from jaxfold._ir.nodes import (
     INDEX,
     LIST,
@@ -20,6 +21,7 @@ from jaxfold._ir.nodes import (
     Expr,
     For,
     If,
+    Kernel,
     Load,
     Reduce,
     Statement,
@@ -28,11 +30,27 @@ from jaxfold._ir.nodes import (
     While,
     nodes,
 )
+from jaxfold._ir.rewrite import rewriter, substitution
 
 Exprs = list[Expr]
+_OPERATIONS_PER_CYCLE = 4
+_FAR = 64  # How much more a stride counts in a global array than in a local one, which is in the cache.
 
 
-class Vectoriser:
+@dataclasses.dataclass(frozen=True, eq=False)
+class Vectorised(Kernel):
+    work: int  # Roughly how many scalar operations all its tasks take.
+
+
+def vectorise(kernel: Kernel) -> Vectorised:
+    vectoriser = _Vectoriser(costs.machine_for(kernel))
+    work = int(kernel.tasks * costs.cycles(kernel.body, vectoriser.width) * _OPERATIONS_PER_CYCLE)
+    return Vectorised(
+        **dataclasses.replace(kernel, body=vectoriser.lowered(kernel.body), lane=vectoriser.lane).fields(), work=work
+    )
+
+
+class _Vectoriser:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.width, self.lane = machine, machine.width, Axis(machine.width)
         self._body: list[Statement] = []
@@ -121,12 +139,12 @@ class Vectoriser:
         """`roots`, touching no foreign memory at points past the end of `axis`."""
         inside = _inside(axis)
 
-        def guard(node: Expr) -> Expr:
+        def guard(_: Expr, node: Expr) -> Expr:
             if isinstance(node, Load) and axis in node.axes and not self._is_padded(node, axis):
                 return Load(node.buffer, node.index, both(node.mask, inside), node.version)
             return node
 
-        return algebra.transformed(roots, guard)
+        return list(map(rewriter(after=guard), roots))
 
     def _copy(self, roots: Exprs, axis: Axis, start: Expr, is_vector: bool, overhangs: bool) -> Exprs:
         there = substitution({axis: add(start, self.lane) if is_vector else start})
@@ -145,7 +163,7 @@ class Vectoriser:
 
         def depth(axis: Axis) -> tuple[bool, bool, float]:
             spans = ((load, stride(load.buffer, load.index, axis)) for load in loads)
-            distance = sum((1 if load.buffer.kind == "local" else 64) * abs(span or 0) for load, span in spans)
+            distance = sum((1 if load.buffer.kind == "local" else _FAR) * abs(span or 0) for load, span in spans)
             return axis in (pair or ()) or (panel is not None and axis in copies), axis is not panel, -distance
 
         def nest(axes: Sequence[Axis], roots: Exprs) -> None:
@@ -165,8 +183,11 @@ class Vectoriser:
         nest(sorted(statement.axes, key=depth), roots)
 
     def _store(self, roots: Sequence[Expr]) -> None:
-        pairs = zip(roots[::2], roots[1::2])
-        self._body.append(Assign(tuple(Store(to.buffer, to.index, value, to.mask) for to, value in pairs)))  # type: ignore[attr-defined]
+        stores = []
+        for to, value in zip(roots[::2], roots[1::2]):
+            assert isinstance(to, Load)
+            stores.append(Store(to.buffer, to.index, value, to.mask))
+        self._body.append(Assign(tuple(stores)))
 
     def _list(self, store: Store) -> None:
         axis, (end,) = store.value, store.index
@@ -174,9 +195,9 @@ class Vectoriser:
         for ((start, overhangs),) in self._groups(axis, 1, self.width, [store.mask], exact=True):
             wanted = both(store.mask, _inside(axis) if overhangs else None)
             (flags,) = self._without_reductions(self._copy([wanted], axis, start, True, overhangs))
-            more = cast(op("popcount", LaneBits(flags)), INDEX)
+            more = cast(op("popcount", lane_bits(flags)), INDEX)
             slots = Load(store.buffer, (add(end, self.lane),))
-            self._store([slots, add(TrueLanes(flags), cast(start, "int32")), end, add(end, more)])
+            self._store([slots, add(true_lanes(flags), cast(start, "int32")), end, add(end, more)])
 
     def _transpose(self, roots: Exprs, order: Sequence[Axis], source_axis: Axis, target_axis: Axis) -> None:
         """Copies square blocks: rows are loaded, exchanged in registers, and stored as columns."""
@@ -227,7 +248,7 @@ class Vectoriser:
         for (axis, has_lanes, _), group in together.items():
             is_vector = not has_lanes and costs.reduces_in_vectors(group[0], self.width)
             done.update(zip(group, self._reduce(group, axis, is_vector, has_lanes or is_vector)))
-        return algebra.replacing(roots, done)
+        return list(map(rewriter(done.get), roots))
 
     def _register(self, dtype: str, is_vector: bool) -> Load:
         return Load(Buffer((self.width,) * is_vector, dtype, "local"), (self.lane,) * is_vector)

@@ -1,48 +1,79 @@
-"""Finds the statements that must wait until every thread has finished with some memory."""
+"""Puts a barrier before each statement that must wait until every thread has finished with some memory."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from jaxfold._cuda.layout import Access, bits_of
-from jaxfold._cuda.prefetch import ASYNC, Wait
+from jaxfold._cuda.placement import Placed
 from jaxfold._cuda.storage import Storage
 from jaxfold._ir.algebra import is_op
-from jaxfold._ir.nodes import Axis, Buffer, For, Statement, Store, While, statements
+from jaxfold._ir.nodes import (
+    ASYNC,
+    Axis,
+    Barrier,
+    Buffer,
+    Control,
+    For,
+    Kernel,
+    Statement,
+    Store,
+    While,
+    body_of,
+    statements,
+)
 
 
 class _Use(NamedTuple):
     buffer: Buffer
     mode: str  # "read", or a store's mode.
-    owners: Any  # Uses with equal owners, not None, touch an element from the same single thread.
+    owners: object  # Uses with equal owners, not None, touch an element from the same single thread.
 
 
-class Barriers:
+def add_barriers(kernel: Kernel) -> Placed:
+    assert isinstance(kernel, Placed)
+    hazards = _Hazards(kernel.storage, kernel.body, repeats=kernel.blocks < kernel.tasks)
+
+    def with_barriers(body: Sequence[Statement]) -> Iterator[Statement]:
+        for statement in body:
+            yield from [Barrier()] * (statement in hazards.before)
+            yield (
+                dataclasses.replace(statement, body=list(with_barriers(statement.body)))
+                if isinstance(statement, Control)
+                else statement
+            )
+
+    split = frozenset(filter(hazards.splits, statements(kernel.body)))
+    return dataclasses.replace(kernel, body=list(with_barriers(kernel.body)), split=split)
+
+
+class _Hazards:
     def __init__(self, storage: Storage, body: Sequence[Statement], repeats: bool) -> None:
         self._storage, self._layout = storage, storage.layout
-        self._uses = {id(statement): self._find_uses(statement) for statement in statements(body)}
-        self.before: set[int] = set()  # Statements, by `id`.
+        self._uses = {statement: self._find_uses(statement) for statement in statements(body)}
+        self.before: set[Statement] = set()
         pending = self._walk(body, set())
         if repeats:
             self._walk(body, pending)
 
     def splits(self, statement: Statement) -> bool:
         """Whether a thread stores what another may still have to read within the statement."""
-        uses = self._uses[id(statement)]
+        uses = self._uses[statement]
         reads = {use for use in uses if use.mode == "read"}
         return self._clash(reads, uses - reads)
 
     def _walk(self, body: Sequence[Statement], pending: set[_Use]) -> set[_Use]:
         """`pending` holds the uses since the last barrier."""
         for statement in body:
-            inside = (use for inner in statements([statement]) for use in self._uses[id(inner)])
+            inside = (use for inner in statements([statement]) for use in self._uses[inner])
             # Waiting before a loop saves waiting in each turn.
             if self._clash(pending, inside):
-                self.before.add(id(statement))
-            if id(statement) in self.before or isinstance(statement, Wait):
+                self.before.add(statement)
+            if statement in self.before or isinstance(statement, Barrier):
                 pending = set()
-            pending = pending | self._uses[id(statement)]
+            pending = pending | self._uses[statement]
             for _ in range(1 + isinstance(statement, For | While)):
-                pending = pending | self._walk(getattr(statement, "body", ()), pending)
+                pending = pending | self._walk(body_of(statement), pending)
         return pending
 
     def _clash(self, earlier: Iterable[_Use], later: Iterable[_Use]) -> bool:
@@ -71,7 +102,7 @@ class Barriers:
         return uses
 
 
-def _owners(access: Access, bits: set[int]) -> Any:
+def _owners(access: Access, bits: set[int]) -> object:
     """How an element's index fixes those `bits` of the thread that touches it, if it does."""
     found = []
     for dim, component in enumerate(access.index):

@@ -9,8 +9,9 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from jaxfold._cuda.survey import ANY_MULTIPLE
+
 TRUE, FALSE = "True", "False"
-ANY_MULTIPLE = 1 << 16  # Stands for the divisors of zero.
 
 
 class Linear(NamedTuple):

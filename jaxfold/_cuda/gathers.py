@@ -1,18 +1,15 @@
 """Skips the gathers whose values a masked reduction would discard."""
 
-import dataclasses
-
-from jaxfold._cuda.survey import replaced, with_loads
-from jaxfold._ir.algebra import both, is_op, neutral, rebuilt, stride
-from jaxfold._ir.nodes import Expr, Kernel, Load, Reduce, rewritten
+from jaxfold._ir.algebra import both, is_op, neutral, select, stride
+from jaxfold._ir.nodes import Expr, Kernel, Load, Reduce
+from jaxfold._ir.rewrite import on_loads, with_expressions
 
 
-def with_masked_gathers(kernel: Kernel) -> Kernel:
-    return dataclasses.replace(kernel, body=rewritten(kernel.body, lambda statement: [replaced(statement, _masked)]))
+def mask_gathers(kernel: Kernel) -> Kernel:
+    return with_expressions(kernel, _masked)
 
 
-def _masked(node: Expr, children: list[Expr]) -> Expr:
-    node = rebuilt(node, children)
+def _masked(node: Expr) -> Expr:
     if not isinstance(node, Reduce) or not is_op(node.body, "select"):
         return node
     axis, (mask, term, otherwise) = node.axis, node.body.children
@@ -25,4 +22,4 @@ def _masked(node: Expr, children: list[Expr]) -> Expr:
             return Load(load.buffer, load.index, both(load.mask, mask), load.version)
         return load
 
-    return rebuilt(node, [rebuilt(node.body, [mask, with_loads(term, masked), otherwise])])
+    return Reduce(node.op, axis, select(mask, on_loads(masked)(term), otherwise), node.precision, node.ordered)

@@ -6,15 +6,15 @@ The constants are estimates, not measurements.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from jaxfold._cuda import schedule
-from jaxfold._loop.blocks import expected_steps, reduced_size
+from jaxfold._loop.blocks import reduced_size
 from jaxfold._loop.inline import aval_of
 from jaxfold._loop.spec import Loop
+from jaxfold._schedule.planned import Planned
 
 _LAUNCH_SECONDS = 5e-6
 _BLOCK_RATE = 3e10  # Operations a second: 128 threads at 1.8 GHz, each waiting about 8 clocks for the last result.
@@ -27,9 +27,11 @@ class _Cost(NamedTuple):
     launches: float  # Those that plain XLA needs, one after another.
 
 
-def loses_to_xla(loop: Loop, kernels: Sequence[Loop], multiprocessors: int) -> str | None:
-    counts = [(schedule.block_count(kernel, 2 * multiprocessors), kernel) for kernel in kernels]
-    idle = [(blocks, _of_loop(k).operations) for blocks, k in counts if blocks <= _IDLE_SHARE * multiprocessors]
+def loses_to_xla(loop: Planned, kernels: Mapping[Planned, int], multiprocessors: int) -> str | None:
+    """`kernels` gives the blocks of each."""
+    idle = [
+        (blocks, _of_loop(k).operations) for k, blocks in kernels.items() if blocks <= _IDLE_SHARE * multiprocessors
+    ]
     if not idle:
         return None
     whole = _of_loop(loop)
@@ -40,14 +42,13 @@ def loses_to_xla(loop: Loop, kernels: Sequence[Loop], multiprocessors: int) -> s
     return f"a kernel would leave all but {blocks} of {multiprocessors} multiprocessors idle, and XLA uses them all"
 
 
-def _of_loop(loop: Loop) -> _Cost:
+def _of_loop(loop: Planned) -> _Cost:
     points = math.prod(loop.grid)
-    walkers = math.prod(extent for axis, extent in enumerate(loop.grid) if axis not in loop.keyed)
     enter, step, leave = (_of_jaxpr(loop.part(name).jaxpr) for name in ("enter", "step", "leave"))
     ends = 0 if loop.in_place else points * (enter.operations + leave.operations)
     # Each step also has XLA test the loop's condition.
     launches = enter.launches + loop.length * (step.launches + 1) + leave.launches
-    return _Cost(ends + walkers * expected_steps(loop) * step.operations, launches)
+    return _Cost(ends + loop.walkers * loop.expected_steps * step.operations, launches)
 
 
 def _of_jaxpr(jaxpr: Jaxpr) -> _Cost:
@@ -55,7 +56,7 @@ def _of_jaxpr(jaxpr: Jaxpr) -> _Cost:
     costs = [_Cost(sum(aval_of(atom).size for atom in jaxpr.outvars), 1)]
     for eqn in jaxpr.eqns:
         if isinstance(inner := eqn.params.get("loop"), Loop):
-            costs.append(_of_loop(inner))
+            costs.append(_of_loop(Planned.of(inner)))
         elif eqn.primitive.name in ("while", "cond"):
             costs += map(_of_jaxpr, jaxprs_in_params(eqn.params))
         elif eqn.primitive.name not in _INDEXING:

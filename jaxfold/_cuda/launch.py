@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,6 +10,7 @@ from jax import lax
 
 from jaxfold._runtime import library_path
 from jaxfold._runtime.handler import Attribute, Handler, sealed
+from jaxfold._types import Arrays, Shaped
 
 TARGET = "jaxfold_cuda"
 
@@ -63,8 +63,8 @@ def attributes(launches: Sequence[Launch], result_count: int, aliases: Mapping[i
 
 def call(
     launches: Sequence[Launch],
-    operands: Sequence[Any],
-    results: Sequence[Any],
+    operands: Arrays,
+    results: Sequence[Shaped],
     aliases: Mapping[int, int] | None = None,
 ) -> Sequence[jax.Array]:
     """Runs the launches in order on row-major buffers.

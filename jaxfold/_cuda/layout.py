@@ -4,17 +4,18 @@ An axis takes some bits of the thread's index, and each thread holds the rest of
 Threads that differ only in bits that no axis of a statement takes compute the same values.
 """
 
+import copy
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxfold._cuda.products import Product, as_product
-from jaxfold._cuda.survey import VECTOR_BYTES, Survey, copied, loads_of, stores_of
+from jaxfold._cuda.survey import VECTOR_BYTES, Survey, copied, loads_of
 from jaxfold._ir.algebra import stride
 from jaxfold._ir.nodes import (
     Axis,
@@ -30,9 +31,11 @@ from jaxfold._ir.nodes import (
     nodes,
     operands,
     points,
+    stores_of,
 )
 
 LANE_BITS = 5
+_CLEAR_GAIN = 1.1  # In sectors, for which a statement may give up its registers.
 _LANES = np.arange(1 << LANE_BITS)
 
 
@@ -128,7 +131,7 @@ class Layout:
     def __init__(self, survey: Survey, most_threads: int) -> None:
         self.survey = survey
         self._preferred: dict[object, Spread] = {}  # By family, in the order of importance.
-        self._own: dict[int, Spreads] = {}  # By statement, where the families' spreads are not used.
+        self._own: dict[Statement, Spreads] = {}  # Those that were changed, or worked out before.
         self._global = [
             access
             for statement, turns in sorted(survey.statements, key=lambda pair: -pair[1] * points(_axes(pair[0])))
@@ -157,8 +160,8 @@ class Layout:
     # What was decided
 
     def spreads(self, statement: Statement) -> Spreads:
-        if id(statement) in self._own:
-            return self._own[id(statement)]
+        if statement in self._own:
+            return self._own[statement]
         chosen: dict[Axis, Spread] = {}
         for node in nodes(operands(statement), stop=Reduce):
             if not chosen and isinstance(node, Reduce) and (product := as_product(node, self.survey.lane)):
@@ -166,7 +169,7 @@ class Layout:
         ranks = list(self._preferred)
         for axis in sorted(_axes(statement), key=lambda axis: ranks.index(self.survey.family(axis))):
             chosen.setdefault(axis, self._preferred[self.survey.family(axis)].without(bits_of(chosen)))
-        return self._own.setdefault(id(statement), chosen)
+        return self._own.setdefault(statement, chosen)
 
     def product(self, node: Reduce, spreads: Spreads) -> Product | None:
         """The reduction as tensor cores compute it, if they do."""
@@ -202,19 +205,21 @@ class Layout:
         scalars: list[Load | Store] = [load for load in loads_of(operands(statement)) if not load.axes]
         return found + [Access(access, spreads) for access in scalars + list(stores_of(statement))]
 
-    def is_exclusive(self, statement: Statement, registers: set[Buffer]) -> bool:
+    def is_exclusive(self, statement: Statement, registers: Collection[Buffer]) -> bool:
         """Whether only the threads that store need to run the statement."""
         reached = self.reached(operands(statement), self.spreads(statement))
         collective = any(isinstance(how, Spread) and how.bits for _, how in reached)
         stores = stores_of(statement)
         return bool(stores) and not collective and not any(store.buffer in registers for store in stores)
 
-    def coalesce(self, statement: Statement, *, only_if_better: bool = False, most_bytes: int = VECTOR_BYTES) -> None:
+    def coalesced(
+        self, statement: Statement, *, only_if_better: bool = False, most_bytes: int = VECTOR_BYTES
+    ) -> Spreads:
         """Spreads a statement without reductions for the sake of its largest access to global memory."""
         axes = _axes(statement)
         accesses = [a for a in self.survey.accesses(statement) if a.buffer.kind != "local" and axes_of(a.index)]
         if not accesses:
-            return
+            return self.spreads(statement)
         access = max(accesses, key=lambda a: points(axes_of(a.index)) * itemsize(a.buffer.dtype))
         strides = strides_of(access)
         order = sorted(axes, key=lambda axis: strides.get(axis) or math.inf)
@@ -224,11 +229,16 @@ class Layout:
         line = bits_for(128 // (vector * size))
         lanes = self.bits[:LANE_BITS]
         own = _dealt({order[0]: vector}, [(order[:1], lanes[:line]), (order[1:], lanes), (order, self.bits)])
-        if not only_if_better or 1.1 * self._sectors(access, own) < self._sectors(access, self.spreads(statement)):
-            self._own[id(statement)] = own
+        is_better = not only_if_better or _CLEAR_GAIN * self._sectors(access, own) < self._sectors(
+            access, self.spreads(statement)
+        )
+        return own if is_better else self.spreads(statement)
 
-    def respread(self, statement: Statement, spreads: Spreads) -> None:
-        self._own[id(statement)] = spreads
+    def changed(self, spreads: Mapping[Statement, Spreads]) -> "Layout":
+        """A layout in which these statements have other spreads."""
+        other = copy.copy(self)
+        other._own = {**self._own, **spreads}
+        return other
 
     def _sectors(self, source: Load | Store, spreads: Spreads) -> float:
         """What each warp asks of the memory system."""

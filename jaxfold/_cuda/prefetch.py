@@ -3,11 +3,14 @@
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from jaxfold._cuda.survey import Survey, loads_of, replaced, stores_of
-from jaxfold._ir.algebra import ZERO, add, lt, rebuilt, rem, substitution
+from jaxfold._cuda.placement import Placed, place
+from jaxfold._cuda.survey import Survey, loads_of
+from jaxfold._ir.algebra import ZERO, add, lt, rem
 from jaxfold._ir.nodes import (
+    ASYNC,
     Assign,
     Axis,
+    Barrier,
     Buffer,
     Expr,
     For,
@@ -18,24 +21,27 @@ from jaxfold._ir.nodes import (
     Statement,
     Store,
     Var,
+    Wait,
     nodes,
-    rewritten,
     statements,
+    stores_of,
 )
-
-ASYNC = "async"  # The mode of a store whose value is a load from global memory, and lands by the next `Wait`.
-
-
-@dataclasses.dataclass(frozen=True)
-class Wait(Assign):
-    """Waits for the copies of every thread, which makes it a barrier too."""
-
-    stores: tuple[Store, ...] = ()
+from jaxfold._ir.rewrite import rewriter, rewritten, substitution, with_operands
 
 
-def with_prefetch(kernel: Kernel, shared: Collection[Buffer]) -> Kernel:
-    survey = Survey(kernel)
+def prefetch(kernel: Kernel) -> Kernel:
+    """Doubles the buffers only if they still fit where they are."""
+    assert isinstance(kernel, Placed)
+    before, shared = kernel.storage, [buffer for buffer, memory in kernel.storage.memories.items() if memory.is_shared]
+    body = _doubled(kernel.body, before.layout.survey, shared) if kernel.config.stages > 1 else ()
+    if not any(isinstance(statement, Wait) for statement in statements(body)):
+        return kernel
+    ahead = place(dataclasses.replace(kernel, body=body))
+    fits = ahead.storage.extent(shared=True) <= kernel.limits.shared_bytes
+    return ahead if fits and ahead.storage.extent(shared=False) <= before.extent(shared=False) else kernel
 
+
+def _doubled(body: Sequence[Statement], survey: Survey, shared: Collection[Buffer]) -> list[Statement]:
     def change(loop: Statement) -> list[Statement]:
         if not isinstance(loop, For) or loop.turns <= 1:
             return [loop]
@@ -60,8 +66,7 @@ def with_prefetch(kernel: Kernel, shared: Collection[Buffer]) -> Kernel:
                 started.append(Assign((Store(doubled[store.buffer], index, at(store.value), mode=ASYNC),)))
             return If(lt(turn, loop.count), started)
 
-        def read_doubled(node: Expr, children: list[Expr]) -> Expr:
-            new = rebuilt(node, children)
+        def read_doubled(_: Expr, new: Expr) -> Expr:
             if isinstance(new, Load) and new.buffer in doubled:
                 return Load(doubled[new.buffer], (rem(loop.counter, 2), *new.index), new.mask, new.version)
             return new
@@ -69,13 +74,12 @@ def with_prefetch(kernel: Kernel, shared: Collection[Buffer]) -> Kernel:
         def use(statement: Statement) -> list[Statement]:
             if any(store.buffer in doubled for store in stores_of(statement)):
                 return []
-            return [replaced(statement, read_doubled)]
+            return [with_operands(statement, rewriter(after=read_doubled))]
 
-        body = [Wait(), fetch(add(loop.counter, 1)), *rewritten(loop.body, use)]
-        return [Wait(), fetch(ZERO), dataclasses.replace(loop, body=body)]
+        body = [Wait(), Barrier(), fetch(add(loop.counter, 1)), *rewritten(loop.body, use)]
+        return [Wait(), Barrier(), fetch(ZERO), dataclasses.replace(loop, body=body)]
 
-    body = rewritten(kernel.body, change)
-    return dataclasses.replace(kernel, body=body) if any(isinstance(s, Wait) for s in statements(body)) else kernel
+    return rewritten(body, change)
 
 
 def _lone_stores(body: Sequence[Statement]) -> Iterator[Store]:
@@ -109,16 +113,11 @@ def _is_same(first: Store, second: Store) -> bool:
 
 def _at_turn(counter: Var, turn: Expr) -> Callable[[Expr], Expr]:
     """A function that moves an expression, and the counts of its axes, to another turn of a loop."""
-    new: dict[Expr, Expr] = {counter: turn}
 
-    def move(expr: Expr) -> Expr:
-        for node in nodes([expr]):
-            if node in new:
-                continue
-            if isinstance(node, Axis) and node.count and move(node.count) is not node.count:
-                new[node] = Axis(node.extent, new[node.count])
-            else:
-                new[node] = rebuilt(node, [new[child] for child in node.children])
-        return new[expr]
+    def moved(node: Expr) -> Expr | None:
+        if isinstance(node, Axis) and node.count and move(node.count) is not node.count:
+            return Axis(node.extent, move(node.count))
+        return turn if node is counter else None
 
+    move = rewriter(moved)
     return move

@@ -1,7 +1,7 @@
 """Chooses the contractions that tensor cores compute, and rewrites them into the form that those take.
 
-A kernel uses them if it has a contraction of two float16 or two bfloat16 factors. If it may round, its other
-contractions follow where `rounding` allows, and `exp` is the hardware's approximation. Sums are always float32.
+A kernel uses them if it has a contraction of two float16 or two bfloat16 factors. Its other contractions
+follow where the kernel's `Rounding` allows. Sums are always float32.
 """
 
 import collections
@@ -9,9 +9,8 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from jaxfold._cuda.rounding import TF32, exact_type, narrowed, rounded_type
-from jaxfold._cuda.survey import Survey, is_plain, replaced, stores_of
-from jaxfold._ir.algebra import TRUE, as_contraction, bitcast, cast, is_op, mul, op, rebuilt, select
+from jaxfold._cuda.survey import Survey, is_plain
+from jaxfold._ir.algebra import TRUE, Contraction, as_contraction, bitcast, cast, mul, op, select
 from jaxfold._ir.nodes import (
     HALVES,
     Assign,
@@ -20,7 +19,6 @@ from jaxfold._ir.nodes import (
     Expr,
     Kernel,
     Load,
-    Map,
     Reduce,
     Statement,
     Store,
@@ -28,8 +26,9 @@ from jaxfold._ir.nodes import (
     nodes,
     operands,
     points,
-    rewritten,
 )
+from jaxfold._ir.rewrite import rewriter, with_assignments, with_stores
+from jaxfold._ir.rounding import TF32, exact_type, narrowed, rounded_type
 
 LEAST_EXTENT = 8
 MOST_FACTOR_BYTES = 48 << 10
@@ -55,48 +54,59 @@ class _Choice(NamedTuple):
 
 
 def as_product(node: Reduce, lane: Axis | None) -> Product | None:
-    """`with_products` marks a contraction by giving it a precision."""
+    """`use_tensor_cores` marks a contraction by giving it a precision."""
     if node.precision is None or not (contraction := as_contraction(node)):
         return None
     left, right, mask = contraction
     pieces = [load for load in nodes([right], stop=Load) if isinstance(load, Load)]
-    rows, columns = _own_axis(left, right, lane), _own_axis(right, left, lane)
+    rows, columns = _main(contraction.rows, lane), _main(contraction.columns, lane)
     assert rows and columns
     return Product(left, pieces, mask or TRUE, rows, columns, node.axis, node.precision)
 
 
-def _own_axis(factor: Expr, other: Expr, lane: Axis | None) -> Axis | None:
-    own = [axis for axis in factor.axes if axis not in other.axes and axis.extent >= LEAST_EXTENT]
-    return max(own, key=lambda axis: (axis is lane, axis.extent), default=None)
+def uses_tensor_cores(kernel: Kernel) -> bool:
+    return any(isinstance(node, Reduce) and node.precision for node in nodes(kernel.expressions))
 
 
-def _sides(node: Expr, lane: Axis | None) -> tuple[Expr, Expr, Expr | None] | None:
-    """The left factor, the right one and the mask, if the shapes suit tensor cores."""
+def _main(axes: Sequence[Axis], lane: Axis | None) -> Axis | None:
+    """The one of a factor's own axes that the tensor cores take."""
+    return max((a for a in axes if a.extent >= LEAST_EXTENT), key=lambda a: (a is lane, a.extent), default=None)
+
+
+def _sides(node: Expr, lane: Axis | None) -> Contraction | None:
+    """The contraction with its factors in order, if its shapes suit tensor cores."""
     if not isinstance(node, Reduce) or node.dtype != "float32" or not (contraction := as_contraction(node)):
         return None
-    *factors, mask = contraction
     # The left factor comes from registers: it is the one that was computed, or else the one that changes less often.
-    factors.sort(key=lambda factor: (lane not in factor.axes, narrowed(factor) is not factor, factor.depth))
-    left, right = factors
-    rows, columns = _own_axis(left, right, lane), _own_axis(right, left, lane)
-    if not rows or not columns or node.axis.extent < LEAST_EXTENT or any(node.axis not in f.axes for f in factors):
+    left, right, mask = product = min(
+        [contraction, contraction.swapped],
+        key=lambda c: (lane not in c.left.axes, narrowed(c.left) is not c.left, c.left.depth),
+    )
+    rows, columns = _main(product.rows, lane), _main(product.columns, lane)
+    if (
+        not rows
+        or not columns
+        or node.axis.extent < LEAST_EXTENT
+        or any(node.axis not in f.axes for f in (left, right))
+    ):
         return None
-    if (mask and columns in mask.axes) or 2 * points(right.axes) > MOST_FACTOR_BYTES:
-        return None
-    return left, right, mask
+    return None if (mask and columns in mask.axes) or 2 * points(right.axes) > MOST_FACTOR_BYTES else product
 
 
-def _choose(survey: Survey, may_round: bool) -> dict[Expr, _Choice]:
-    roots = [expr for statement, _ in survey.statements for expr in operands(statement)]
-    sides = {node: found for node in nodes(roots) if (found := _sides(node, survey.lane))}
-    if not any(exact_type(found[:2]) for found in sides.values()):
+def _choose(kernel: Kernel, survey: Survey) -> dict[Expr, _Choice]:
+    found = nodes(kernel.expressions)
+    sides = {node: product for node in found if (product := _sides(node, kernel.lane))}
+    if not any(map(exact_type, sides)):
         return {}
-    nested = set(nodes(node.body for node in nodes(roots) if isinstance(node, Reduce)))
+    nested = set(nodes(node.body for node in found if isinstance(node, Reduce)))
     chosen = {}
-    for node, (left, right, mask) in sides.items():
-        precision = exact_type([left, right]) or (rounded_type([left, right], survey) if may_round else None)
+    for node, product in sides.items():
+        left, right, mask = product
+        precision = exact_type(node) or (
+            rounded_type([left, right], survey.stores) if kernel.rounding.narrows else None
+        )
         # `tensor_cores.rows_kept_apart` repeats a whole statement, so it cannot serve a product inside a reduction.
-        if precision and not (node in nested and mask and _own_axis(left, right, survey.lane) in mask.axes):
+        if precision and not (node in nested and mask and _main(product.rows, kernel.lane) in mask.axes):
             chosen[node] = _Choice(left, right, mask, precision)
     return chosen
 
@@ -116,9 +126,9 @@ def _joined(pieces: Sequence[Expr]) -> Expr:
     return bitcast(op("or", op("shl", high, 16), low), "float32")
 
 
-def with_products(kernel: Kernel, may_round: bool) -> Kernel:
+def use_tensor_cores(kernel: Kernel) -> Kernel:
     survey = Survey(kernel)
-    if not (chosen := _choose(survey, may_round)):
+    if not (chosen := _choose(kernel, survey)):
         return kernel
     precisions = _only_factors(survey, chosen)
     twins = {
@@ -133,43 +143,36 @@ def with_products(kernel: Kernel, may_round: bool) -> Kernel:
         pairs = zip(twins[store.buffer], _pieces(store.value, precisions[store.buffer]), strict=True)
         return [dataclasses.replace(store, buffer=twin, value=piece) for twin, piece in pairs]
 
-    def change(statement: Statement) -> list[Statement]:
+    def change(statement: Assign) -> list[Statement]:
         copies: list[Statement] = []
-        new: dict[Expr | None, Expr] = {}
 
         def product(node: Reduce, choice: _Choice) -> Expr:
-            left, right = new[choice.left], new[choice.right]
-            ends = (node.axis, _own_axis(right, left, kernel.lane))
-            if not _is_fragment_source(choice.right, ends, survey, twins):
+            left, right, mask = rewrite(choice.left), rewrite(choice.right), choice.mask and rewrite(choice.mask)
+            columns = _main(Contraction(left, right, mask).columns, kernel.lane)
+            assert columns is not None
+            if not _is_fragment_source(choice.right, (node.axis, columns), survey, twins):
                 pieces = [narrowed(right)] if narrowed(right) is not right else _pieces(right, choice.precision)
-                order = (*(axis for axis in right.axes if axis not in ends), *axes_of(ends))  # type: ignore[arg-type]
+                ends = axes_of([node.axis, columns])
+                order = (*(axis for axis in right.axes if axis not in ends), *ends)
                 shape = tuple(axis.extent for axis in order)
                 stores = tuple(Store(Buffer(shape, piece.dtype, "local"), order, piece) for piece in pieces)
                 copies.append(Assign(stores))
                 right = _joined([Load(store.buffer, order) for store in stores])
-            return Reduce(
-                "add", node.axis, select(new.get(choice.mask), mul(left, right), 0), choice.precision, node.ordered
-            )
+            return Reduce("add", node.axis, select(mask, mul(left, right), 0), choice.precision, node.ordered)
 
-        def replace(node: Expr, children: list[Expr]) -> Expr:
-            result = rebuilt(node, children)
-            if isinstance(result, Load) and result.buffer in twins:
-                result = _joined(from_twins(result))
-            elif isinstance(node, Reduce) and node in chosen:
-                result = product(node, chosen[node])
-            elif may_round and is_op(node, "exp") and node.dtype == "float32":
-                result = Map("approximate_exp", children, node.dtype)
-            new[node] = result
-            return result
+        def replace(old: Expr, node: Expr) -> Expr:
+            if isinstance(node, Load) and node.buffer in twins:
+                return _joined(from_twins(node))
+            return product(old, chosen[old]) if isinstance(old, Reduce) and old in chosen else node
 
-        statement = replaced(statement, replace)
-        if stores := stores_of(statement):
-            statement = Assign(
-                tuple(s for store in stores for s in (to_twins(store) if store.buffer in twins else [store]))
-            )
-        return [*copies, statement]
+        rewrite = rewriter(after=replace)
+        stores = with_stores(statement, rewrite).stores
+        return [
+            *copies,
+            Assign(tuple(s for store in stores for s in (to_twins(store) if store.buffer in twins else [store]))),
+        ]
 
-    return dataclasses.replace(kernel, body=rewritten(kernel.body, change))
+    return with_assignments(kernel, change)
 
 
 def _only_factors(survey: Survey, chosen: Mapping[Expr, _Choice]) -> dict[Buffer, str]:
@@ -197,7 +200,7 @@ def _only_factors(survey: Survey, chosen: Mapping[Expr, _Choice]) -> dict[Buffer
     return {buffer: precision for buffer, precision in alone.items() if precision}
 
 
-def _is_fragment_source(factor: Expr, ends: Sequence[Axis | None], survey: Survey, twinned: Collection[Buffer]) -> bool:
+def _is_fragment_source(factor: Expr, ends: Sequence[Axis], survey: Survey, twinned: Collection[Buffer]) -> bool:
     """Whether `ldmatrix` can read the factor where it is: all of it is written, with zeros past the axes' counts."""
     factor = narrowed(factor)
     if not isinstance(factor, Load) or factor.buffer.kind != "local" or factor.mask or factor.index[-1] not in ends:

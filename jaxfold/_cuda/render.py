@@ -5,21 +5,25 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxfold._cuda import reductions, scalars, tensor_cores
-from jaxfold._cuda.barriers import Barriers
 from jaxfold._cuda.code import TRUE, Code, Linear
-from jaxfold._cuda.gathers import with_masked_gathers
-from jaxfold._cuda.layout import Layout, bits_of
+from jaxfold._cuda.layout import bits_of
 from jaxfold._cuda.memory import Mover, Spot
-from jaxfold._cuda.prefetch import ASYNC, Wait, with_prefetch
-from jaxfold._cuda.products import with_products
-from jaxfold._cuda.storage import Budget, Memory, Storage
-from jaxfold._cuda.strips import with_strips
-from jaxfold._cuda.survey import Survey
+from jaxfold._cuda.placement import Placed
+from jaxfold._cuda.storage import Memory
 from jaxfold._cuda.tiles import Point, Tiles, all_points, unrolled
-from jaxfold._ir.nodes import INDEX, Assign, Buffer, Const, For, If, Kernel, Load, Statement, Store, nodes, operands
-
-MOST_BLOCKS = 2**31 - 1
-SCRATCH_BYTES = 256 << 20  # Blocks that need scratch take several tasks each, so that together they stay below this.
+from jaxfold._ir.nodes import (
+    ASYNC,
+    Assign,
+    Barrier,
+    Buffer,
+    Control,
+    For,
+    If,
+    Load,
+    Statement,
+    Store,
+    Wait,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,45 +35,22 @@ class Rendering:
     shared_bytes: int
     scratch_bytes: int
 
-    @property
-    def has_mma(self) -> bool:
-        return "mma.sync" in self.source
 
-
-def needs_wide_indices(kernel: Kernel) -> bool:
-    roots = [expr for statement, _ in Survey(kernel).statements for expr in operands(statement)]
-    constants = [abs(node.value) for node in nodes(roots) if isinstance(node, Const) and node.dtype == INDEX]
-    return max(kernel.tasks, 0, *constants, *(buffer.size for buffer in kernel.buffers)) >= 2**30
-
-
-def render(kernel: Kernel, budget: Budget, may_round: bool, wide: bool) -> Rendering:
-    def arranged(kernel: Kernel) -> Storage:
-        return Storage(Layout(Survey(kernel), budget.threads), budget, wide)
-
-    kernel = with_products(with_strips(with_masked_gathers(kernel)), may_round)
-    storage = arranged(kernel)
-    ahead = with_prefetch(kernel, [buffer for buffer, memory in storage.memories.items() if memory.is_shared])
-    if ahead is not kernel:
-        doubled = arranged(ahead)
-        if (
-            doubled.extent(shared=False) <= storage.extent(shared=False)
-            and doubled.extent(shared=True) <= budget.shared_bytes
-        ):
-            kernel, storage = ahead, doubled
-    return _Renderer(kernel, storage, wide).run()
+def render(kernel: Placed) -> Rendering:
+    return _Renderer(kernel).run()
 
 
 class _Renderer:
-    def __init__(self, kernel: Kernel, storage: Storage, wide: bool) -> None:
-        self.kernel, self.storage, self.layout, self.code = kernel, storage, storage.layout, Code(wide)
+    def __init__(self, kernel: Placed) -> None:
+        storage = kernel.storage
+        self.kernel, self.storage, self.layout, self.code = kernel, storage, storage.layout, Code(kernel.wide)
         buffers = [buffer for buffer in kernel.buffers if buffer.kind != "local"]
         self.pointers = {buffer: f"array{number}" for number, buffer in enumerate(buffers)}
         written = {buffer for buffer, stores in self.layout.survey.stores.items() if stores}
         self.mover = Mover(self.code, self.pointers, written)
         self.tiles = Tiles(storage, self.mover, reductions.reduce)
         self.scratch = storage.extent(shared=False)
-        self.blocks = min(kernel.tasks, max(1, SCRATCH_BYTES // self.scratch) if self.scratch else MOST_BLOCKS)
-        self.barriers = Barriers(storage, kernel.body, repeats=self.blocks < kernel.tasks)
+        self.blocks = kernel.blocks
 
     def run(self) -> Rendering:
         code, parameters, first = self.code, list(self.pointers.values()), f"{self.code.index}(block_index())"
@@ -92,14 +73,15 @@ class _Renderer:
             code.forget()
             if isinstance(statement, Wait):
                 code.ptx("cp.async.wait_all;", [])
-            if id(statement) in self.barriers.before or isinstance(statement, Wait):
+            elif isinstance(statement, Barrier):
                 code.barrier()
-            if isinstance(statement, Assign):
+            elif isinstance(statement, Assign):
                 self._assign(statement)
+            if not isinstance(statement, Control):
                 continue
             if isinstance(statement, For):
                 # The assembler may unroll a loop of straight-line code.
-                kind = "range" if all(type(inner) is Assign for inner in statement.body) else "rolled"
+                kind = "range" if all(isinstance(inner, Assign | Barrier) for inner in statement.body) else "rolled"
                 tiles.counters[statement.counter] = Linear(((turn := code.name(), 1),))
                 header = f"for {turn} in {kind}({tiles.text(statement.count, {})})"
             else:
@@ -125,7 +107,7 @@ class _Renderer:
             held = scopes.enter_context(tiles.sweep(spreads, roots, min(32, unrolled(roots)), reach))
             scopes.enter_context(tensor_cores.rows_kept_apart(tiles, roots, held))
             points = all_points(held)
-            if statement.stores and statement.stores[0].mode == ASYNC:
+            if statement.stores[0].mode == ASYNC:
                 self._start_copy(statement.stores[0], points)
                 return
             assigned: dict[str, str] = {}
@@ -138,7 +120,7 @@ class _Renderer:
                         stored.setdefault((store.buffer, store.mode), []).append(
                             self._to_memory(store, point, is_first)
                         )
-            if not is_exclusive and self.barriers.splits(statement):
+            if not is_exclusive and statement in self.kernel.split:
                 code.barrier()
             for (buffer, mode), pairs in stored.items():
                 if mode == "set":

@@ -1,9 +1,6 @@
 """Cuts contractions whose factors are too long for shared memory into strips that fit."""
 
-import dataclasses
-
-from jaxfold._cuda.survey import replaced, with_loads
-from jaxfold._ir.algebra import add, as_contraction, minimum, mul, rebuilt, sub
+from jaxfold._ir.algebra import add, as_contraction, minimum, mul, sub
 from jaxfold._ir.nodes import (
     INDEX,
     Assign,
@@ -22,28 +19,28 @@ from jaxfold._ir.nodes import (
     nodes,
     operands,
     points,
-    rewritten,
 )
+from jaxfold._ir.rewrite import on_loads, rewriter, with_assignments, with_stores
 
 LONGEST = 512
 _STRIP = 64
 _MOST_ELEMENTS = 128 * 128  # Along the other axes.
 
 
-def with_strips(kernel: Kernel) -> Kernel:
-    return dataclasses.replace(kernel, body=rewritten(kernel.body, _in_strips))
+def cut_strips(kernel: Kernel) -> Kernel:
+    return with_assignments(kernel, _in_strips)
 
 
-def _in_strips(statement: Statement) -> list[Statement]:
+def _in_strips(statement: Assign) -> list[Statement]:
     for node in nodes(operands(statement), stop=Reduce):
-        if isinstance(statement, Assign) and isinstance(node, Reduce) and (long := _long_axis(node)):
+        if isinstance(node, Reduce) and (long := _long_axis(node)):
             if long is not node.axis:
                 return [_looped(long, statement, node)]
             total = Load(_buffer(node.axes, node.dtype), node.axes)
             start, more = (
                 Assign((Store(total.buffer, total.index, x),)) for x in (Const(0, node.dtype), add(total, node))
             )
-            rest = replaced(statement, lambda part, children: total if part is node else rebuilt(part, children))  # noqa: B023
+            rest = with_stores(statement, rewriter(dict[Expr, Expr]({node: total}).get))
             return [start, _looped(long, more, node), *_in_strips(rest)]
     return [statement]
 
@@ -52,10 +49,9 @@ def _long_axis(node: Reduce) -> Axis | None:
     """The one axis that makes a matrix product large."""
     if not is_float(node.dtype) or not (contraction := as_contraction(node)):
         return None
-    left, right = (set(factor.axes) for factor in contraction[:2] if factor)
     long, *others = sorted((node.axis, *node.axes), key=lambda axis: -axis.extent)
     # An ordered sum is cut alike in every kernel, whatever the tile.
-    is_product = (left - right and right - left) or (node.ordered and long is node.axis)
+    is_product = contraction.reuse > 1 or (node.ordered and long is node.axis)
     return (
         long if is_product and long.extent > LONGEST and not long.count and points(others) <= _MOST_ELEMENTS else None
     )
@@ -78,13 +74,13 @@ def _looped(long: Axis, statement: Assign, product: Reduce) -> For:
             return load
         return copies.setdefault(load, Load(_buffer(load.axes, load.dtype), load.axes))
 
-    def in_strip(node: Expr, children: list[Expr]) -> Expr:
+    def in_strip(old: Expr, node: Expr) -> Expr:
         if not isinstance(node, Reduce):
-            return add(start, strip) if node is long else rebuilt(node, children)
-        axis = strip if node.axis is long else node.axis
-        return Reduce(node.op, axis, with_loads(children[0], staged) if node is product else children[0])
+            return add(start, strip) if node is long else node
+        terms = on_loads(staged)(node.body) if old is product else node.body
+        return Reduce(node.op, strip if node.axis is long else node.axis, terms, node.precision, node.ordered)
 
-    body = replaced(statement, in_strip)
+    body = with_stores(statement, rewriter(after=in_strip))
     before = [Assign((Store(copy.buffer, copy.index, source),)) for source, copy in copies.items()]
     return For(counter, Const(turns, INDEX), [*before, body], turns)
 

@@ -2,13 +2,10 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from jaxfold._cuda.code import ANY_MULTIPLE
-from jaxfold._ir.algebra import is_op, offset_terms, rebuilt
+from jaxfold._ir.algebra import is_op, offset_terms
 from jaxfold._ir.nodes import (
-    Assign,
     Axis,
     Buffer,
     Const,
@@ -18,26 +15,25 @@ from jaxfold._ir.nodes import (
     Kernel,
     Load,
     Map,
-    Reduce,
     Statement,
     Store,
     While,
     axes_of,
+    body_of,
     is_float,
     itemsize,
     nodes,
     operands,
+    stores_of,
 )
 
 VECTOR_BYTES = 16
+ANY_MULTIPLE = 1 << 16  # Stands for the divisors of zero.
+_WHILE_TURNS = 4  # A guess.
 
 
 def size_of(dtype: str, wide: bool) -> int:
     return 4 if dtype == "index" and not wide else itemsize(dtype)
-
-
-def stores_of(statement: Statement) -> tuple[Store, ...]:
-    return statement.stores if isinstance(statement, Assign) else ()
 
 
 def loads_of(expressions: Sequence[Expr]) -> list[Load]:
@@ -64,8 +60,8 @@ def copied(store: Store) -> Load | None:
 def _with_turns(body: Sequence[Statement], turns: float) -> Iterator[tuple[Statement, float]]:
     for statement in body:
         yield statement, turns
-        repeats = statement.turns if isinstance(statement, For) else 4 if isinstance(statement, While) else 1
-        yield from _with_turns(getattr(statement, "body", ()), turns * repeats)
+        repeats = statement.turns if isinstance(statement, For) else _WHILE_TURNS if isinstance(statement, While) else 1
+        yield from _with_turns(body_of(statement), turns * repeats)
 
 
 class Survey:
@@ -134,28 +130,3 @@ class Survey:
         multiples = [scale * (1 if term is None else self.multiple(term)) for term, scale in terms.items()]
         multiples += [self.multiple(axis.count)] if axis.count else []
         return math.gcd(VECTOR_BYTES // itemsize(access.buffer.dtype), axis.extent, *multiples)
-
-
-def replaced(statement: Statement, replace: Callable[[Expr, list[Expr]], Expr]) -> Statement:
-    """Rebuilds the expressions of an `Assign` from the leaves up; `replace` gets each node and its new children."""
-    if not stores_of(statement):
-        return statement
-    new: dict[Any, Any] = {None: None}
-    for node in nodes(operands(statement)):
-        new[node] = replace(node, [new[child] for child in node.children])
-    stores = [
-        Store(store.buffer, tuple(new[i] for i in store.index), new[store.value], new[store.mask], store.mode)
-        for store in stores_of(statement)
-    ]
-    return Assign(tuple(stores))
-
-
-def with_loads(expr: Expr, replace: Callable[[Load], Load]) -> Expr:
-    """Replaces the loads that are in neither an index nor a reduction."""
-    new: dict[Expr, Expr] = {}
-    for node in nodes([expr], stop=(Load, Reduce)):
-        if isinstance(node, Load):
-            new[node] = replace(node)
-        else:
-            new[node] = node if isinstance(node, Reduce) else rebuilt(node, [new[child] for child in node.children])
-    return new[expr]

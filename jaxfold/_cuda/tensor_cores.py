@@ -15,10 +15,10 @@ from jaxfold._cuda import scalars
 from jaxfold._cuda.code import Linear
 from jaxfold._cuda.layout import COLUMNS
 from jaxfold._cuda.products import Product
-from jaxfold._cuda.rounding import TF32, narrowed
 from jaxfold._cuda.tiles import Coordinate, Held, Point, Tiles, all_points, around, key
 from jaxfold._ir.algebra import TRUE, stride
 from jaxfold._ir.nodes import Expr, Load, Reduce, axes_of, nodes
+from jaxfold._ir.rounding import TF32, narrowed
 
 _SLOTS = COLUMNS.grain  # A thread's share of 16 columns.
 _GROUPS = 8  # The values of `g`.

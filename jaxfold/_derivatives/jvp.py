@@ -64,7 +64,7 @@ def _linearize(loop: Loop, moving: Sequence[int], results: Sequence[int]) -> tup
     loop = loop.replace(recomputed=recomputed_sums(loop))
     avals, finals = loop.state_avals, loop.final_count
     kept = without_printing(loop if can_use_share(loop, moving) else loop.replace(lift=None, share=None))
-    kept = kept.replace(name=f"{loop.name} derivative")
+    kept = kept.replace(derivative=True)
     linear = Linear(kept, tuple(moving), tuple(results), (), ())
     leave, step, live = loop.part("leave"), loop.part("step"), linear.moving_leaves
 

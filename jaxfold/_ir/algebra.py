@@ -3,13 +3,15 @@
 any number   add sub mul div rem neg abs min max lt le eq ne, select, cast, bitcast
 integers     and or xor not (booleans too), shl shr sar popcount clz
 floats       fma sqrt floor ceil rint copysign, and those in `MATHS`
+
+A pass may bring in `fused`, an `fma` that rounds once even where that is slow, and `approximate_exp`.
 """
 
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,7 +29,7 @@ from jaxfold._ir.nodes import (
     Reduce,
     is_complex,
     is_float,
-    nodes,
+    points,
 )
 
 # Named as in C's math library.
@@ -39,21 +41,33 @@ TRUE: Expr = Const(True, "bool")
 FALSE: Expr = Const(False, "bool")
 ZERO: Expr = Const(0, INDEX)
 
-_COMPARE = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
-_EXACT = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max}
+COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
+_EXACT: dict[str, Callable[..., int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "min": min,
+    "max": max,
+}
 _INDEX_ONLY = {"div": operator.floordiv, "rem": operator.mod}  # Indices that are divided are never negative.
 
 
-def op(name: str, *arguments: Any) -> Expr:
+def op(name: str, *arguments: Expr | float) -> Expr:
     """Applies an operation to arguments of one type; Python numbers take that type."""
     dtype = next((argument.dtype for argument in arguments if isinstance(argument, Expr)), INDEX)
     args = [argument if isinstance(argument, Expr) else Const(argument, dtype) for argument in arguments]
     if dtype in HALVES:
         result = op(name, *[cast(argument, "float32") for argument in args])
-        return result if name in _COMPARE else cast(result, dtype)
+        return result if name in COMPARISONS else cast(result, dtype)
     if dtype == "bool":
         name = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(name, name)
-    return _simplified(name, args, dtype) or Map(name, args, "bool" if name in _COMPARE else dtype)
+    if (simpler := _simplified(name, args, dtype)) is not None:
+        return simpler
+    if name == "add" and is_float(dtype):  # The first rule of `rounding.py`.
+        for other, product in args, args[::-1]:
+            if is_op(product, "mul"):
+                return Map("fma", (*product.children, other), dtype)
+    return Map(name, args, "bool" if name in COMPARISONS else dtype)
 
 
 add, sub, mul, div, rem = (functools.partial(op, name) for name in ("add", "sub", "mul", "div", "rem"))
@@ -61,16 +75,16 @@ minimum, maximum, lt, le, eq = (functools.partial(op, name) for name in ("min", 
 
 
 def _simplified(name: str, args: list[Expr], dtype: str) -> Expr | None:
-    values: list[Any] = [arg.value if isinstance(arg, Const) else None for arg in args]
-    if None not in values:
-        if name in _COMPARE:
-            return Const(_COMPARE[name](*values), "bool")
+    values = [arg.value if isinstance(arg, Const) else None for arg in args]
+    if len(known := [value for value in values if value is not None]) == len(args):
+        if name in COMPARISONS:
+            return Const(COMPARISONS[name](*known), "bool")
         if dtype == INDEX and name in _EXACT | _INDEX_ONLY:
-            return Const((_EXACT | _INDEX_ONLY)[name](*values), dtype)  # type: ignore[operator]
-        if name in _EXACT and "int" in dtype and _holds(dtype, value := _EXACT[name](*values)):  # type: ignore[operator]
-            return Const(value, dtype)
+            return Const((_EXACT | _INDEX_ONLY)[name](*known), dtype)
+        if name in _EXACT and "int" in dtype and _holds(dtype, exact := _EXACT[name](*known)):
+            return Const(exact, dtype)
         if dtype == "bool" and name == "not":
-            return Const(not values[0], dtype)
+            return Const(not known[0], dtype)
     if len(args) != 2:
         return None
     if name == "sub" and dtype == INDEX and is_op(args[0], "add") and args[0].children[0] is args[1]:
@@ -119,12 +133,12 @@ def part_dtypes(dtype: str) -> list[str]:
     return {"complex64": ["float32"] * 2, "complex128": ["float64"] * 2}.get(dtype, [dtype])
 
 
-def constant(value: Any, dtype: str) -> Expr:
-    pieces = (complex(value).real, complex(value).imag) if is_complex(dtype) else (value,)
+def constant(value: complex, dtype: str) -> Expr:
+    pieces = (complex(value).real, complex(value).imag) if is_complex(dtype) else (value.real,)
     return joined([Const(piece, kind) for piece, kind in zip(pieces, part_dtypes(dtype))])
 
 
-def select(mask: Expr | None, yes: Any, no: Any) -> Expr:
+def select(mask: Expr | None, yes: Expr | float, no: Expr | float) -> Expr:
     dtype = next(choice.dtype for choice in (yes, no) if isinstance(choice, Expr))
     yes, no = (choice if isinstance(choice, Expr) else constant(choice, dtype) for choice in (yes, no))
     if mask is None or mask is TRUE or yes is no:
@@ -210,15 +224,6 @@ def reduce(name: str, axis: Expr, body: Expr, mask: Expr | None = None, *, order
     return Reduce(name, axis, select(mask, _unrounded(body), empty) if name == "add" else masked, ordered=ordered)
 
 
-def fused_add(first: Expr, second: Expr) -> Expr:
-    """`first + second`, with any product fused now. Left to a back end, that would depend on what is stored."""
-    total = add(first, second)
-    for product, other in (second, first), (first, second):
-        if is_op(product, "mul") and total is not product:
-            return op("fma", *product.children, other)
-    return total
-
-
 def _unrounded(term: Expr) -> Expr:
     """An outer product that is rounded to 16 bits only to be summed keeps its precision, as XLA allows."""
     if is_op(term, "cast") and is_op(rounded := term.children[0], "cast") and rounded.dtype in HALVES:
@@ -241,59 +246,12 @@ def keep(expr: Expr) -> Expr:
     return Kept(expr, expr.axes) if isinstance(expr, Map | Reduce | Load) else expr
 
 
-def rebuilt(node: Expr, children: Sequence[Expr]) -> Expr:
-    """`node` with other children."""
-    if tuple(children) == node.children:
-        return node
-    match node:
-        case Load():
-            mask = children[-1] if node.mask is not None and children[-1] is not TRUE else None
-            return Load(node.buffer, tuple(children[: len(node.index)]), mask, node.version)
-        case Kept():
-            return Kept(node.definition, tuple(children))
-        case Reduce():
-            return Reduce(node.op, node.axis, children[0], node.precision, node.ordered)
-        case Map(op="select"):
-            return select(*children)
-        case Map(op="cast"):
-            return cast(children[0], node.dtype)
-        case Map(op="bitcast" | "complex"):
-            return Map(node.op, children, node.dtype)
-    assert isinstance(node, Map)
-    return op(node.op, *children)
-
-
-def transformed(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> list[Expr]:
-    """`roots` after `change` has had each node, children first."""
-    done: dict[Expr, Expr] = {}
-    for node in nodes(roots):
-        done[node] = change(rebuilt(node, [done[child] for child in node.children]))
-    return [done[root] for root in roots]
-
-
-def replacing(roots: Sequence[Expr], changes: Mapping[Expr, Expr]) -> list[Expr]:
-    """`roots` with some nodes exchanged for others."""
-    done = dict(changes)
-    for node in nodes(roots):
-        if node not in done:
-            done[node] = rebuilt(node, [done[child] for child in node.children])
-    return [done[root] for root in roots]
-
-
-def substitution(values: Mapping[Expr, Expr]) -> Callable[[Expr], Expr]:
-    """A function that replaces free axes."""
-    done = {axis: value for axis, value in values.items() if isinstance(axis, Axis)}
-    replaced = set(done)
-
-    def substitute(expr: Expr) -> Expr:
-        if expr not in done and not replaced.isdisjoint(expr.axes):
-            inner: Callable[[Expr], Expr] = substitute
-            if isinstance(expr, Reduce) and expr.axis in replaced:
-                inner = substitution({axis: value for axis, value in values.items() if axis is not expr.axis})
-            done[expr] = rebuilt(expr, [inner(child) for child in expr.children])  # type: ignore[index]
-        return done.get(expr, expr)  # type: ignore[call-overload]
-
-    return substitute
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """Horner's rule; the constant term comes first."""
+    result = constant(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = op("fma", result, x, coefficient)
+    return result
 
 
 def offset_terms(buffer: Buffer, index: Index) -> dict[Expr | None, int]:
@@ -330,9 +288,35 @@ def stride(buffer: Buffer, index: Index, axis: Expr) -> int | None:
     return None if irregular else terms.get(axis, 0)
 
 
-def as_contraction(node: Reduce) -> tuple[Expr, Expr, Expr | None] | None:
-    """The two factors and the mask, if `node` is a sum of products."""
+class Contraction(NamedTuple):
+    """The sum of `left * right` where `mask` holds."""
+
+    left: Expr
+    right: Expr
+    mask: Expr | None
+
+    @property
+    def rows(self) -> list[Axis]:
+        return [axis for axis in self.left.axes if axis not in self.right.axes]
+
+    @property
+    def columns(self) -> list[Axis]:
+        return self.swapped.rows
+
+    @property
+    def swapped(self) -> "Contraction":
+        return Contraction(self.right, self.left, self.mask)
+
+    @property
+    def reuse(self) -> int:
+        """How many products each element of the larger factor takes part in. Above 1, this is a matrix product."""
+        return min(points(self.rows), points(self.columns))
+
+
+def as_contraction(node: Expr) -> Contraction | None:
+    if not isinstance(node, Reduce) or node.op != "add":
+        return None
     body, mask = node.body, None
     if is_op(body, "select") and body.children[2] is neutral(node.op, node.dtype):
         mask, body, _ = body.children
-    return (body.children[0], body.children[1], mask) if node.op == "add" and is_op(body, "mul") else None
+    return Contraction(body.children[0], body.children[1], mask) if is_op(body, "mul") else None

@@ -4,26 +4,31 @@ An expression is a pure scalar formula in some `Axis` variables: a tile over tho
 Shape operations only change index expressions. A statement runs for every point of its axes, in any order or at once;
 the renderer decides which axes are serial, unrolled, or spread over lanes. Control flow is uniform over the tile.
 
-Types are NumPy's names, plus "index" for addresses and counters, which is 32 bits wide unless `Program.wide`.
+Types are NumPy's names, plus "index" for addresses and counters, which is 32 bits wide unless `Kernel.wide`.
 16-bit floats are only loaded, stored, selected and cast. Complex numbers never reach a statement.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, Literal
+from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar, Literal, Self, cast
 
 import jax.numpy as jnp
+
+from jaxfold._config.schedule import Config, Limits
+from jaxfold._types import Params
 
 INDEX = "index"
 HALVES = ("float16", "bfloat16")
 # A mode of stores. The value is an axis, whose points under the mask are listed in order from `buffer[index]` on.
 # The index is a local scalar, and advances. The list needs room for all the points, rounded up to the padding.
 LIST = "list"
+ASYNC = "async"  # A mode of stores. The value is a load from global memory, and lands by the next `Wait`.
 
 _numbers = itertools.count()
 
@@ -69,17 +74,17 @@ class Expr:
     axes: tuple[Axis, ...] = ()  # The free axes, oldest first.
     depth: int = 0  # How many scopes must be open for the value to exist.
 
-    _interned: ClassVar[weakref.WeakValueDictionary[Any, Any]] = weakref.WeakValueDictionary()
+    _interned: ClassVar[weakref.WeakValueDictionary[object, Expr]] = weakref.WeakValueDictionary()
 
     @classmethod
-    def _make(cls, key: Any, dtype: str, children: Sequence[Expr] = (), **fields: Any) -> Any:
+    def _make(cls, key: object, dtype: str, children: Sequence[Expr] = (), depth: int = 0, **fields: object) -> Self:
         node = Expr._interned.get((cls, key))
         if node is None:
             node = Expr._interned[cls, key] = object.__new__(cls)
-            depth = max([fields.pop("depth", 0), *(child.depth for child in children)])
+            depth = max([depth, *(child.depth for child in children)])
             node.__dict__.update(dtype=dtype, children=tuple(children), axes=axes_of(children), depth=depth)
             node.__dict__.update(fields)
-        return node
+        return cast(Self, node)
 
 
 def axes_of(expressions: Iterable[Expr]) -> tuple[Axis, ...]:
@@ -91,9 +96,9 @@ def points(axes: Iterable[Axis]) -> int:
 
 
 class Const(Expr):
-    value: Any
+    value: int  # A float, if the type is.
 
-    def __new__(cls, value: Any, dtype: str) -> Const:
+    def __new__(cls, value: float, dtype: str) -> Const:
         if is_float(dtype):
             value = float(jnp.dtype(dtype).type(value))
         else:
@@ -132,8 +137,8 @@ class Load(Expr):
 
     def __new__(cls, buffer: Buffer, index: Index, mask: Expr | None = None, version: Var | None = None) -> Load:
         children = index if mask is None else (*index, mask)
-        fields = dict(buffer=buffer, index=index, mask=mask, version=version, depth=version.depth if version else 0)
-        return cls._make((buffer, index, mask, version), buffer.dtype, children, **fields)
+        key, depth = (buffer, index, mask, version), version.depth if version else 0
+        return cls._make(key, buffer.dtype, children, depth, buffer=buffer, index=index, mask=mask, version=version)
 
 
 class Map(Expr):
@@ -160,8 +165,8 @@ class Reduce(Expr):
 
     def __new__(cls, op: str, axis: Axis, body: Expr, precision: str | None = None, ordered: bool = False) -> Reduce:
         axes = tuple(other for other in body.axes if other is not axis)
-        fields = dict(op=op, axis=axis, body=body, precision=precision, ordered=ordered, axes=axes, depth=axis.depth)
-        return cls._make((op, axis, body, precision, ordered), body.dtype, (body,), **fields)
+        fields = dict(op=op, axis=axis, body=body, precision=precision, ordered=ordered, axes=axes)
+        return cls._make((op, axis, body, precision, ordered), body.dtype, (body,), axis.depth, **fields)
 
 
 class Kept(Expr):
@@ -170,12 +175,25 @@ class Kept(Expr):
     definition: Expr
 
     def __new__(cls, definition: Expr, index: Index) -> Kept:
-        return cls._make((definition, index), definition.dtype, index, definition=definition, depth=definition.depth)
+        return cls._make((definition, index), definition.dtype, index, definition.depth, definition=definition)
+
+
+class Intrinsic(Expr):
+    """An operation that one back end's passes bring in and its renderer knows. With `is_scalar` it has no axes."""
+
+    name: str
+    detail: tuple[int | str, ...]
+
+    def __new__(
+        cls, name: str, children: Index, dtype: str, detail: tuple[int | str, ...] = (), is_scalar: bool = False
+    ) -> Intrinsic:
+        axes = () if is_scalar else axes_of(children)
+        return cls._make((name, children, detail), dtype, children, name=name, detail=detail, axes=axes)
 
 
 @dataclasses.dataclass(frozen=True)
 class Store:
-    """Writes `value` where `mask` holds. Another `mode` than "set" is that operation, done atomically, or `LIST`."""
+    """Writes `value` where `mask` holds. Another `mode` than "set" is that operation, done atomically, or as above."""
 
     buffer: Buffer
     index: Index
@@ -188,7 +206,7 @@ class Store:
         return (*self.index, self.value) if self.mask is None else (*self.index, self.value, self.mask)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Assign:
     """At each point, computes all the values and then stores them. No point reads what another one writes."""
 
@@ -203,7 +221,7 @@ class Assign:
         return axes_of(self.expressions)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class For:
     counter: Var
     count: Expr  # Nothing runs if it is zero or negative.
@@ -211,7 +229,7 @@ class For:
     turns: float  # The count to expect.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class While:
     """Runs `body` for as long as `condition`, which is evaluated before each turn, holds."""
 
@@ -219,16 +237,34 @@ class While:
     body: Sequence[Statement]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class If:
     condition: Expr
     body: Sequence[Statement]
 
 
-Statement = Assign | For | While | If
+class Wait:
+    """Waits for the thread's asynchronous stores."""
+
+
+class Barrier:
+    """Waits until all the threads of the task have come this far, and makes their stores visible."""
+
+
+Control = For | While | If
+Statement = Assign | Control | Wait | Barrier
 
 
 @dataclasses.dataclass(frozen=True)
+class Rounding:
+    """What a kernel may and must do to its numbers. It follows from the loop alone; `rounding.py` has the rules."""
+
+    ordered: frozenset[int]  # The lengths of the sums that must round as in other kernels.
+    narrows: bool  # Whether a computed factor of a product with 16-bit data may be rounded.
+    approximates: bool  # Whether `exp` may be off by about `abs(x)` units in the last place.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Kernel:
     """`body` runs once for each `task` in `range(tasks)`, in any order. `lane` is the tile axis meant for lanes."""
 
@@ -236,15 +272,31 @@ class Kernel:
     tasks: int
     lane: Axis | None
     body: Sequence[Statement]
-    summary: str  # The grid, the tile and the block, for people.
+    name: str  # For people. It holds the user's text.
+    config: Config
+    limits: Limits
+    rounding: Rounding
+    wide: bool
 
-    @property
+    @functools.cached_property
     def buffers(self) -> list[Buffer]:
         found: dict[Buffer, None] = {}
         for statement in statements(self.body):
             found |= {node.buffer: None for node in nodes(operands(statement)) if isinstance(node, Load)}
-            found |= {store.buffer: None for store in getattr(statement, "stores", ())}
+            found |= {store.buffer: None for store in stores_of(statement)}
         return list(found)
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [expr for statement in statements(self.body) for expr in operands(statement)]
+
+    def fields(self) -> Params:
+        """For a back end that makes its own kind of kernel from this one."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Kernel)}
+
+    def place_of(self, buffer: Buffer) -> str | None:
+        """Where a local buffer lies, in words, once a back end has decided that."""
+        return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -254,30 +306,30 @@ class Program:
     operands: Sequence[Buffer]
     results: Sequence[Buffer]
     kernels: Sequence[Kernel]
-    wide: bool
+
+
+def body_of(statement: Statement) -> Sequence[Statement]:
+    return statement.body if isinstance(statement, Control) else ()
+
+
+def stores_of(statement: Statement) -> tuple[Store, ...]:
+    return statement.stores if isinstance(statement, Assign) else ()
 
 
 def statements(body: Sequence[Statement]) -> Iterator[Statement]:
+    """At any depth, in program order."""
     for statement in body:
         yield statement
-        yield from statements(getattr(statement, "body", ()))
-
-
-def rewritten(body: Sequence[Statement], change: Callable[[Statement], Sequence[Statement]]) -> list[Statement]:
-    """Replaces each statement, inner ones first, by those that `change` returns."""
-    result: list[Statement] = []
-    for statement in body:
-        if not isinstance(statement, Assign):
-            statement = dataclasses.replace(statement, body=rewritten(statement.body, change))
-        result += change(statement)
-    return result
+        yield from statements(body_of(statement))
 
 
 def operands(statement: Statement) -> list[Expr]:
     """The expressions that the statement itself evaluates."""
     if isinstance(statement, Assign):
         return statement.expressions
-    return [statement.count if isinstance(statement, For) else statement.condition]
+    if isinstance(statement, For):
+        return [statement.count]
+    return [statement.condition] if isinstance(statement, Control) else []
 
 
 def nodes(roots: Iterable[Expr], stop: type | tuple[type, ...] = ()) -> list[Expr]:

@@ -12,7 +12,7 @@ from jax.extend.backend import register_backend_cache
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxfold._loop.inline import equations
-from jaxfold._loop.spec import Loop, Part, fold_p, scatter_p
+from jaxfold._loop.spec import L, Loop, Part, fold_p, scatter_p
 
 _NATIVE = {"add": "add", "add_any": "add", "mul": "mul", "max": "max", "min": "min", "and": "and", "or": "or"}
 RELABELLINGS = {"squeeze", "broadcast_in_dim", "convert_element_type"}
@@ -32,13 +32,6 @@ def nested_steps(part: Part) -> int:
     """How many steps the longest chain of loops inside the function takes; 1 if it has none."""
     loops = (eqn.params["loop"] for eqn in equations(part.jaxpr) if eqn.primitive in (fold_p, scatter_p))
     return max([1, *(loop.length * nested_steps(loop.part("step")) for loop in loops)])
-
-
-def expected_steps(loop: Loop) -> int:
-    """How many steps a point takes, on average."""
-    if loop.ragged and loop.bounds:
-        return -(-loop.length // math.prod(loop.grid[axis] for axis in loop.axes_of(loop.part("bounds"))))
-    return loop.chunk or loop.length
 
 
 def has_windows(loop: Loop, axes: Collection[int]) -> bool:
@@ -68,7 +61,7 @@ def varying_leaves(loop: Loop, operands: Collection[int]) -> list[bool]:
     """Which leaves of the state may differ between two points that differ only in their views of these operands."""
     count = len(loop.state_avals)
     skips = (loop.part(name).uses for name in ("bounds", "guard") if getattr(loop, name))
-    if loop.key or loop.share or loop.chunk or any(number in operands for uses in skips for number in uses):
+    if loop.key or loop.share or any(number in operands for uses in skips for number in uses):
         return [True] * count
 
     def results(part: Part, state: Sequence[bool]) -> list[bool]:
@@ -159,7 +152,7 @@ def pivots(loop: Loop) -> dict[int, str | None] | None:
     return found
 
 
-def with_block_form(loop: Loop) -> Loop:
+def with_block_form(loop: L) -> L:
     """The same loop, with a `share` just if it can fold whole blocks. It may no longer be differentiated.
 
     One is made only if each leaf is a plain reduction of terms that do not read the state.

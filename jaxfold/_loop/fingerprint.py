@@ -23,7 +23,7 @@ def fingerprint(loop: Loop) -> str:
 def _words(item: Any) -> Iterator[str]:
     yield type(item).__name__
     if isinstance(item, Loop | Part):
-        yield from _words([getattr(item, field.name) for field in dataclasses.fields(item)])
+        yield from _words([getattr(item, field.name) for field in dataclasses.fields(item) if field.compare])
     elif isinstance(item, Jaxpr | ClosedJaxpr):
         yield from _words(list(getattr(item, "consts", ())))
         yield from _jaxpr_words(item if isinstance(item, Jaxpr) else item.jaxpr)

@@ -12,7 +12,7 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
 
 from jaxfold._compat import scan_arity
-from jaxfold._loop.spec import Loop, Operand, fold_p, scatter_p, wide
+from jaxfold._loop.spec import L, Loop, Operand, fold_p, scatter_p, wide
 
 CALLS = {"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
 _CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
@@ -33,8 +33,8 @@ EXPANSIONS: dict[Primitive, Callable[..., Any]] = {}
 
 
 def flatten(
-    loop: Loop, *, primal: bool = False, nested: Callable[[Loop], Loop] | None = None, bind: Bind | None = None
-) -> Loop:
+    loop: L, *, primal: bool = False, nested: Callable[[Loop], Loop] | None = None, bind: Bind | None = None
+) -> L:
     """Flattens a traced loop. `nested` replaces this function for the loops inside it, and `bind` replaces `rebind`.
 
     With `primal` the result may no longer be differentiated: custom rules are gone and cheap branches are selects.

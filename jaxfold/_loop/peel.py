@@ -9,7 +9,7 @@ from jax import lax
 from jaxfold._loop.dims import Dims, index_dtype, view_dimensions
 from jaxfold._loop.inline import flatten
 from jaxfold._loop.slicing import Dim, Entangled, Slice
-from jaxfold._loop.spec import Loop, Operand
+from jaxfold._loop.spec import L, Loop, Operand
 
 _MAKE_STATES = ("enter", "step", "identity", "combine", "lift", "share")
 
@@ -19,7 +19,7 @@ def peel(loop: Loop) -> Loop:
     return peel_flat(flatten(loop, nested=peel))
 
 
-def peel_flat(loop: Loop) -> Loop:
+def peel_flat(loop: L) -> L:
     """`peel` for a flattened loop."""
     while not loop.effects:
         for extent, state_dims, out_dims in _candidates(loop):
@@ -31,7 +31,7 @@ def peel_flat(loop: Loop) -> Loop:
     return loop
 
 
-def peel_axis(loop: Loop, extent: int, state_dims: list[Dim], out_dims: list[Dim]) -> Loop | None:
+def peel_axis(loop: L, extent: int, state_dims: list[Dim], out_dims: list[Dim]) -> L | None:
     """Makes one grid axis of these dimensions, unless they are entangled or its points would all redo a reduction.
 
     Sound because each slice is computed from the same slice of the inputs, by the same operations.
@@ -122,7 +122,7 @@ def _slices(loop: Loop, state_dims: list[Dim], out_dims: list[Dim]) -> dict[str,
     return {name: Slice(loop.part(name).jaxpr, dict(enumerate(dims))) for name, dims in wanted.items()}
 
 
-def _sliced(loop: Loop, extent: int, state_dims: list[Dim], out_dims: list[Dim], slices: dict[str, Slice]) -> Loop:
+def _sliced(loop: L, extent: int, state_dims: list[Dim], out_dims: list[Dim], slices: dict[str, Slice]) -> L:
     def extend(dims: Dims, rank: int, view_dim: Dim) -> Dims:
         return (*dims[:-1], None if view_dim is None else view_dimensions(rank, dims)[view_dim], dims[-1])
 

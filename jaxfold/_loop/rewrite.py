@@ -6,16 +6,17 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxfold._loop.dims import COUNT, Dims, index_dtype, leading, take, view_dimensions
-from jaxfold._loop.spec import Function, Loop, Operand, Part, keep_state
+from jaxfold._loop.spec import Function, L, Loop, Operand, Part, keep_state
 
 
 def like(loop: Loop, **fields: Any) -> Loop:
     """A new loop with the name and settings of `loop`, and its grid and operands unless `fields` gives others."""
-    kept = {name: getattr(loop, name) for name in ("grid", "operands", "implementation", "name", "recomputed")}
+    names = "grid", "operands", "implementation", "name", "derivative", "tuning", "recomputed"
+    kept = {name: getattr(loop, name) for name in names}
     return Loop(**{**kept, "length": 0, **fields})
 
 
-def without_leave(loop: Loop) -> Loop:
+def without_leave(loop: L) -> L:
     """The loop whose finals are its final state, with the grid axes leading."""
     return loop.replace(leave=keep_state, final_dims=None).traced()
 
@@ -54,12 +55,12 @@ def any_step(loop: Loop) -> Loop:
     )
 
 
-def with_guard(loop: Loop, condition: Any) -> Loop:
+def with_guard(loop: L, condition: Any) -> L:
     """Also skips the steps at which `condition(views)` is false."""
     return loop.replace(guard=lambda views: [condition(views) & (loop.guard(views)[0] if loop.guard else True)])
 
 
-def with_grid_axis(loop: Loop, extent: int) -> Loop:
+def with_grid_axis(loop: L, extent: int) -> L:
     """Appends a grid axis that no operand or output has yet."""
 
     def extend(dims: Dims) -> Dims:
@@ -73,7 +74,7 @@ def with_grid_axis(loop: Loop, extent: int) -> Loop:
     )
 
 
-def reindexed(loop: Loop, axis: int, locate: Callable[[Sequence[Any]], Any], *extra: Operand) -> Loop:
+def reindexed(loop: L, axis: int, locate: Callable[[Sequence[Any]], Any], *extra: Operand) -> L:
     """Reads the operands along `axis` at `locate(views of extra)`, not at the point's own index. Outputs stay."""
     count = len(loop.operands)
     whole = tuple(Operand(value, (*dims[:axis], None, *dims[axis + 1 :])) for value, dims in loop.operands)
@@ -95,7 +96,7 @@ def reindexed(loop: Loop, axis: int, locate: Callable[[Sequence[Any]], Any], *ex
     return loop.replace(operands=whole + extra, **changed).traced()
 
 
-def without_dead_state(loop: Loop) -> Loop:
+def without_dead_state(loop: L) -> L:
     """Drops the state leaves that no output needs. The result may no longer be differentiated."""
     avals = loop.state_avals
     count, stacked = len(avals), len(loop.out_views) - loop.final_count

@@ -16,7 +16,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import partial_eval as pe
 
+from jaxfold._config.tuning import Tuning, entered
 from jaxfold._loop import meshless
 from jaxfold._loop.dims import COUNT, Dims, Shape, full_shape, leading, view_shape
 
@@ -35,6 +36,8 @@ fold_p.multiple_results = scatter_p.multiple_results = True
 # `function(views, *states)` returns a flat sequence of arrays; `views` and each state are flat sequences too.
 # It may be any JAX function until the loop is traced, and is a `Part` from then on.
 Function = Callable[..., Sequence[Any]]
+
+_LONGEST_NAME = 80
 
 # How many states each function takes.
 STATE_COUNTS = dict(enter=0, bounds=0, guard=0, key=0, step=1, leave=1, identity=0, combine=2, lift=0, share=2)
@@ -151,36 +154,32 @@ class Loop:
     covers: bool = False  # Every point is visited and `step` ignores the entered state.
     deterministic: bool = True
 
-    # Set only while planning a kernel.
-    chunk: int | None = None  # Point `c` of the last grid axis walks positions `c * chunk` up to `(c + 1) * chunk`.
-    ragged: bool = False  # The bounds of neighbouring points overlap little, so each should walk its own range.
-    in_place: bool = False  # The finals are the state's tables, already entered and updated where they lie.
-    atomic: bool = False  # Several points may visit one keyed place at once.
-
     implementation: Literal["kernel", "xla"] | None = None
     name: str = ""  # For people. It holds the user's text.
+    derivative: bool = False  # For people too.
+    tuning: Tuning | None = dataclasses.field(default_factory=entered, compare=False)  # That it was traced under.
 
     # Set only while binding, and lost with any change: each operand that is the same array as a walked one, with it.
     twins: tuple[tuple[int, int], ...] = ()
 
-    def replace(self, **changes: Any) -> Loop:
+    def replace(self, **changes: Any) -> Self:
         if self.step is None and "step" not in changes and changes.get("lift", self.lift) is None:
             changes["step"] = self.part("step")
         return dataclasses.replace(self, **{"twins": (), **changes})
 
-    def with_values(self, values: Sequence[Any]) -> Loop:
+    def with_values(self, values: Sequence[Any]) -> Self:
         # A jaxpr's literal reaches the rules as a Python number.
         arrays = [value if hasattr(value, "shape") else jnp.asarray(value) for value in values]
         return self.replace(operands=tuple(Operand(a, o.dims) for a, o in zip(arrays, self.operands, strict=True)))
 
-    def with_operands(self, *operands: Operand) -> Loop:
+    def with_operands(self, *operands: Operand) -> Self:
         """Appends operands. Parts that are already traced stay valid."""
         return self.replace(operands=self.operands + operands)
 
-    def without_combine(self) -> Loop:
+    def without_combine(self) -> Self:
         return self.replace(identity=None, combine=None, lift=None, share=None)
 
-    def without_key(self) -> Loop:
+    def without_key(self) -> Self:
         return self.replace(key=None, keyed=(), sorted=False, unique=False, covers=False)
 
     def counter(self, axis: int, dtype: Any) -> Operand:
@@ -199,7 +198,7 @@ class Loop:
         return [operand.value for operand in self.operands]
 
     @property
-    def abstract(self) -> Loop:
+    def abstract(self) -> Self:
         """The loop as a primitive's parameter: it holds no arrays."""
         return self.with_values([plain(value) for value in self.values])
 
@@ -249,7 +248,7 @@ class Loop:
     def effects(self) -> frozenset[Any]:
         return frozenset(effect for _, part in self.functions() for effect in part.jaxpr.effects)
 
-    def only(self, kept: Sequence[bool]) -> Loop:
+    def only(self, kept: Sequence[bool]) -> Self:
         """The same loop with fewer outputs. Its state stays whole, since a derivative may still need it."""
         finals, stacked = kept[: self.final_count], kept[self.final_count :]
         return self.replace(
@@ -263,13 +262,13 @@ class Loop:
     def used_operands(self) -> list[int]:
         return sorted({number for _, part in self.functions() for number in part.uses})
 
-    def pruned(self) -> Loop:
+    def pruned(self) -> Self:
         """Drops the operands that nothing reads, which renumbers the others."""
         used = self.used_operands
         parts = {name: Part(p.jaxpr, tuple(map(used.index, p.uses))) for name, p in self.functions()}
         return self.replace(operands=tuple(self.operands[number] for number in used), **parts)
 
-    def traced(self) -> Loop:
+    def traced(self) -> Self:
         """Turns every function into a `Part`. What they capture is appended to the operands."""
         loop = self
         for name, function in self.functions():
@@ -284,7 +283,7 @@ class Loop:
             loop = loop.replace(stacked_dims=(dims,) * (len(loop.out_views) - loop.final_count))
         return loop
 
-    def _trace(self, name: str, function: Function, states: list[list[ShapedArray]]) -> Loop:
+    def _trace(self, name: str, function: Function, states: list[list[ShapedArray]]) -> Self:
         # A ref cannot be an example, so it is captured each time.
         views = {number: operand.view for number, operand in enumerate(self.operands) if not is_ref(operand.value)}
 
@@ -314,8 +313,16 @@ class Loop:
 
         return binding.bind(self.traced().pruned())
 
+    @property
+    def title(self) -> str:
+        """Safe to print and to store."""
+        return "".join(filter(str.isprintable, self.name[:_LONGEST_NAME])) + " derivative" * self.derivative
+
     def __repr__(self) -> str:
         return f"Loop(grid={self.grid}, length={self.length})"
+
+
+L = TypeVar("L", bound=Loop)  # A rewrite keeps the kind of loop that it is given.
 
 
 def wide(dtype: np.dtype[np.generic]) -> np.dtype[np.generic]:

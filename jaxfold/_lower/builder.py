@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from jaxfold._config.schedule import Limits
 from jaxfold._ir import algebra
-from jaxfold._ir.algebra import MATHS, TRUE, ZERO, as_contraction, keep, new_axis, part_dtypes, rebuilt
+from jaxfold._ir.algebra import MATHS, TRUE, ZERO, as_contraction, keep, new_axis, part_dtypes
 from jaxfold._ir.nodes import (
     HALVES,
     INDEX,
@@ -23,6 +24,7 @@ from jaxfold._ir.nodes import (
     Load,
     Map,
     Reduce,
+    Rounding,
     Statement,
     Store,
     Var,
@@ -33,10 +35,14 @@ from jaxfold._ir.nodes import (
     points,
     reduces,
 )
+from jaxfold._ir.rewrite import rewriter, substitution, with_stores
+from jaxfold._lower.staging import Tile
 from jaxfold._lower.values import Place, Value
-from jaxfold._schedule.target import Schedule
 
 COSTLY = 8  # What a transcendental function costs, in simple operations.
+_COSTS = dict.fromkeys([*MATHS, "div", "rem", "sqrt"], COSTLY) | {"fma": 2}
+_LEAST_REUSE = 4  # A tile that is used less often is computed each time.
+_TURNS = 16  # What a loop is taken to multiply the uses by.
 
 
 @dataclasses.dataclass
@@ -47,9 +53,10 @@ class _Scope:
 
 
 class Builder:
-    def __init__(self, schedule: Schedule, recomputed: Collection[int]) -> None:
-        self.schedule, self.limits = schedule, schedule.limits
-        self.recomputed = recomputed  # As in `Loop`.
+    def __init__(
+        self, limits: Limits, rounding: Rounding, staging: Callable[[Tile, Limits], bool], widest_row: int
+    ) -> None:
+        self.limits, self.rounding, self._staging, self._widest_row = limits, rounding, staging, widest_row
         self.lane: Axis | None = None
         self.outer: tuple[Axis, ...] = ()  # The axes of the tiles that enclose what is being built.
         self.active: Expr = TRUE  # The points of those tiles whose results will be used.
@@ -141,25 +148,25 @@ class Builder:
         """`value`, stored once if it is small and costs enough, and is not just a patch away from a place."""
         if value.size and not value.patches and self.fits(value.tile) and self.cost(value.tile) >= least_cost:
             # Whether a product is fused into a sum must not depend on whether it is stored.
-            stays_open = self.recomputed and algebra.is_op(value.tile, "mul")
+            stays_open = self.rounding.ordered and algebra.is_op(value.tile, "mul")
             stored = value.with_tile(algebra.mul(*map(keep, value.tile.children)) if stays_open else keep(value.tile))
             stored.direct = value.direct if isinstance(value.tile, Load) else stored
             return stored
         return value
 
     def stages(self, value: Value, in_step: bool) -> bool:
-        """Whether the schedule wants a local copy of this tile of a global array."""
+        """Whether the config wants a local copy of this tile of a global array."""
         access = algebra.parts(value.tile)[0]
         if not isinstance(access, Load) or access.buffer.kind == "local" or not self.fits(access):
             return False
-        return self.schedule.stages(access, self.outer, self.lane, in_step)
+        return self._staging(Tile(access, self.outer, self.lane, in_step, self._widest_row), self.limits)
 
     def cost(self, expr: Expr) -> int:
         """Roughly how many operations one element takes, counting shared ones twice, up to a ceiling."""
         if expr not in self._costs:
-            own = 0 if expr.dtype == INDEX or not isinstance(expr, Map) else 1
-            if isinstance(expr, Reduce) or (own and expr.op in MATHS | {"div", "rem", "sqrt"}):  # type: ignore[attr-defined]
-                own = COSTLY
+            own = COSTLY if isinstance(expr, Reduce) else 0
+            if isinstance(expr, Map) and expr.dtype != INDEX:
+                own = _COSTS.get(expr.op, 1)
             inner = 0 if isinstance(expr, Load | Kept) else sum([self.cost(child) for child in expr.children])
             self._costs[expr] = min(own + inner, 16 * COSTLY)
         return self._costs[expr]
@@ -177,7 +184,7 @@ class Builder:
             for store in (store for index in indices for store in place.stores(index, value.at(index))):
                 # A value that varies where its place does not is the same at all those points.
                 placed = axes_of([*store.index, store.mask or TRUE])
-                first = algebra.substitution({axis: ZERO for axis in store.value.axes if axis not in placed})
+                first = substitution({axis: ZERO for axis in store.value.axes if axis not in placed})
                 store = dataclasses.replace(store, value=first(store.value), mode=mode)
                 # A large reduction wants all the registers.
                 alone = not is_small and reduces([store.value])
@@ -229,10 +236,12 @@ class Builder:
             if (expr, around) in seen or self._find(expr):
                 return
             seen.add((expr, around))
-            reuse = points(axis for axis in around if axis not in expr.axes) * (16 if expr.depth < innermost else 1)
+            reuse = points(axis for axis in around if axis not in expr.axes) * (_TURNS if expr.depth < innermost else 1)
             widens = algebra.is_op(expr, "cast") and expr.children[0].dtype in HALVES
             least = 1 if is_factor and expr.axes else COSTLY // 2
-            worthwhile = reuse >= 4 and self.cost(expr) >= least and (self.limits.keep_widened or not widens)
+            worthwhile = (
+                reuse >= _LEAST_REUSE and self.cost(expr) >= least and not (widens and self.limits.tensor_cores)
+            )
             if isinstance(expr, Kept):
                 self._store(expr.definition)
             elif expr is not defines and worthwhile and self.fits(expr):
@@ -250,31 +259,21 @@ class Builder:
             for child in expr.children:
                 hoist(child, around)
 
-        done: dict[Expr, Expr] = {}
+        def stored(expr: Expr) -> Expr | None:
+            if (found := self._find(expr)) is not None or not isinstance(expr, Kept):
+                return found
+            return substitution(dict(zip(expr.definition.axes, map(loading, expr.children))))(
+                self._store(expr.definition)
+            )
 
-        def loading(expr: Expr) -> Expr:
-            if expr not in done:
-                if (found := self._find(expr)) is not None:
-                    done[expr] = found
-                elif isinstance(expr, Kept):
-                    index = dict(zip(expr.definition.axes, [loading(child) for child in expr.children]))
-                    done[expr] = algebra.substitution(index)(self._store(expr.definition))  # type: ignore[arg-type]
-                else:
-                    done[expr] = rebuilt(expr, [loading(child) for child in expr.children])
-            return done[expr]
-
-        def resolve(store: Store) -> Store:
-            index = tuple([loading(component) for component in store.index])
-            mask = None if store.mask in (None, TRUE) else loading(store.mask)
-            return Store(store.buffer, index, loading(store.value), mask, store.mode)
-
+        loading = rewriter(stored)
         for statement in statements:
             for expr in statement.expressions:
                 hoist(expr, statement.axes)
         for node in nodes(expr for statement in statements for expr in statement.expressions):
             if node in wanted:  # Parts come first, so that the tiles that hold them load them.
                 self._store(node)
-        return [Assign(tuple([resolve(store) for store in statement.stores])) for statement in statements]
+        return [with_stores(statement, loading) for statement in statements]
 
 
 def _largest_first(stores: Sequence[Store]) -> int:

@@ -14,11 +14,11 @@ from jaxfold._ir.nodes import Const, Expr
 
 
 def _is_inf(x: Expr) -> Expr:
-    return lt(np.finfo(x.dtype).max, op("abs", x))
+    return lt(float(np.finfo(x.dtype).max), op("abs", x))
 
 
 def _is_finite(x: Expr) -> Expr:
-    return le(op("abs", x), np.finfo(x.dtype).max)
+    return le(op("abs", x), float(np.finfo(x.dtype).max))
 
 
 def _is_nan(x: Expr) -> Expr:
@@ -56,8 +56,8 @@ def _log(a: Expr, b: Expr) -> Expr:
 def _scale(a: Expr, b: Expr, power: float = 1) -> Expr:
     """A power of the factor that takes a number away from the ends of the range, and is 1 elsewhere."""
     info, size = np.finfo(a.dtype), add(op("abs", a), op("abs", b))
-    up = select(lt(size, info.tiny / info.eps), constant(4.0 ** (info.nmant * power), a.dtype), 1)
-    return select(lt(info.max / 4, size), 0.25**power, up)
+    up = select(lt(size, float(info.tiny / info.eps)), constant(4.0 ** (info.nmant * power), a.dtype), 1)
+    return select(lt(float(info.max) / 4, size), 0.25**power, up)
 
 
 def _div(a: Expr, b: Expr, c: Expr, d: Expr) -> Expr:

@@ -2,15 +2,32 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
+from jax import lax
 
 from jaxfold._ir import algebra
-from jaxfold._ir.algebra import MATHS, add, bitcast, cast, constant, div, eq, le, lt, mul, op, pair, select, sub
+from jaxfold._ir.algebra import (
+    MATHS,
+    add,
+    bitcast,
+    cast,
+    constant,
+    div,
+    eq,
+    le,
+    lt,
+    mul,
+    op,
+    pair,
+    polynomial,
+    select,
+    sub,
+)
 from jaxfold._ir.nodes import HALVES, Const, Expr, is_complex, is_float
 from jaxfold._lower import complex_rules
+from jaxfold._types import Params
 
 Rule = Callable[..., Expr]
 
@@ -21,7 +38,7 @@ def _sign(x: Expr) -> Expr:
     return select(lt(0, x), 1, select(lt(x, 0), -1, x))
 
 
-def _round(x: Expr, rounding_method: Any) -> Expr:
+def _round(x: Expr, rounding_method: lax.RoundingMethod) -> Expr:
     if rounding_method.name == "TO_NEAREST_EVEN":
         return op("rint", x)
     below = op("floor", op("abs", x))
@@ -93,14 +110,6 @@ def _erf_inv(x: Expr) -> Expr:
     return op("copysign", select(eq(size, 1), math.inf, select(eq(size, 0), size, y)), x)
 
 
-def polynomial(x: Expr, coefficients: list[float]) -> Expr:
-    """Horner's rule; the constant term comes first."""
-    result = constant(coefficients[-1], x.dtype)
-    for coefficient in reversed(coefficients[:-1]):
-        result = op("fma", result, x, coefficient)
-    return result
-
-
 _SAME = MATHS | {"add", "sub", "mul", "div", "rem", "neg", "abs", "min", "max", "lt", "le", "eq", "ne", "and", "or"}
 _SAME |= {"xor", "not", "clz", "sqrt", "floor", "ceil"}
 _RENAMED = dict(shift_left="shl", shift_right_logical="shr", shift_right_arithmetic="sar", population_count="popcount")
@@ -122,7 +131,8 @@ _REAL: dict[str, Rule] = {
     "ge": lambda x, y: le(y, x),
     "pow": lambda x, y: op("pow", x, cast(y, x.dtype)),
     "clamp": lambda low, x, high: op("min", op("max", x, low), high),
-    "is_finite": lambda x: le(op("abs", x), jnp.finfo(x.dtype).max),  # LLVM would test `< inf` in integer registers.
+    # LLVM would test `< inf` in integer registers.
+    "is_finite": lambda x: le(op("abs", x), float(jnp.finfo(x.dtype).max)),
     "log2": lambda x: div(op("log", x), math.log(2)),
     "rsqrt": lambda x: div(1, op("sqrt", x)),
     "logistic": lambda x: div(1, add(1, op("exp", op("neg", x)))),
@@ -136,18 +146,18 @@ _REAL: dict[str, Rule] = {
 _PARAMETERS = {"integer_pow": "y", "round": "rounding_method"}
 
 
-def apply(name: str, *arguments: Any) -> Expr:
-    """One element of the primitive `name`."""
+def apply(name: str, *arguments: Expr, extra: Sequence[object] = ()) -> Expr:
+    """One element of the primitive `name`. `extra` holds the parameter that its rule takes, if any."""
     dtype = arguments[0].dtype
     if dtype in HALVES and name not in ("neg", "abs", "nextafter"):
-        result = apply(name, *(cast(x, "float32") if isinstance(x, Expr) else x for x in arguments))
+        result = apply(name, *(cast(x, "float32") for x in arguments), extra=extra)
         return cast(result, dtype) if is_float(result.dtype) else result
     if is_complex(dtype) and name in complex_rules.RULES:
         return complex_rules.RULES[name](*(piece for argument in arguments for piece in algebra.parts(argument)))
-    return (_GENERIC.get(name) or _REAL[name])(*arguments)
+    return (_GENERIC.get(name) or _REAL[name])(*arguments, *extra)
 
 
-def rule(name: str, params: dict[str, Any], dtypes: list[str], result: str) -> Rule | None:
+def rule(name: str, params: Params, dtypes: list[str], result: str) -> Rule | None:
     """The function from elements of the inputs to an element of the result, if the primitive has one."""
     if name == "convert_element_type":
         return lambda x: _convert(x, result)
@@ -165,7 +175,7 @@ def rule(name: str, params: dict[str, Any], dtypes: list[str], result: str) -> R
     extra = [params[_PARAMETERS[name]]] if name in _PARAMETERS else []
     if params.get("out_dtype") is not None:
         return lambda *elements: apply(name, *(cast(element, result) for element in elements))
-    return lambda *elements: apply(name, *elements, *extra)
+    return lambda *elements: apply(name, *elements, extra=extra)
 
 
 def _choose(which: Expr, *cases: Expr) -> Expr:

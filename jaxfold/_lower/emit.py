@@ -1,14 +1,21 @@
 """Turns a planned loop into a kernel."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
 
-from jaxfold._ir.algebra import ZERO, add, div, minimum, mul, new_axis, rem, sub, substitution
-from jaxfold._ir.nodes import Axis, Expr, Index, Kernel, axes_of
+from jax import lax
+
+from jaxfold._config.schedule import Config, Limits
+from jaxfold._ir.algebra import ZERO, add, div, minimum, mul, new_axis, rem, sub
+from jaxfold._ir.nodes import HALVES, INDEX, Axis, Buffer, Const, Expr, Index, Kernel, Rounding, axes_of, nodes
+from jaxfold._ir.rewrite import substitution
 from jaxfold._loop.dims import Dims, leading, mapped
-from jaxfold._loop.inline import loop_equations
+from jaxfold._loop.inline import aval_of, loop_equations
 from jaxfold._loop.spec import Loop
+from jaxfold._lower import staging
+from jaxfold._lower.arguments import place_in
 from jaxfold._lower.builder import Builder
 from jaxfold._lower.keyed import Owned, local_tables, visit_places
 from jaxfold._lower.shapes import without
@@ -17,15 +24,29 @@ from jaxfold._lower.steps import take_steps
 from jaxfold._lower.translate import Translator, dtype_name, zeros
 from jaxfold._lower.values import Place, Value
 from jaxfold._lower.walk import blocks
-from jaxfold._schedule.target import Schedule
+from jaxfold._schedule.features import is_walked, stride_along, widest_row
+from jaxfold._schedule.planned import Inner, Planned, inner_loops, ordered_lengths
+
+WIDE_FROM = 2**30  # Half the range of 32 bits is spare, for tiles that reach past the edge.
+_DEFAULT_PRECISIONS = (None, (lax.Precision.DEFAULT,) * 2, lax.DotAlgorithmPreset.DEFAULT)
 
 
-def emit(loop: Loop, operands: Sequence[Value], outputs: Sequence[Place], schedule: Schedule) -> Kernel:
-    """With a key, each task takes the steps of the places in its tile. Their tables are local unless `in_place`."""
-    nested = [eqn.params["loop"] for eqn in loop_equations(loop) if "loop" in eqn.params]
-    builder = Builder(schedule, {length for each in (loop, *nested) for length in each.recomputed})
+def lower(
+    loop: Planned, config: Config, limits: Limits, inputs: Sequence[Buffer | None], results: Sequence[Buffer]
+) -> Kernel:
+    """An input of None is all zeros, or a table that is updated where it lies.
+
+    With a key, each task takes the steps of the places in its tile. Their tables are local unless `in_place`.
+    """
+    operands = [
+        zeros(operand.value) if buffer is None else place_in(buffer, operand.value).read()
+        for buffer, operand in zip(inputs, loop.operands, strict=True)
+    ]
+    outputs = list(map(place_in, results, loop.out_avals))
+    tile, rounding, inner_blocks = config.tile, _rounding(loop), iter(config.inner_blocks)
+    inside = inner_loops(loop, 1, 1, lambda *_: next(inner_blocks))
+    builder = Builder(limits, rounding, staging.RULES[config.staging], widest_row(loop))
     task = builder.now()
-    tile = [min(size, extent) for size, extent in zip(schedule.tile, loop.grid, strict=True)]
     counts = [-(-extent // size) for extent, size in zip(loop.grid, tile)]
     origins, inner = [ZERO] * len(tile), 1
     for axis in _fastest_first(loop):
@@ -38,10 +59,10 @@ def emit(loop: Loop, operands: Sequence[Value], outputs: Sequence[Place], schedu
         else new_axis(size, minimum(sub(extent, origin), size) if extent % size else None)
         for axis, (extent, size, origin) in enumerate(zip(loop.grid, tile, origins))
     ]
-    if schedule.lane is not None and isinstance(lane := offsets[schedule.lane], Axis):
+    if config.lane is not None and isinstance(lane := offsets[config.lane], Axis):
         builder.lane = lane
-    translator = Translator(builder, lambda inner, values: _nested(translator, inner, values))
-    site = Site(translator, loop, operands, tuple(map(add, origins, offsets)), axes_of(offsets))
+    translator = Translator(builder, lambda given, values: _nested(translator, inside[given], values))
+    site = Site(translator, loop, config.block, operands, tuple(map(add, origins, offsets)), axes_of(offsets))
     owned = {axis: (origins[axis], tile[axis]) for axis in loop.keyed if counts[axis] > 1}
     with builder.within(offsets):
         if not loop.in_place:
@@ -52,17 +73,28 @@ def emit(loop: Loop, operands: Sequence[Value], outputs: Sequence[Place], schedu
             site.copy_out(places, staged)
         elif loop.length:
             visit_places(site, list(zip(outputs, loop.out_dims)), owned)
-        block_size = min(schedule.block(loop, builder.outer), loop.chunk or loop.length)
-    summary = f"parallel axes {loop.grid} in tiles of {tuple(tile)}, {loop.length} steps in blocks of {block_size}"
-    return Kernel(task, math.prod(counts), builder.lane, builder.body, summary)
+    tasks = math.prod(counts)
+    kernel = Kernel(task, tasks, builder.lane, builder.body, loop.title, config, limits, rounding, wide=False)
+    constants = [
+        abs(node.value) for node in nodes(kernel.expressions) if isinstance(node, Const) and node.dtype == INDEX
+    ]
+    sizes = [tasks, *loop.extents, *constants, *(buffer.size for buffer in kernel.buffers)]
+    return dataclasses.replace(kernel, wide=True) if max(sizes) >= WIDE_FROM else kernel
+
+
+def _rounding(loop: Loop) -> Rounding:
+    """A dot that asks for a precision binds the whole kernel, as the dot's derivatives are plain sums."""
+    dots = [eqn for eqn in loop_equations(loop) if eqn.primitive.name == "dot_general"]
+    narrows = all(dot.params["precision"] in _DEFAULT_PRECISIONS for dot in dots)
+    has_halves = any(all(str(aval_of(factor).dtype) in HALVES for factor in dot.invars) for dot in dots)
+    return Rounding(ordered_lengths(loop), narrows, approximates=narrows and has_halves)
 
 
 def _fastest_first(loop: Loop) -> list[int]:
     """Neighbouring tasks should walk the same elements, or else elements that lie close together."""
 
     def distance(axis: int) -> int:
-        walked = [(value, dims[axis]) for value, dims in loop.operands if mapped(dims[-1:]) and mapped([dims[axis]])]
-        return max((math.prod(value.shape[dim + 1 :]) for value, dim in walked), default=0)  # type: ignore[operator]
+        return max((stride_along(operand, axis) for operand in loop.operands if is_walked(operand)), default=0)
 
     return sorted(reversed(range(len(loop.grid))), key=distance)
 
@@ -86,18 +118,16 @@ def _run(site: Site, stacked: Sequence[Place], owned: Owned) -> list[Value]:
     return site.call("leave", [builder.read(place) for place in state])
 
 
-def _nested(translator: Translator, loop: Loop, operands: Sequence[Value]) -> list[Value]:
+def _nested(translator: Translator, inner: Inner, operands: Sequence[Value]) -> list[Value]:
     """A loop inside a body. Its whole grid is one tile."""
-    builder = translator.builder
+    builder, loop = translator.builder, inner.loop
     if 0 in loop.grid:
         return [zeros(aval) for aval in loop.out_avals]
-    if loop.length in builder.recomputed:
-        loop = loop.without_combine()  # The size of its blocks differs between kernels.
     point = tuple(new_axis(extent) for extent in loop.grid)
     outer = axes_of(axis for value in operands for axis in value.outer_axes)
     stacked = [builder.allocate(aval.shape, dtype_name(aval), outer) for aval in loop.out_avals[loop.final_count :]]
     with builder.within(point):
-        finals = _run(Site(translator, loop, operands, point, axes_of([*outer, *point])), stacked, {})
+        finals = _run(Site(translator, loop, inner.block, operands, point, axes_of([*outer, *point])), stacked, {})
     wholes = [
         Value(aval.shape, view.dtype, functools.partial(_element, view, point, dims))
         for view, aval, dims in zip(finals, loop.out_avals, loop.out_dims)

@@ -4,11 +4,11 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from jaxfold._ir import algebra
-from jaxfold._ir.algebra import TRUE, ZERO, add, both, cast, clamped, le, lt, minimum, sub, substitution
+from jaxfold._ir.algebra import TRUE, ZERO, add, both, cast, clamped, le, lt, minimum, sub
 from jaxfold._ir.nodes import INDEX, LIST, Buffer, Const, Expr, Index, axes_of, itemsize
+from jaxfold._ir.rewrite import substitution
 from jaxfold._loop.blocks import step_operations
 from jaxfold._loop.dims import Dims
 from jaxfold._lower import patches
@@ -38,7 +38,7 @@ def local_tables(site: Site, leaves: Sequence[Value], owned: Owned) -> list[Plac
     extents = [loop.grid[axis] for axis in loop.keyed]
     # The scalars of a place that is visited at random lie side by side, so that a visit takes one cache line.
     are_scattered = loop.keyed and not loop.sorted and not any(free)
-    records: dict[Any, list[int]] = {}
+    records: dict[str | int, list[int]] = {}
     for number, leaf in enumerate(leaves):
         records.setdefault(leaf.dtype if are_scattered and not leaf.shape else number, []).append(number)
 
@@ -96,8 +96,8 @@ def _visit_block(block: Block, outputs: Sequence[tuple[Place, Dims]], owned: Own
     end = Place((), "int32", lambda _: listed.locate((builder.read(found).at(),)), live)
     builder.assign([(end, Value.of(block.axis))], mode=LIST)
     runs = dataclasses.replace(block, count=builder.read(found).at())
-    share = math.prod(size / site.loop.grid[axis] for axis, (_, size) in owned.items())
-    with builder.repeat(runs.count, turns=block.turns * share) as turn:
+    fraction = math.prod(size / site.loop.grid[axis] for axis, (_, size) in owned.items())
+    with builder.repeat(runs.count, turns=block.turns * fraction) as turn:
         visit(cast(builder.read(listed).at((runs.nth(turn),)), INDEX), TRUE)
 
 

@@ -5,7 +5,7 @@ When the array is assigned to the place that `h` was read from, only the patch i
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from jax import lax
 
@@ -16,11 +16,12 @@ from jaxfold._lower import elementwise
 from jaxfold._lower.builder import Builder
 from jaxfold._lower.shapes import inserted, unravel, window_starts, without
 from jaxfold._lower.values import Patch, Place, Value
+from jaxfold._types import Params
 
 SMALL_STATE = 64  # Up to this many elements, rewriting them all in vectors is faster.
 
 
-def with_patches(name: str, params: Mapping[str, object], inputs: Sequence[Value], result: Value) -> Value:
+def with_patches(name: str, params: Params, inputs: Sequence[Value], result: Value) -> Value:
     """`result`, which the primitive `name` gave, with a note of how it differs from a place, if it does so little."""
     if not inputs or result.size <= SMALL_STATE:
         return result
@@ -56,8 +57,9 @@ def either(mask: Expr | None, yes: Value, no: Value, result: Value) -> Value:
     return result
 
 
-def _long(items: Sequence[object], shape: Sequence[int]) -> list[int]:
-    return without(items, [dim for dim, size in enumerate(shape) if size == 1])
+def _long(shape: Sequence[int], whole: Sequence[int]) -> list[int]:
+    """`shape` without the dimensions that have size 1 in `whole`."""
+    return without(shape, [dim for dim, size in enumerate(whole) if size == 1])
 
 
 def _spread(index: Sequence[Expr], shape: Sequence[int]) -> Index:
@@ -71,9 +73,7 @@ def _patch(combine: str | None, base: Value, starts: Sequence[Value], windows: V
     return Patch(combine, [start for start, size in zip(starts, base.shape) if size != 1], short, live)
 
 
-def _scattered(
-    name: str, params: Mapping[str, object], base: Value, indices: Value, updates: Value, result: Value
-) -> Patch:
+def _scattered(name: str, params: Params, base: Value, indices: Value, updates: Value, result: Value) -> Patch:
     numbers, combine = params["dimension_numbers"], name.partition("-")[2] or None
     assert isinstance(numbers, lax.ScatterDimensionNumbers)
     dims = without(range(len(base.shape)), [*numbers.inserted_window_dims, *numbers.operand_batching_dims])
@@ -97,7 +97,10 @@ def _scattered(
             return result.at(list(map(add, starts, index[1:])))
         return updates.at(inserted(batch, {at: index[1 + dim] for at, dim in zip(numbers.update_window_dims, dims)}))
 
-    starts = [Value((count,), INDEX, lambda index, d=dim: located(index[0])[1][d]) for dim in range(len(room))]  # type: ignore[misc]
+    def start(dim: int) -> Value:
+        return Value((count,), INDEX, lambda index: located(index[0])[1][dim])
+
+    starts = list(map(start, range(len(room))))
     live = Value((count,), "bool", lambda index: located(index[0])[2])
     return _patch(None if from_formula else combine, base, starts, Value((count, *window), base.dtype, element), live)
 

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from jaxfold._ir import algebra
 from jaxfold._ir.algebra import cast, eq, op, select
@@ -13,6 +12,7 @@ from jaxfold._lower import elementwise
 from jaxfold._lower.builder import Builder
 from jaxfold._lower.shapes import inserted, without
 from jaxfold._lower.values import Value
+from jaxfold._types import Params
 
 OPERATIONS = {f"reduce_{name}": name for name in ("max", "min", "and", "or", "xor")}
 OPERATIONS |= {"reduce_sum": "add", "reduce_prod": "mul"}
@@ -22,12 +22,11 @@ _MOST_UNROLLED = 4
 def over(name: str, extents: Sequence[int], term: Callable[[Index], Expr], dtype: str, builder: Builder) -> Expr:
     """Reduces `term(index)` over all indices below `extents`."""
     length = math.prod(extents)
-    ordered = name in ("add", "mul") and length in builder.recomputed and (is_float(dtype) or is_complex(dtype))
+    ordered = name in ("add", "mul") and length in builder.rounding.ordered and (is_float(dtype) or is_complex(dtype))
     if length <= min(builder.limits.unroll, _MOST_UNROLLED) or (is_complex(dtype) and name == "mul"):
         indices = itertools.product(*([Const(n, INDEX) for n in range(extent)] for extent in extents))
         terms = [term(index) for index in indices] or [algebra.neutral(name, dtype)]
-        fuses = ordered and name == "add" and is_float(dtype)
-        return functools.reduce(algebra.fused_add if fuses else functools.partial(elementwise.apply, name), terms)
+        return functools.reduce(functools.partial(elementwise.apply, name), terms)
     axes = tuple(algebra.new_axis(extent) for extent in extents)
     result = term(axes)
     for axis in reversed(axes):
@@ -56,7 +55,7 @@ def position_of(best: Value, x: Value, dim: int, index: Index, builder: Builder)
     return over("min", [x.shape[dim]], candidate, INDEX, builder)
 
 
-def dot(left: Value, right: Value, params: dict[str, Any], dtype: str, index: Index, builder: Builder) -> Expr:
+def dot(left: Value, right: Value, params: Params, dtype: str, index: Index, builder: Builder) -> Expr:
     (left_sum, right_sum), (left_batch, right_batch) = params["dimension_numbers"]
     batch, free = index[: len(left_batch)], index[len(left_batch) :]
     left_count = len(without(left.shape, [*left_sum, *left_batch]))

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 from jax import lax
 
@@ -12,13 +12,14 @@ from jaxfold._ir.algebra import ZERO, add, both, cast, clamped, div, eq, in_rang
 from jaxfold._ir.nodes import INDEX, Const, Expr, Index
 from jaxfold._lower import elementwise
 from jaxfold._lower.values import Value
+from jaxfold._types import Params, Shape
 
 # A rule takes the output's shape, an index into it, the inputs and the primitive's parameters. It returns the element.
 Rule = Callable[..., Expr]
-Shape = Sequence[int]
+T = TypeVar("T")
 
 
-def without(items: Sequence[Any], dims: Sequence[int]) -> list[Any]:
+def without(items: Sequence[T], dims: Sequence[int]) -> list[T]:
     return [item for dim, item in enumerate(items) if dim not in dims]
 
 
@@ -36,7 +37,7 @@ def broadcast_at(value: Value, index: Sequence[Expr]) -> Expr:
     return value.at([ZERO if size == 1 else i for i, size in zip(index, value.shape)])
 
 
-def _reshape(shape: Shape, index: Index, x: Value, *, dimensions: Any = None, **_: Any) -> Expr:
+def _reshape(shape: Shape, index: Index, x: Value, *, dimensions: Sequence[int] | None = None, **_: object) -> Expr:
     order = list(range(len(x.shape))) if dimensions is None else list(dimensions)
     source = [ZERO] * len(order)
     # Match the shortest runs of dimensions that have the same size, so that most indices pass through untouched.
@@ -71,7 +72,7 @@ def _stack(shape: Shape, index: Index, *pieces: Value, axis: int) -> Expr:
     return result
 
 
-def _pad(shape: Shape, index: Index, x: Value, fill: Value, *, padding_config: Any) -> Expr:
+def _pad(shape: Shape, index: Index, x: Value, fill: Value, *, padding_config: Sequence[tuple[int, int, int]]) -> Expr:
     if not x.size:
         return fill.at()
     source, inside = [], []
@@ -85,17 +86,19 @@ def _pad(shape: Shape, index: Index, x: Value, fill: Value, *, padding_config: A
     return select(both(*inside), x.at(source), fill.at())
 
 
-def _slice(shape: Shape, index: Index, x: Value, *, start_indices: Any, strides: Any, **_: Any) -> Expr:
+def _slice(
+    shape: Shape, index: Index, x: Value, *, start_indices: Sequence[int], strides: Sequence[int] | None, **_: object
+) -> Expr:
     steps = strides or [1] * len(index)
     return x.at([add(mul(i, step), start) for i, step, start in zip(index, steps, start_indices)])
 
 
-def _dynamic_slice(shape: Shape, index: Index, x: Value, *starts: Value, **_: Any) -> Expr:
+def _dynamic_slice(shape: Shape, index: Index, x: Value, *starts: Value, **_: object) -> Expr:
     offsets = [clamped(start.at(), full - size) for start, full, size in zip(starts, x.shape, shape)]
     return x.direct.at([add(offset, i) for offset, i in zip(offsets, index)])
 
 
-def _dynamic_update_slice(shape: Shape, index: Index, x: Value, update: Value, *starts: Value, **_: Any) -> Expr:
+def _dynamic_update_slice(shape: Shape, index: Index, x: Value, update: Value, *starts: Value, **_: object) -> Expr:
     source, inside = list(index), []
     for dim, (start, size) in enumerate(zip(starts, update.shape)):
         if size != shape[dim]:
@@ -114,25 +117,45 @@ def window_starts(
     return {dim: clamped(start, room[dim]) for dim, start in raw.items()}, inside
 
 
-def _gather(shape: Shape, index: Index, x: Value, indices: Value, **params: Any) -> Expr:
-    numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
+def _gather(
+    shape: Shape,
+    index: Index,
+    x: Value,
+    indices: Value,
+    *,
+    dimension_numbers: lax.GatherDimensionNumbers,
+    slice_sizes: Shape,
+    mode: lax.GatherScatterMode,
+    fill_value: complex,
+    **_: object,
+) -> Expr:
+    numbers, sizes = dimension_numbers, slice_sizes
     batch = without(index, numbers.offset_dims)
     paired = {dim: batch[n] for dim, n in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims)}
     fixed = dict.fromkeys(numbers.collapsed_slice_dims, ZERO) | paired
     within = inserted([index[dim] for dim in numbers.offset_dims], fixed)
     starts, inside = window_starts(indices, batch, numbers.start_index_map, [n - s for n, s in zip(x.shape, sizes)])
     element = x.direct.at([add(starts.get(dim, ZERO), i) for dim, i in enumerate(within)])
-    if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-        return select(inside, element, algebra.constant(params["fill_value"], x.dtype))
+    if mode == lax.GatherScatterMode.FILL_OR_DROP:
+        return select(inside, element, algebra.constant(fill_value, x.dtype))
     return element
 
 
 def _scatter(
-    combine: str | None, shape: Shape, index: Index, x: Value, indices: Value, updates: Value, **p: Any
+    combine: str | None,
+    shape: Shape,
+    index: Index,
+    x: Value,
+    indices: Value,
+    updates: Value,
+    *,
+    dimension_numbers: lax.ScatterDimensionNumbers,
+    mode: lax.GatherScatterMode,
+    **_: object,
 ) -> Expr:
     """Each element looks through all the updates, which suits the small ones that bodies make."""
-    numbers = p["dimension_numbers"]
-    windows = without(range(len(shape)), numbers.inserted_window_dims + numbers.operand_batching_dims)
+    numbers = dimension_numbers
+    windows = without(range(len(shape)), [*numbers.inserted_window_dims, *numbers.operand_batching_dims])
     sizes = dict(zip(windows, (updates.shape[dim] for dim in numbers.update_window_dims)))
     room = [full - sizes.get(dim, 1) for dim, full in enumerate(shape)]
     paired = {n: index[dim] for dim, n in zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims)}
@@ -143,7 +166,7 @@ def _scatter(
     def visit(free: Sequence[Expr]) -> tuple[Expr, Expr]:
         batch = inserted(free, paired)
         starts, inside = window_starts(indices, batch, numbers.scatter_dims_to_operand_dims, room)
-        hits = [None if p["mode"] == lax.GatherScatterMode.CLIP else inside]
+        hits = [None if mode == lax.GatherScatterMode.CLIP else inside]
         within = list(index)
         for dim in without(range(len(shape)), numbers.operand_batching_dims):
             if room[dim]:
@@ -163,7 +186,7 @@ def _scatter(
     return select(le(0, last), flat.at([clamped(last, flat.size - 1)]), x.at(index))
 
 
-def unravel(flat: Expr, extents: Shape) -> list[Expr]:
+def unravel(flat: Expr, extents: Sequence[int]) -> list[Expr]:
     return [rem(div(flat, math.prod(extents[dim + 1 :])), extent) for dim, extent in enumerate(extents)]
 
 
@@ -191,7 +214,7 @@ RULES: dict[str, Rule] = {
 }
 
 
-def piece(name: str, number: int, index: Index, x: Value, params: dict[str, Any]) -> Expr:
+def piece(name: str, number: int, index: Index, x: Value, params: Params) -> Expr:
     """An element of output `number` of `split` or `unstack`."""
     axis = params["axis"]
     if name == "unstack":

@@ -2,37 +2,45 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict, Unpack
 
 from jaxfold._ir import algebra
 from jaxfold._ir.algebra import ZERO, add, cast
 from jaxfold._ir.nodes import Axis, Expr, Index, Load
 from jaxfold._loop.blocks import varying_leaves
 from jaxfold._loop.dims import COUNT, Dims, view_shape
-from jaxfold._loop.spec import Loop
 from jaxfold._lower.builder import Builder
 from jaxfold._lower.shapes import inserted
 from jaxfold._lower.translate import Translator
 from jaxfold._lower.values import Place, Value
+from jaxfold._schedule.planned import Planned
+
+
+class _Moves(TypedDict, total=False):
+    point: Index
+    position: Expr | None
+    inside: Expr | None
+    staging: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class Site:
     translator: Translator
-    loop: Loop
+    loop: Planned
+    block: int  # The steps that are taken together.
     operands: Sequence[Value]
     point: Index  # The index along each grid axis.
     axes: tuple[Axis, ...]  # The tile axes along which the state may vary, those of enclosing loops included.
     position: Expr | None = None
     inside: Expr | None = None  # Where `position` is below the loop's length, if not everywhere.
     staging: bool = True
-    _seen: dict[Any, Value] = dataclasses.field(default_factory=dict)  # So that no view is staged twice.
+    _seen: dict[object, Value] = dataclasses.field(default_factory=dict)  # So that no view is staged twice.
 
     @property
     def builder(self) -> Builder:
         return self.translator.builder
 
-    def at(self, **changes: Any) -> "Site":
+    def at(self, **changes: Unpack[_Moves]) -> "Site":
         return dataclasses.replace(self, **changes)
 
     def views(self, name: str) -> dict[int, Value]:
@@ -51,11 +59,13 @@ class Site:
         """For each leaf of the state, the tile axes along which it varies. Along the others it is held just once."""
 
         def varying(axis: Axis) -> list[bool]:
+            if self.loop.chunk:
+                return [True] * len(self.loop.state_avals)
             own = [number for number, index in enumerate(self.point) if axis in index.axes]
             pairs = enumerate(zip(self.operands, self.loop.operands))
             return varying_leaves(
                 self.loop,
-                {n for n, (v, o) in pairs if any(o.dims[a] is not None for a in own) or (v and axis in v.outer_axes)},
+                {n for n, (v, o) in pairs if any(o.dims[a] is not None for a in own) or axis in v.outer_axes},
             )
 
         found = {axis: varying(axis) for axis in self.axes}
@@ -93,7 +103,7 @@ class Site:
         return Place(view_shape(whole.shape, dims), whole.dtype, locate, self.inside if dims[-1] is not None else None)
 
     def staged(self, place: Place) -> Place:
-        """`place`, or a local one if the schedule wants it written by way of a copy."""
+        """`place`, or a local one if the config wants it written by way of a copy."""
         view = place.read()
         if self.staging and self.builder.stages(view, in_step=self.position is not None):
             return self.builder.allocate(place.shape, place.dtype, view.outer_axes)

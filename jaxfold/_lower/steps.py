@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxfold._ir import algebra
-from jaxfold._ir.algebra import TRUE, both, is_op, op, reduce_all, substitution
+from jaxfold._ir.algebra import TRUE, both, is_op, op, reduce_all
 from jaxfold._ir.nodes import Axis, Expr
+from jaxfold._ir.rewrite import substitution
 from jaxfold._loop.blocks import has_windows, is_costly, nested_steps, pivots
 from jaxfold._lower import patches
 from jaxfold._lower.builder import COSTLY
@@ -31,7 +32,7 @@ def take_steps(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -
         with builder.when(op("not", some)):
             builder.assign([(place, zeros(place)) for place in stacked])
     # Two copies of a step that holds loops would double the code with each level.
-    if not live.axes or (builder.limits.specialise and nested_steps(loop.part("step")) == 1):
+    if not live.axes or nested_steps(loop.part("step")) == 1:
         every = builder.uniform(reduce_all("and", block.every.axes, block.every))
         site = block.site if builder.limits.prefetches else block.site.at(inside=None)
         whole = dataclasses.replace(block, site=site, live=TRUE)

@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jaxfold._ir import algebra
-from jaxfold._ir.algebra import TRUE, add, div, is_op, lt, mul, op, select, substitution
+from jaxfold._ir.algebra import TRUE, add, div, is_op, lt, mul, op, select
 from jaxfold._ir.nodes import Axis, Const, Expr, Index, Map
+from jaxfold._ir.rewrite import substitution
 from jaxfold._loop.blocks import RELABELLINGS, dependents
 from jaxfold._lower.values import Place, Value
 from jaxfold._lower.walk import Block
@@ -82,7 +83,7 @@ class Tails:
         if expr is old or expr in self._over_block:
             return [(one, self._over_block.get(expr, old))]
         if is_op(expr, "fma"):
-            return self._terms(add(mul(*expr.children[:2]), expr.children[2]), old, own)
+            return self._terms(mul(*expr.children[:2]), old, own) + self._terms(expr.children[2], old, own)
         if not isinstance(expr, Map) or expr.op not in _LINEAR:
             raise _NotLinear
         first, *rest = (self._terms(child, old, own) for child in expr.children)

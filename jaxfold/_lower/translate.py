@@ -10,7 +10,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.typing import ArrayLike
 
 from jaxfold._errors import UnsupportedError
 from jaxfold._ir import algebra
@@ -19,7 +20,8 @@ from jaxfold._loop.inline import aval_of
 from jaxfold._loop.spec import Loop, fold_p, scatter_p
 from jaxfold._lower import elementwise, patches, reductions, shapes
 from jaxfold._lower.builder import COSTLY, Builder
-from jaxfold._lower.values import Value
+from jaxfold._lower.values import Place, Value
+from jaxfold._types import Params, Shaped
 
 _DTYPES = frozenset(
     ["bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
@@ -28,13 +30,13 @@ _DTYPES = frozenset(
 _MOST_COMPLEX_FACTORS = 256
 
 
-def dtype_name(aval: Any) -> str:
+def dtype_name(aval: Shaped) -> str:
     if str(aval.dtype) not in _DTYPES:
         raise UnsupportedError(f"the dtype {aval.dtype} has no kernel")
     return str(aval.dtype)
 
 
-def literal(array: Any, aval: Any) -> Value:
+def literal(array: ArrayLike, aval: Shaped) -> Value:
     elements = np.asarray(array, aval.dtype).reshape(-1)
     if len(set(map(bytes, elements[:, None].view(np.uint8)))) > 1:
         raise UnsupportedError("an array literal has no kernel")
@@ -56,7 +58,9 @@ class Translator:
 
     def finish(self, jaxpr: Jaxpr, known: dict[Any, Value]) -> list[Value]:
         values = self.advance(jaxpr, known)
-        return [literal(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom] for atom in jaxpr.outvars]
+        return [
+            literal(atom.val, aval_of(atom)) if isinstance(atom, Literal) else values[atom] for atom in jaxpr.outvars
+        ]
 
     def advance(self, jaxpr: Jaxpr, known: dict[Any, Value]) -> dict[Any, Value]:
         """Adds to `known` the results of all the equations whose inputs can be had."""
@@ -66,7 +70,7 @@ class Translator:
         for eqn, variables in zip(jaxpr.eqns, inputs):
             if (eqn.outvars and eqn.outvars[0] in values) or not variables <= values.keys():
                 continue
-            arguments = [literal(a.val, a.aval) if isinstance(a, Literal) else values[a] for a in eqn.invars]
+            arguments = [literal(a.val, aval_of(a)) if isinstance(a, Literal) else values[a] for a in eqn.invars]
             for var, value in zip(eqn.outvars, self._equation(eqn, arguments), strict=True):
                 # Each reader has its own axes, so it would compute an array that they share again.
                 shared = readers[var] > 1 and value.size > self.builder.limits.unroll
@@ -93,15 +97,13 @@ class Translator:
         place = source_info_util.summarize(eqn.source_info)
         raise UnsupportedError(f"the operation `{name}` at {place} has no kernel")
 
-    def _array(self, name: str, params: dict[str, Any], inputs: list[Value], aval: Any) -> Value | None:
+    def _array(self, name: str, params: Params, inputs: list[Value], aval: Any) -> Value | None:
         if not hasattr(aval, "dtype") or str(aval.dtype) not in _DTYPES:
             return None
         shape, dtype, builder = aval.shape, dtype_name(aval), self.builder
         if name in ("empty", "empty2"):
             return zeros(aval)
         rule = elementwise.rule(name, params, [value.dtype for value in inputs], dtype)
-        if builder.recomputed and name in ("add", "add_any") and dtype in ("float32", "float64"):
-            rule = algebra.fused_add
         if rule:
             value = Value(shape, dtype, lambda index: rule(*[shapes.broadcast_at(value, index) for value in inputs]))
             return patches.with_patches(name, params, inputs, value)
@@ -112,7 +114,9 @@ class Translator:
             value = patches.with_patches(name, params, inputs, value)
             return self._stored(value) if name.startswith("scatter") else value
         if name == "dot_general":
-            return self._stored(Value(shape, dtype, lambda i: reductions.dot(*inputs, params, dtype, i, builder)))  # type: ignore[call-arg, arg-type]
+            return self._stored(
+                Value(shape, dtype, lambda i: reductions.dot(inputs[0], inputs[1], params, dtype, i, builder))
+            )
         if name in reductions.OPERATIONS:
             if name == "reduce_prod" and is_complex(dtype) and inputs[0].size > _MOST_COMPLEX_FACTORS * aval.size:
                 return None
@@ -133,7 +137,7 @@ class Translator:
     def _stored(self, value: Value) -> Value:
         return self.builder.kept(value) if value.size and reduces([value.tile]) else value
 
-    def _cond(self, branches: Sequence[Any], which: Expr, inputs: list[Value]) -> list[Value]:
+    def _cond(self, branches: Sequence[ClosedJaxpr], which: Expr, inputs: list[Value]) -> list[Value]:
         builder = self.builder
         axes = axes_of([which, *(axis for value in inputs for axis in value.outer_axes)])
         results = [builder.allocate(aval.shape, dtype_name(aval), axes) for aval in branches[0].out_avals]
@@ -144,7 +148,7 @@ class Translator:
                 builder.assign([(place.masked(taken if taken.axes else None), v) for place, v in zip(results, values)])
         return [builder.read(place) for place in results]
 
-    def _while(self, params: dict[str, Any], inputs: list[Value]) -> list[Value]:
+    def _while(self, params: Params, inputs: list[Value]) -> list[Value]:
         builder = self.builder
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         axes = axes_of(axis for value in inputs for axis in value.outer_axes)
@@ -176,5 +180,5 @@ def chosen(mask: Expr | None, yes: Value, no: Value) -> Value:
     return patches.either(mask, yes, no, result)
 
 
-def zeros(aval: Any) -> Value:
+def zeros(aval: Shaped | Value | Place) -> Value:
     return Value.of(algebra.constant(0, str(jnp.dtype(aval.dtype))), aval.shape)

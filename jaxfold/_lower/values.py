@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jaxfold._ir.algebra import both, constant, joined, new_axis, parts, substitution
+from jaxfold._ir.algebra import both, constant, joined, new_axis, parts
 from jaxfold._ir.nodes import Axis, Buffer, Expr, Index, Load, Store, Var
+from jaxfold._ir.rewrite import substitution
 
 
 class Patch(NamedTuple):

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from jaxfold._ir import algebra
 from jaxfold._ir.algebra import TRUE, ZERO, add, both, cast, clamped, div, le, lt, maximum, minimum, mul, sub
-from jaxfold._ir.nodes import INDEX, Const, Expr
-from jaxfold._loop.blocks import expected_steps
+from jaxfold._ir.nodes import INDEX, Axis, Const, Expr
 from jaxfold._loop.dims import index_dtype
 from jaxfold._lower.site import Site
 from jaxfold._lower.values import Value
@@ -29,7 +28,7 @@ class Block:
 
     @property
     def turns(self) -> int:
-        return getattr(self.axis, "extent", 1)
+        return self.axis.extent if isinstance(self.axis, Axis) else 1
 
 
 class Run(NamedTuple):
@@ -37,7 +36,7 @@ class Run(NamedTuple):
 
     start: Expr
     stop: Expr
-    share: float  # The part of the loop axis to expect.
+    fraction: float  # The part of the loop axis to expect.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +76,7 @@ def _range(site: Site) -> _Range:
 def blocks(site: Site, run: Run | None = None) -> Iterator[Block]:
     """Emits the loop over the blocks in which some point of the tile may take a step or has an output to write."""
     builder, loop, span = site.builder, site.loop, _range(site)
-    longest = loop.chunk or loop.length
+    longest = loop.most_steps
     first, last = (ZERO, span.room) if loop.stacked_dims else (span.start, span.stop)
     if first.axes or last.axes:
         some = lt(first, last)
@@ -87,12 +86,12 @@ def blocks(site: Site, run: Run | None = None) -> Iterator[Block]:
     narrow = index_dtype(longest).name
     start, stop, room = (algebra.keep(cast(limit, narrow)) for limit in (span.start, span.stop, span.room))
     starts_late, stops_early = span.start is not first, span.stop is not last
-    expected = expected_steps(loop) * (run.share if run else 1)
+    expected = loop.expected_steps * (run.fraction if run else 1)
     if run:
         first, last = maximum(first, sub(run.start, span.origin)), minimum(last, sub(run.stop, span.origin))
     first, last = builder.uniform(first), builder.uniform(last)
     steps = maximum(sub(last, first), 0)
-    size = max(1, min(builder.schedule.block(loop, builder.outer), longest))
+    size = max(1, min(site.block, longest))
 
     with builder.repeat(div(add(steps, size - 1), size), turns=max(1.0, expected / size)) as turn:
         count: Expr = Const(size, INDEX)

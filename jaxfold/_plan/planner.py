@@ -1,106 +1,130 @@
-"""Chooses the rewrites for a loop, and then for the loops that they bind, until all can be emitted."""
+"""Applies a strategy to a loop, and then to the loops that it binds, until only kernels are left."""
 
-import math
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters import partial_eval as pe
 
+from jaxfold._config.schedule import KERNEL, Config, Schedule, Strategy
 from jaxfold._loop.inline import read, rebind
-from jaxfold._loop.peel import peel_flat
-from jaxfold._loop.rewrite import leave_of, without_leave
 from jaxfold._loop.spec import Loop, fold_p, no_state, scatter_p
-from jaxfold._plan.calls import as_kernel, kernel_p
+from jaxfold._plan import finals, ranges, tables
+from jaxfold._plan.calls import CustomCall, as_kernel, call_p, kernel_p, with_custom_calls
 from jaxfold._plan.simplify import check_limits, is_ragged, sequential, simplified
 from jaxfold._plan.split import split
-from jaxfold._plan.tables import walked
+from jaxfold._schedule.planned import Planned
+from jaxfold._schedule.space import Unfit
 from jaxfold._schedule.target import Target
+from jaxfold._types import Arrays
 
-_AMPLE_POINTS = 1024  # With this many, no part of a loop needs parallelism of its own.
-_LARGE_VIEW = 2**15
+# Each takes the loop, and the steps in a piece if the strategy has them. A target says which are right for a loop.
+STRATEGIES: Mapping[str, Callable[..., Arrays]] = {
+    "kernel": lambda loop: as_kernel(sequential(loop)),
+    "split": lambda loop, piece: finals.before_heavy_finals(loop) or split(loop, piece),
+    "guard": tables.as_guard,
+    "local_tables": tables.in_local_tables,
+    "tables": tables.in_tables,
+    "shared_tables": tables.in_shared_tables,
+    "atomics": lambda loop, piece: tables.in_shared_tables(loop.replace(atomic=True), piece),
+    "ranges": ranges.as_ranges,
+    "sort": ranges.grouped,
+}
 
 
-class SlowerThanXla(Exception):
-    """A kernel could be made, but none was asked for and the target expects it to lose."""
+class Node(NamedTuple):
+    """A loop with the strategy that it got. Its parts are the loops that this bound, and the loops of its kernels."""
+
+    loop: Planned
+    strategy: Strategy
+    options: Callable[[], Iterator[Strategy]]
+    parts: list[Node | Planned]
+
+    @property
+    def kernels(self) -> list[Planned]:
+        return [loop for part in self.parts for loop in (part.kernels if isinstance(part, Node) else [part])]
+
+    def schedule(self, configs: Mapping[Planned, Config]) -> Schedule:
+        parts = (part.schedule(configs) if isinstance(part, Node) else configs[part] for part in self.parts)
+        return Schedule(self.strategy, tuple(parts))
 
 
-def plan(loop: Loop, target: Target) -> ClosedJaxpr:
-    """A function from the loop's operands to its outputs, made of kernels and at most a few XLA operations."""
+class Plan(NamedTuple):
+    function: ClosedJaxpr  # From the loop's arrays to its outputs, by custom calls and at most a few XLA operations.
+    root: Node
+
+    @property
+    def calls(self) -> list[CustomCall]:
+        return [eqn.params["call"] for eqn in self.function.jaxpr.eqns if eqn.primitive is call_p]
+
+
+def plan(loop: Loop, target: Target, schedule: Schedule | None = None) -> Plan:
+    """Raises `Unfit` unless every choice in `schedule` is one that the target offers at that point."""
     check_limits(loop)
-
-    def planned(*values: Any) -> list[Any]:
-        simple = simplified(loop.with_values(values))
-        kernels: list[Loop] = []
-        outputs = _expanded(simple, target, kernels)
-        # XLA would round a recomputed sum in another way than the kernels of the same derivative.
-        if loop.implementation is None and not loop.recomputed and (reason := target.loses_to_xla(simple, kernels)):
-            raise SlowerThanXla(reason)
-        return outputs
-
-    return jax.make_jaxpr(planned)(*loop.abstract.values)
+    roots: list[Node | Planned] = []
+    function = jax.make_jaxpr(lambda *values: _expanded(loop.with_values(values), target, schedule, roots))
+    closed = function(*loop.abstract.values)
+    assert isinstance(roots[0], Node)
+    return Plan(ClosedJaxpr(with_custom_calls(closed.jaxpr), closed.consts), roots[0])
 
 
-def _expanded(loop: Loop, target: Target, kernels: list[Loop]) -> list[Any]:
-    """The loop's outputs. The loops that become its kernels are appended to `kernels`."""
-    closed = jax.make_jaxpr(lambda: _rewritten(loop, target))()
-    jaxpr = closed.jaxpr
-    needed = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], closed.consts))
+def _expanded(given: Loop, target: Target, schedule: Schedule | None, siblings: list[Node | Planned]) -> Arrays:
+    """The loop's outputs. Its node is appended to `siblings`."""
+    loop = simplified(given)
+    strategy, rewrite = _forced(loop) or (None, None)
+    loop = loop if strategy else _prepared(loop)
+    options = functools.partial(iter, [strategy]) if strategy else functools.partial(target.strategies, loop.abstract)
+    if schedule and schedule.strategy not in options():
+        raise Unfit(f"the strategy {schedule.strategy} is not among the options for its loop")
+    node = Node(loop.abstract, schedule.strategy if schedule else next(options()), options, [])
+    siblings.append(node)
+    name, piece = node.strategy
+    closed = jax.make_jaxpr(rewrite or functools.partial(STRATEGIES[name], loop, *[piece] * (piece is not None)))()
+    needed = pe.dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), instantiate=True)[0]
+    wanted = schedule.parts if schedule else ()
+    kinds = [Config if eqn.primitive is kernel_p else Schedule for eqn in needed.eqns if "loop" in eqn.params]
+    if wanted and list(map(type, wanted)) != kinds:
+        raise Unfit(f"the strategy {node.strategy} makes other parts of this loop")
+
+    def apply(eqn: JaxprEqn, inputs: Arrays) -> Arrays:
+        if eqn.primitive not in (fold_p, scatter_p, kernel_p):
+            return rebind(eqn, inputs)
+        inner, part = eqn.params["loop"], wanted[len(node.parts)] if wanted else None
+        if isinstance(part, Config) and (fault := target.space(inner).fault(part)):
+            raise Unfit(fault)
+        if eqn.primitive is kernel_p:
+            node.parts.append(inner)
+            return rebind(eqn, inputs, config=part)
+        assert not isinstance(part, Config)
+        return _expanded(inner.with_values(inputs), target, part, node.parts)
+
+    values = dict(zip([*closed.jaxpr.constvars, *closed.jaxpr.invars], closed.consts))
     for eqn in needed.eqns:
-        inputs = [read(values, atom) for atom in eqn.invars]
-        if eqn.primitive in (fold_p, scatter_p):
-            results = _expanded(simplified(eqn.params["loop"].with_values(inputs)), target, kernels)
-        else:
-            results = rebind(eqn, inputs)
-            kernels += [eqn.params["loop"]] if eqn.primitive is kernel_p else []
-        values.update(zip(eqn.outvars, results))
+        values.update(zip(eqn.outvars, apply(eqn, [read(values, atom) for atom in eqn.invars])))
     return [read(values, atom) for atom in needed.outvars]
 
 
-def _rewritten(loop: Loop, target: Target) -> Sequence[Any]:
+def _forced(loop: Planned) -> tuple[Strategy, Callable[[], Arrays]] | None:
+    """The rewrite of a loop that leaves no choice, on any target."""
     if 0 in loop.grid or not any(aval.size for aval in loop.out_avals):
-        return [jnp.zeros(aval.shape, aval.dtype) for aval in loop.out_avals]
+        return Strategy("zeros"), lambda: [jnp.zeros(aval.shape, aval.dtype) for aval in loop.out_avals]
     if loop.key:
-        return target.keyed(loop) if loop.length else walked(loop)
+        return None if loop.length else (Strategy("tables"), lambda: tables.in_tables(loop))
     if loop.chunk is not None:
-        return as_kernel(sequential(loop))
-    if math.prod(loop.grid) < _AMPLE_POINTS and (outputs := _with_separate_leave(loop)) is not None:
-        return outputs
+        return KERNEL, lambda: as_kernel(sequential(loop))
+    rewrite = finals.apart(loop)
+    return rewrite and (Strategy("finals_apart"), rewrite)
+
+
+def _prepared(loop: Planned) -> Planned:
+    """With what the strategies go by. Steps that have no state can always be cut into pieces."""
+    if loop.key:
+        return loop
     if not loop.state_avals and loop.stacked_dims:
         loop = loop.replace(identity=no_state, combine=lambda views, first, second: []).traced()
-    loop = loop.replace(ragged=loop.ragged or is_ragged(loop))
-    if loop.combine and not loop.ragged and (chunk := target.chunk(loop)) and chunk < loop.length:
-        # The merge has few points, too few for finals much larger than the state.
-        is_heavy = _largest_final(loop) > 8 * max([1, *(aval.size for aval in loop.state_avals)])
-        return _then_leave(loop, without_leave(loop)) if is_heavy and loop.state_avals else split(loop, chunk)
-    return as_kernel(sequential(loop))
-
-
-def _with_separate_leave(loop: Loop) -> Sequence[Any] | None:
-    """Computes the finals in loops of their own, if they hide parallel axes of the steps or have more themselves."""
-    largest, count = _largest_final(loop), loop.final_count
-    if not loop.state_avals:
-        shapes = [view.shape for view in loop.out_views]
-        if loop.stacked_dims or len(set(shapes)) < 2 or largest < _LARGE_VIEW:
-            return None
-        return [loop.only([other == number for other in range(count)]).bind()[0] for number in range(count)]
-    states = [aval.size for aval in loop.state_avals]
-    if not count or (max(states) == 1 and largest < _LARGE_VIEW):
-        return None
-    bare = peel_flat(without_leave(loop))
-    if len(bare.grid) == len(loop.grid) and largest < max(_LARGE_VIEW, 2 * max(states)):
-        return None
-    return _then_leave(loop, bare)
-
-
-def _largest_final(loop: Loop) -> int:
-    return max((view.size for view in loop.out_views[: loop.final_count]), default=0)
-
-
-def _then_leave(loop: Loop, bare: Loop) -> Sequence[Any]:
-    """The outputs of `loop`, from those of `bare`, whose finals are its state."""
-    results, count = bare.bind(), len(loop.state_avals)
-    return leave_of(loop, results[:count]).bind() + results[count:]
+    return loop.replace(ragged=loop.ragged or is_ragged(loop))

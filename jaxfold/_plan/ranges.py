@@ -17,23 +17,20 @@ from jaxfold._loop.inline import flatten
 from jaxfold._loop.rewrite import like, reindexed, search, with_grid_axis
 from jaxfold._loop.spec import Loop, Operand
 from jaxfold._plan.split import in_chunks, partial_states
-from jaxfold._plan.tables import is_in_place, walked
+from jaxfold._plan.tables import in_tables
+from jaxfold._schedule.features import is_in_place
+from jaxfold._schedule.planned import Planned
 
 _PLACES_PER_STEP = 4  # With more, visiting every place costs more than walking the runs of equal keys.
 
 
-def has_ranges(loop: Loop) -> bool:
-    """Whether `as_ranges` applies."""
-    return loop.sorted and len(loop.keyed) == 1 and not loop.stacked_dims and loop.length > 0
-
-
-def as_ranges(loop: Loop, chunk: int | None) -> list[Any]:
+def as_ranges(loop: Planned, chunk: int | None = None) -> list[Any]:
     """For sorted keys. With a `combine`, long ranges are cut at the multiples of `chunk`."""
     axes = [axis for axis in loop.axes_of(loop.part("key")) if axis < len(loop.grid)]
     return _by_ranges(loop, tabulate(loop, loop.part("key"), [*axes, len(loop.grid)])[0].value, axes, chunk)
 
 
-def grouped(loop: Loop, chunk: int | None) -> list[Any]:
+def grouped(loop: Planned, chunk: int | None) -> list[Any]:
     """For any keys: XLA sorts them, stably."""
     places, along = _place_count(loop), len(loop.grid)
     counted = loop.with_operands(loop.counter(along, index_dtype(loop.length)))
@@ -58,14 +55,14 @@ def grouped(loop: Loop, chunk: int | None) -> list[Any]:
     return results[: loop.final_count] + [_unsorted(loop, Operand(*pair), Operand(rank, dims)) for pair in pairs]
 
 
-def _place_count(loop: Loop) -> int:
-    count = math.prod(loop.grid[axis] for axis in loop.keyed)
+def _place_count(loop: Planned) -> int:
+    count = loop.places
     if jax.dtypes.canonicalize_dtype(index_dtype(count + 1)) != index_dtype(count + 1):
         raise UnsupportedError(f"grouping the updates of {count} places needs jax_enable_x64")
     return count
 
 
-def _flat_key(loop: Loop, views: Sequence[Any]) -> list[Any]:
+def _flat_key(loop: Planned, views: Sequence[Any]) -> list[Any]:
     """The number of the place in row-major order, or how many there are if the step does not run."""
     dtype, position = index_dtype(_place_count(loop) + 1), views[len(loop.operands) - 1]
     number, runs = jnp.zeros((), dtype), list(loop.guard(views)) if loop.guard else []
@@ -89,7 +86,7 @@ def _at(table: Any, index: Any) -> Any:
     return take(table, (0,), [index])
 
 
-def _by_ranges(loop: Loop, keys: Any, axes: Sequence[int], chunk: int | None) -> list[Any]:
+def _by_ranges(loop: Planned, keys: Any, axes: Sequence[int], chunk: int | None) -> list[Any]:
     """`keys` numbers the place of each step, ascending; its leading dimensions are the grid axes `axes`."""
     places, keyed, first = _place_count(loop), loop.keyed, len(loop.operands)
     kind = keys.dtype if keys.dtype.itemsize >= 4 and places <= np.iinfo(keys.dtype).max else index_dtype(places + 1)
@@ -139,7 +136,7 @@ def _by_ranges(loop: Loop, keys: Any, axes: Sequence[int], chunk: int | None) ->
     return with_tails.replace(bounds=head, leave=leave, ragged=True).bind()
 
 
-def _tails(loop: Loop, keyed: Sequence[int], keys: int, chunk: int) -> list[Any]:
+def _tails(loop: Planned, keyed: Sequence[int], keys: int, chunk: int) -> list[Any]:
     """For each chunk, the state of the steps that continue a range from an earlier chunk."""
     grid, pieces = loop.grid, in_chunks(loop, chunk)
     extra = pieces.operands[keys], pieces.counter(len(grid), index_dtype(loop.length))
@@ -164,18 +161,18 @@ def _highest(grid: Sequence[int], keyed: Sequence[int]) -> int:
     return math.prod(grid[axis] for axis in keyed) - 1
 
 
-def _by_runs(loop: Loop, stops: Any, axes: Sequence[int]) -> list[Any]:
+def _by_runs(loop: Planned, stops: Any, axes: Sequence[int]) -> list[Any]:
     """Each position that starts a run of equal keys walks that run. The last operand holds the sorted keys."""
     keys, places = len(loop.operands) - 1, _place_count(loop)
 
-    def spread(walk: Loop) -> Loop:
+    def spread(walk: Planned) -> Planned:
         walk = with_grid_axis(walk, walk.length)
         end, last = len(walk.operands), len(walk.grid) - 1
         walk = walk.with_operands(walk.counter(last, stops.dtype), Operand(stops, leading([*axes, last], last + 2)))
         walk = walk.replace(bounds=lambda views: views[end : end + 2], ragged=True, unique=False)
         return flatten(walk.traced(), primal=True)
 
-    return walked(loop.replace(guard=lambda views: [lax.lt(views[keys], views[keys].dtype.type(places))]), spread)
+    return in_tables(loop.replace(guard=lambda views: [lax.lt(views[keys], views[keys].dtype.type(places))]), spread)
 
 
 def _unsorted(loop: Loop, stacked: Operand, rank: Operand) -> Any:

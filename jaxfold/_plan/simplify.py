@@ -1,4 +1,4 @@
-"""Brings a loop to the form that targets and the emitter expect."""
+"""Brings a loop to the form that targets and the lowering expect."""
 
 from jaxfold._errors import UnsupportedError
 from jaxfold._loop.blocks import with_block_form
@@ -8,6 +8,8 @@ from jaxfold._loop.peel import peel_flat
 from jaxfold._loop.rewrite import without_dead_state
 from jaxfold._loop.spec import Loop
 from jaxfold._lower.translate import dtype_name
+from jaxfold._schedule.features import read_by_step
+from jaxfold._schedule.planned import Planned
 
 MOST_OPERATIONS = 10_000
 MOST_NESTING = 8
@@ -24,16 +26,16 @@ def check_limits(loop: Loop) -> None:
         raise UnsupportedError(f"its functions hold {size} operations, and a kernel at most {MOST_OPERATIONS}")
 
 
-def simplified(loop: Loop, depth: int = 0) -> Loop:
+def simplified(given: Loop, depth: int = 0) -> Planned:
     """A flat loop with no dead state and as many grid axes as can be found. It may no longer be differentiated."""
     if depth > MOST_NESTING:
         raise UnsupportedError(f"its loops nest more than {MOST_NESTING} deep")
-    loop = flatten(loop, primal=True, nested=lambda inner: sequential(simplified(inner, depth + 1)))
+    loop = flatten(Planned.of(given), primal=True, nested=lambda inner: sequential(simplified(inner, depth + 1)))
     loop = with_block_form(without_dead_state(loop).pruned())
     return loop if loop.chunk is not None else peel_flat(loop)
 
 
-def sequential(loop: Loop) -> Loop:
+def sequential(loop: Planned) -> Planned:
     """For a loop that will not be cut into pieces: drops the state that only `combine` needs."""
     if loop.combine is None or (loop.share and not loop.key):
         return loop
@@ -49,7 +51,7 @@ def is_ragged(loop: Loop) -> bool:
     if loop.bounds is None or loop.stacked_dims or loop.key:
         return False
     start, stop = (set(loop.axes_of(loop.part("bounds").only(kept))) for kept in ([True, False], [False, True]))
-    read = [loop.operands[number] for number in loop.part("step").uses]
+    read = read_by_step(loop)
     walked = [operand for operand in read if operand.dims[-1] is not None]
     shared = [axis for axis in start & stop if not any(mapped([operand.dims[axis]]) for operand in walked)]
     own = [operand for operand in read if any(operand.dims[axis] is not None for axis in shared)]

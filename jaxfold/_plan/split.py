@@ -9,9 +9,10 @@ from jax import lax
 from jaxfold._loop.dims import Dims, leading
 from jaxfold._loop.rewrite import leave_of, like, with_grid_axis
 from jaxfold._loop.spec import Loop, Operand, keep_state
+from jaxfold._schedule.planned import Planned
 
 
-def in_chunks(loop: Loop, chunk: int) -> Loop:
+def in_chunks(loop: Planned, chunk: int) -> Planned:
     """Adds a last grid axis whose points each walk `chunk` positions."""
     return with_grid_axis(loop, -(-loop.length // chunk)).replace(chunk=chunk)
 
@@ -48,7 +49,7 @@ def partial_states(pieces: Loop) -> list[Any]:
     ).bind()
 
 
-def split(loop: Loop, chunk: int) -> list[Any]:
+def split(loop: Planned, chunk: int) -> list[Any]:
     """The outputs of a loop that has a `combine`. One with a key gets a table for each piece, and may stack nothing.
 
     Sound because `combine` is associative: the pieces are merged in order, and never one in which no step ran.

@@ -6,15 +6,16 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxfold._loop.blocks import source
 from jaxfold._loop.dims import Dims, in_range, leading, mapped
 from jaxfold._loop.rewrite import like, with_guard, without_dead_state
-from jaxfold._loop.spec import Loop, Operand, Part, keep_state
+from jaxfold._loop.spec import Loop, Operand, keep_state
 from jaxfold._plan.calls import as_kernel
 from jaxfold._plan.split import in_chunks
+from jaxfold._schedule.features import passed_on, table_operand
+from jaxfold._schedule.planned import Planned
 
 
-def walked(loop: Loop, spread: Callable[[Loop], Loop] | None = None) -> list[Any]:
+def in_tables(loop: Planned, spread: Callable[[Planned], Planned] | None = None) -> list[Any]:
     """Takes the steps in order, unless `spread` adds a grid axis whose points share them out and share the tables."""
     loop = without_dead_state(loop.without_combine().traced())
     first, count = len(loop.operands), len(loop.state_avals)
@@ -34,9 +35,14 @@ def walked(loop: Loop, spread: Callable[[Loop], Loop] | None = None) -> list[Any
     return _tabulated(leaving, loop.final_dims or ()) + results[count:]
 
 
-def walked_in_chunks(loop: Loop, chunk: int) -> list[Any]:
+def in_shared_tables(loop: Planned, chunk: int) -> list[Any]:
     """Pieces of `chunk` steps run at once, which needs `unique` or `atomic`."""
-    return walked(loop, lambda walk: in_chunks(walk, chunk))
+    return in_tables(loop, lambda walk: in_chunks(walk, chunk))
+
+
+def in_local_tables(loop: Planned) -> list[Any]:
+    """Each task owns some places, and keeps their tables in its own memory."""
+    return as_kernel(without_dead_state(loop.without_combine()))
 
 
 def as_guard(loop: Loop) -> list[Any]:
@@ -52,31 +58,9 @@ def as_guard(loop: Loop) -> list[Any]:
     return guarded.without_key().bind()
 
 
-def is_in_place(loop: Loop) -> bool:
-    """Whether `walked` leaves alone the places that no step visits."""
-    finals = [passed_on(loop.part("leave"), number) for number in range(loop.final_count)]
-    tables = [_table_operand(loop, leaf) for leaf in range(len(loop.state_avals))]
-    return None not in finals and None not in tables
-
-
-def passed_on(part: Part, result: int) -> int | None:
-    """Which argument of the function this result is, if it is one."""
-    found = source(part.jaxpr, part.jaxpr.outvars[result])
-    same = (n for n, var in enumerate(part.jaxpr.invars) if var is found)
-    return next((n for n in same if found.aval.shape == part.out_avals[result].shape), None)
-
-
-def _table_operand(loop: Loop, leaf: int) -> Operand | None:
-    enter = loop.part("enter")
-    if (argument := passed_on(enter, leaf)) is None:
-        return None
-    operand = loop.operands[enter.uses[argument]]
-    return operand if len(mapped(operand.dims)) == len(loop.grid) else None
-
-
-def _layout(loop: Loop, leaf: int) -> Dims:
+def _layout(loop: Planned, leaf: int) -> Dims:
     """The dims of a leaf's table: those of the operand that it starts as, or of the final that it ends as."""
-    if (operand := _table_operand(loop, leaf)) is not None:
+    if (operand := table_operand(loop, leaf)) is not None:
         return operand.dims
     leave = loop.part("leave")
     for number, dims in enumerate(loop.final_dims or ()):

@@ -36,7 +36,7 @@ class _ByStructure:
         return hash(self.digest)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByStructure) and self.digest == other.digest
+        return isinstance(other, _ByStructure) and (self.digest, self.loop.tuning) == (other.digest, other.loop.tuning)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxfold._loop import meshless
 from jaxfold._loop.binding import Layout, result_types, sharded_p, shifted, spec
 from jaxfold._loop.dims import clamp, index_dtype
+from jaxfold._loop.inline import EXPANSIONS
 from jaxfold._loop.spec import Loop
 
 
@@ -101,6 +102,7 @@ def _transpose(cotangents: Sequence[Any], *values: Any, **params: Any) -> list[A
     return [dict(zip(unknown, results)).get(number) for number in range(len(values))]
 
 
+EXPANSIONS[sharded_p] = _expand
 sharded_p.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(sharded_p, mlir.lower_fun(_expand, multiple_results=True))
 ad.primitive_jvps[sharded_p] = _jvp

@@ -17,7 +17,7 @@ from oracles import KERNEL, assert_close, normal, wide
 import jaxfold as jf
 from jaxfold._cuda import devices, launch, toolchain
 from jaxfold._cuda.target import Cuda
-from jaxfold._primitives import lowering
+from jaxfold._pipeline import decide
 from jaxfold._runtime import cache
 from jaxfold._runtime.handler import Handler
 
@@ -48,7 +48,7 @@ def machine(monkeypatch):
         client = types.SimpleNamespace(devices=lambda: gpus)
         monkeypatch.setattr(launch.handler, "library", ptxsim.install())
         monkeypatch.setattr(devices, "backends", lambda: {"cuda": client})
-        monkeypatch.setitem(lowering.TARGETS, "cpu", lambda _: devices.target_for(client))
+        monkeypatch.setitem(decide.TARGETS, "cpu", lambda _: devices.target_for(client))
         return client
 
     return attach

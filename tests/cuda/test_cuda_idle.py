@@ -10,7 +10,7 @@ from oracles import assert_close, normal, wide
 
 import jaxfold as jf
 from jaxfold._cuda.target import Cuda
-from jaxfold._plan.planner import SlowerThanXla, plan
+from jaxfold._pipeline.decide import scheduled
 
 pytestmark = [pytest.mark.cuda_only, pytest.mark.filterwarnings("error::jaxfold.FallbackWarning")]
 R = jf.reducers
@@ -50,11 +50,7 @@ def scalar_recurrence(x):
 
 def gives_way(function, shapes):
     (*_, call) = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)).eqns
-    try:
-        plan(call.params["loop"], Cuda())
-    except SlowerThanXla:
-        return True
-    return False
+    return scheduled(call.params["loop"], Cuda(), None, lambda plan, target: plan).made is None
 
 
 @pytest.mark.parametrize(

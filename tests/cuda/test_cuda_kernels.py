@@ -1,6 +1,5 @@
 """The CUDA back end's own choices: whole tiles, scatter strategies, scratch, lowering and the tools."""
 
-import dataclasses
 import functools
 import re
 
@@ -15,8 +14,8 @@ from oracles import KERNEL, assert_close, assert_same_bits, integers, normal, wi
 from samples import causal, custom_scatter, nested, softmax
 
 import jaxfold as jf
-from jaxfold._cuda import render
-from jaxfold._plan import calls
+from jaxfold._cuda import placement
+from jaxfold._lower import emit
 
 pytestmark = pytest.mark.cuda_only
 MATRIX_PRODUCT = jf.Reducer(functools.partial(jnp.matmul, precision="highest"), np.eye(2))
@@ -115,7 +114,7 @@ def test_a_prefetch_stops_at_the_end_of_the_last_piece(length):
 
 
 def test_a_state_too_large_for_shared_memory_goes_to_scratch(monkeypatch):
-    monkeypatch.setattr(render, "SCRATCH_BYTES", 1)  # One block takes all the tasks.
+    monkeypatch.setattr(placement, "SCRATCH_BYTES", 1)  # One block takes all the tasks.
     start, shifts = normal(0, (2, 30_000)), np.array([3, 11, 7])
     function = jax.vmap(lambda row: jf.fold(lambda state, n: state[::-1] + n * state, row, shifts, **KERNEL))
     assert re.search(r"1 blocks.* [1-9]\d* scratch bytes", str(jf.explain(function, start, platform="cuda")))
@@ -123,8 +122,7 @@ def test_a_state_too_large_for_shared_memory_goes_to_scratch(monkeypatch):
 
 
 def test_64_bit_indices(monkeypatch):
-    build = calls._Group.build
-    monkeypatch.setattr(calls._Group, "build", lambda group: dataclasses.replace(build(group), wide=True))
+    monkeypatch.setattr(emit, "WIDE_FROM", 1)
     (q,) = arguments([(1, 70, 1, 24)])
     assert_close(causal(q), oracles.attention(q, q, q, np.tri(70, dtype=bool))[0])
 

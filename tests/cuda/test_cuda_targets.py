@@ -13,7 +13,7 @@ from oracles import assert_close
 
 import jaxfold as jf
 from jaxfold._cuda.target import Cuda
-from jaxfold._primitives import lowering
+from jaxfold._pipeline import decide
 
 pytestmark = pytest.mark.simulated
 
@@ -35,11 +35,11 @@ def test_kernels_fit_and_fill_the_gpu(monkeypatch, name):
     types = jax.eval_shape(lambda: cases.append(ROWS[name].make(*ROWS[name].sizes)) or cases[0].arguments)
     for capability in (8, 0), (9, 0):
         target = Cuda(capability)
-        monkeypatch.setitem(lowering.TARGETS, "cuda", lambda client, target=target: target)
+        monkeypatch.setitem(decide.TARGETS, "cuda", lambda client, target=target: target)
         decisions = [decision for _, decision in jf.explain(cases[0].ours, *types, platform="cuda").calls]
-        assert decisions and all(decision.programs for decision in decisions)
-        for program in (program for decision in decisions for program in decision.programs):
-            for rendering, compiled in target.compile(program):
+        assert decisions and all(decision.made for decision in decisions)
+        for kernels in (decision.made.kernels.values() for decision in decisions):
+            for rendering, compiled in map(target.compile, kernels):
                 assert (compiled.spill_bytes, compiled.local_bytes, rendering.scratch_bytes) == (0, 0, 0)
                 assert ".f64" not in compiled.ptx
                 # Kernels that merge a few partial results have too little work to fill it.

@@ -14,7 +14,7 @@ from samples import causal, custom_scatter, nested, softmax
 
 import jaxfold as jf
 from jaxfold._cpu import target, toolchain
-from jaxfold._primitives import lowering
+from jaxfold._pipeline import decide
 
 
 def outer_sum(x, bias):
@@ -144,7 +144,7 @@ def test_a_while_loop_in_a_nested_fold_runs_even_if_the_first_row_is_skipped():
 def test_schedules_for_other_vector_widths_give_the_same_results(vector_bytes, monkeypatch):
     """LLVM splits or joins vectors that the host lacks, so the code for NEON's and AVX-512's widths can run here."""
     host = dataclasses.replace(toolchain.host(), vector_bytes=vector_bytes, registers=16 if vector_bytes == 32 else 32)
-    monkeypatch.setitem(lowering.TARGETS, "cpu", lambda client: target.Cpu(host))
+    monkeypatch.setitem(decide.TARGETS, "cpu", lambda client: target.Cpu(host))
     x, q, ids = *normal(0, (37, 131), (1, 101, 2, 24)), integers(1, 0, 9, 37)
 
     def everything(implementation):

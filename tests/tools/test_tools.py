@@ -20,10 +20,11 @@ def test_explain_reports_each_call_that_runs():
         return total, ordered, jf.reduce(jf.reducers.max, x, implementation="xla")
 
     report = jf.explain(function, X)
-    first, kernel, tiles, resources, sort, asked = str(report).splitlines()
+    first, kernel, tiles, resources, schedule, sort, asked = (s for s in str(report).splitlines() if "idle" not in s)
     assert first == "3 jaxfold calls on cpu"
     assert "test_tools.py" in kernel and kernel.endswith("kernel, 1 custom call")
     assert "parallel axes (300,) in tiles of" in tiles and "scratch bytes" in resources
+    assert schedule.startswith("  schedule: kernel [tile=(")
     assert "plain XLA, because the operation `sort`" in sort
     assert 'plain XLA, because implementation="xla"' in asked
     assert len(report.code.splitlines()) > 20

@@ -29,7 +29,7 @@ import jax
 import numpy as np
 
 from jaxfold._cuda import launch
-from jaxfold._primitives import lowering
+from jaxfold._pipeline import decide
 from jaxfold._runtime import library_path
 from jaxfold._runtime.handler import VERSION
 
@@ -119,7 +119,7 @@ def install():
 def replace_cpu_kernels():
     """Makes every jaxfold call on the CPU platform a simulated CUDA kernel."""
     install()
-    lowering.TARGETS["cpu"] = lowering.TARGETS["cuda"]
+    decide.TARGETS["cpu"] = decide.TARGETS["cuda"]
 
 
 def run(ptx, *arguments, blocks=1, threads=32, shared_bytes=0):

@@ -1,0 +1,89 @@
+"""The strategies for CPUs, the model's choice first."""
+
+import math
+from collections.abc import Iterator
+
+from jaxfold._config.schedule import KERNEL, Strategy
+from jaxfold._cpu.axes import contiguous_axis, width_for
+from jaxfold._cpu.configs import ENOUGH_TASKS, PARALLEL_WORK, lane_tile, tables_fit
+from jaxfold._cpu.toolchain import Host
+from jaxfold._loop.blocks import nested_steps
+from jaxfold._loop.rewrite import without_dead_state
+from jaxfold._schedule.features import has_dot, has_ranges, is_in_place, state_elements, step_elements, work
+from jaxfold._schedule.pieces import PARTIAL_ELEMENTS, can_split, pieces_near, splits_near
+from jaxfold._schedule.planned import Planned
+
+_LARGE_STATE = 2**12  # Elements. Such a state fills the vectors by itself.
+_SHORTEST_PIECE, _SHORTEST_SERIAL_PIECE = 128, 256  # Steps that repay a piece's start and its merge.
+_GRAIN = 64  # Pieces are multiples of this, so that their blocks are whole.
+_HOT_RANGE = 2**14  # A place with more steps than this would keep one thread busy while the others wait.
+_RANGE_COST = 32  # In elements. Very short ranges of small elements do not repay it.
+_STEPS_PER_PLACE = 8  # A piece with tables of its own should visit each place about this often.
+_GUARDED_VECTORS = 2  # The places fill at most so many vectors where each goes through all the steps.
+
+
+def strategies(loop: Planned, host: Host) -> Iterator[Strategy]:
+    if loop.key and loop.chunk is not None:
+        yield KERNEL  # Each piece's tables are in its thread's own scratch.
+    elif loop.key:
+        options = list(_keyed(loop, host))
+        yield from (strategy for strategy, is_favoured in options if is_favoured)
+        yield from _walks(loop, host)
+        yield from (strategy for strategy, _ in options)
+    else:
+        piece = _piece(loop, host) if can_split(loop) else None
+        yield from [Strategy("split", piece)] if piece and piece < loop.length else []
+        yield KERNEL
+        yield from splits_near(loop, piece or -(-loop.length // ENOUGH_TASKS))
+
+
+def _piece(loop: Planned, host: Host) -> int | None:
+    """How many steps each piece gets, if the grid has too few points for the threads and the lanes."""
+    points, width, state = math.prod(loop.grid), width_for(loop, host), state_elements(loop)
+    if work(loop) < PARALLEL_WORK // 4:
+        return None
+    if state >= _LARGE_STATE and not loop.stacked_dims:
+        pieces = min(-(-ENOUGH_TASKS // points), max(2, PARTIAL_ELEMENTS // (points * state)))
+        return max(-(-loop.length // pieces), -(-_GRAIN // nested_steps(loop.part("step"))))
+    # Without whole blocks or arrays to fill the vectors, the points must.
+    needs_lanes = not loop.share and bool(loop.state_avals) and step_elements(loop) < width
+    tile = 2 * width if needs_lanes or has_dot(loop) else 1
+    if (contiguous := contiguous_axis(loop)) is not None:
+        tile = min(lane_tile(loop, contiguous, host), loop.grid[contiguous])
+    if loop.state_avals and loop.stacked_dims and (points >= width or not needs_lanes):
+        return None  # A second pass over the elements costs more than threads gain.
+    if points >= ENOUGH_TASKS * tile:
+        return None
+    pieces = -(-2 * ENOUGH_TASKS * max(tile, 2 * width * needs_lanes) // points)
+    shortest = _SHORTEST_SERIAL_PIECE if needs_lanes else PARALLEL_WORK // 16 // (tile * step_elements(loop))
+    return -(-max(-(-loop.length // pieces), shortest, _SHORTEST_PIECE) // _GRAIN) * _GRAIN
+
+
+def _keyed(loop: Planned, host: Host) -> Iterator[tuple[Strategy, bool]]:
+    """The strategies that need more than a key, each with whether the model favours it over a plain walk."""
+    places, piece = loop.places, -(-loop.length // ENOUGH_TASKS)
+    is_parallel = work(loop) >= PARALLEL_WORK and piece > 1
+    vectors = math.prod(loop.grid) * step_elements(loop) / width_for(loop, host)
+    is_narrow = places == 1 or bool(loop.share and vectors <= _GUARDED_VECTORS and not loop.sorted)
+    if not loop.stacked_dims and (
+        is_narrow or places <= min(loop.length, 2 * _GUARDED_VECTORS * host.vector_bytes // 4)
+    ):
+        yield Strategy("guard"), is_narrow
+    if has_ranges(loop):
+        is_long = work(loop) >= _RANGE_COST * places
+        cut = _HOT_RANGE if loop.length >= 4 * _HOT_RANGE else None
+        yield from [(Strategy("ranges", cut), is_long)] * (is_long or places <= loop.length)
+    if loop.unique or not loop.state_avals:
+        yield from ((Strategy("shared_tables", n), is_parallel and n == piece) for n in pieces_near(loop, piece))
+    if can_split(loop) and is_parallel and _STEPS_PER_PLACE * places <= piece:
+        yield Strategy("split", piece), True
+    if places <= loop.length:
+        yield from ((strategy, False) for strategy in splits_near(loop, 2 * piece))
+
+
+def _walks(loop: Planned, host: Host) -> Iterator[Strategy]:
+    """Tables that the caller does not supply are best kept in the cache of the task that owns them."""
+    if not (loop.stacked_dims or loop.covers or is_in_place(loop)):
+        local = without_dead_state(loop.without_combine()).pruned()
+        yield from [Strategy("local_tables")] * tables_fit(local, host)
+    yield Strategy("tables")

@@ -1,0 +1,93 @@
+"""The pass that spreads a kernel over threads, and finds a place for each local buffer."""
+
+import dataclasses
+import itertools
+from collections.abc import Collection
+
+from jaxfold._cuda import storage
+from jaxfold._cuda.layout import Access, Layout, Spreads, is_copy
+from jaxfold._cuda.registers import busiest, could_be_registers, local_uses
+from jaxfold._cuda.storage import Storage
+from jaxfold._cuda.survey import Survey, size_of
+from jaxfold._ir.nodes import ASYNC, Buffer, Kernel, Statement, axes_of, operands, reduces, stores_of
+
+MOST_BLOCKS = 2**31 - 1
+SCRATCH_BYTES = 256 << 20  # Blocks that need scratch take several tasks each, so that together they stay below this.
+_WORD_BYTES = 4
+_BANK_BITS = 4  # The lowest bits of a lane, which decide the banks that it meets in one pass.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Placed(Kernel):
+    """Later passes may add barriers, but must keep every `Assign`: the layout knows them by identity."""
+
+    storage: Storage
+    split: frozenset[Statement] = frozenset()  # Those that need a barrier between their loads and their stores.
+
+    @property
+    def blocks(self) -> int:
+        scratch = self.storage.extent(shared=False)
+        return min(self.tasks, max(1, SCRATCH_BYTES // scratch) if scratch else MOST_BLOCKS)
+
+    def place_of(self, buffer: Buffer) -> str | None:
+        if buffer in self.storage.memories:
+            return "shared memory" if self.storage.memories[buffer].is_shared else "scratch"
+        return "registers" if buffer in self.storage.registers else None
+
+
+def place(kernel: Kernel) -> Placed:
+    """The layout says which buffers can be registers, and those say which statements may follow global memory."""
+    layout, wide = Layout(Survey(kernel), kernel.config.threads), kernel.wide
+    registers, before = busiest(layout, wide, kernel.config.registers), None
+    while registers != before:
+        layout = _coalesced(layout, registers)
+        registers, before = registers & set(could_be_registers(layout, wide)), registers
+    found = storage.placed(layout, registers, kernel.limits.shared_bytes, wide)
+    # An asynchronous copy reads no wider than it writes, and narrow reads are only coalesced if lanes are adjacent.
+    if narrow := [statement for statement, _ in layout.survey.statements if _is_narrow_copy(statement, found, wide)]:
+        layout = layout.changed({each: layout.coalesced(each, most_bytes=_WORD_BYTES) for each in narrow})
+        found = storage.placed(
+            layout, registers & set(could_be_registers(layout, wide)), kernel.limits.shared_bytes, wide
+        )
+    layout = layout.changed({each: _without_conflicts(each, found, wide) for each, _ in layout.survey.statements})
+    return Placed(**kernel.fields(), storage=dataclasses.replace(found, layout=layout))
+
+
+def _coalesced(layout: Layout, registers: Collection[Buffer]) -> Layout:
+    """Lets statements follow global memory where that takes no busier buffer out of the registers."""
+    heat = {buffer: max(turns for _, turns in uses) for buffer, uses in local_uses(layout).items()}
+    changes = {}
+    for statement, turns in layout.survey.statements:
+        if stores_of(statement) and not reduces(operands(statement)):
+            held = [a.buffer for a in layout.accesses(statement) if a.buffer in registers and axes_of(a.index)]
+            if not held or (is_copy(statement) and all(heat[buffer] <= turns for buffer in held)):
+                changes[statement] = layout.coalesced(statement, only_if_better=bool(held))
+    return layout.changed(changes)
+
+
+def _is_narrow_copy(statement: Statement, found: Storage, wide: bool) -> bool:
+    for store in stores_of(statement):
+        if store.mode == ASYNC:
+            access = Access(store, found.layout.spreads(statement))
+            moved = storage.width(access, found.memories[store.buffer], size_of(store.buffer.dtype, wide))
+            return moved < max(spread.vector for spread in access.spreads.values())
+    return False
+
+
+def _without_conflicts(statement: Statement, found: Storage, wide: bool) -> Spreads:
+    """Where rows are short and padded for their readers, lanes that write together should take distant ones."""
+    accesses, spreads = found.layout.accesses(statement), found.layout.spreads(statement)
+    if reduces(operands(statement)) or any(a.buffer in found.registers and axes_of(a.index) for a in accesses):
+        return spreads
+    shared = [(a.source, found.memories[a.buffer]) for a in accesses if a.buffer in found.memories]
+
+    def passes(option: Spreads) -> float:
+        return sum(storage.passes(Access(a, option), m, size_of(m.dtype, wide)) for a, m in shared if m.is_shared)
+
+    options = [
+        {**spreads, axis: dataclasses.replace(spread, bits=low + spread.bits[_BANK_BITS:])}
+        for axis, spread in spreads.items()
+        if spread.vector == 1 and any(other.vector > 1 for other in spreads.values())
+        for low in itertools.permutations(spread.bits[:_BANK_BITS])
+    ]
+    return min([spreads, *options], key=passes)

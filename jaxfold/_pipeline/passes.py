@@ -1,0 +1,32 @@
+"""The passes of each target, in order. Each is a function from a kernel to a kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from jaxfold._cpu.maths import expand_maths
+from jaxfold._cpu.seams import cut_at_seams
+from jaxfold._cpu.target import Cpu
+from jaxfold._cpu.unmask import unmask
+from jaxfold._cpu.vectorise import vectorise
+from jaxfold._cuda.barriers import add_barriers
+from jaxfold._cuda.gathers import mask_gathers
+from jaxfold._cuda.placement import place
+from jaxfold._cuda.prefetch import prefetch
+from jaxfold._cuda.products import use_tensor_cores
+from jaxfold._cuda.strips import cut_strips
+from jaxfold._cuda.target import Cuda
+from jaxfold._ir.nodes import Kernel
+from jaxfold._ir.rounding import approximate
+
+Pass = Callable[[Kernel], Kernel]
+
+
+class Passes(NamedTuple):
+    of_candidates: Sequence[Pass]  # The target's model judges their result.
+    of_winner: Sequence[Pass] = ()
+
+
+PASSES: dict[type, Passes] = {
+    Cpu: Passes([cut_at_seams], [unmask, vectorise, expand_maths]),
+    Cuda: Passes([approximate, mask_gathers, cut_strips, use_tensor_cores, place, prefetch, add_barriers]),
+}

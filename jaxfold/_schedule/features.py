@@ -1,0 +1,112 @@
+"""How a loop goes through memory, which is what every target's schedule depends on."""
+
+import math
+from collections.abc import Collection, Iterable
+
+from jaxfold._loop.blocks import is_costly, looked_up, source
+from jaxfold._loop.dims import mapped
+from jaxfold._loop.inline import aval_of, equations
+from jaxfold._loop.spec import Loop, Operand, Part
+from jaxfold._schedule.planned import Planned
+
+_SHORTEST_DOT = 16  # Elements. Fewer are unrolled, and are no more than elementwise work.
+
+
+def arrays(loop: Loop) -> list[Operand]:
+    """The operands, then the outputs."""
+    return [*loop.operands, *map(Operand, loop.out_avals, loop.out_dims)]
+
+
+def read_by_step(loop: Loop) -> list[Operand]:
+    return [loop.operands[number] for number in loop.part("step").uses]
+
+
+def is_walked(array: Operand) -> bool:
+    """Whether it has a part for each step."""
+    return bool(mapped(array.dims[-1:]))
+
+
+def walked(loop: Loop) -> list[Operand]:
+    """The operands and outputs that have a part for each step, which it goes through whole."""
+    tables = looked_up(loop.part("step"))
+    return [array for number, array in enumerate(arrays(loop)) if is_walked(array) and number not in tables]
+
+
+def streamed(loop: Loop) -> list[Operand]:
+    """The arrays that account for most of the memory traffic."""
+    return walked(loop) if loop.length > 1 else arrays(loop)
+
+
+def stride_along(array: Operand, axis: int) -> int:
+    """In elements; 0 if the array lacks the axis."""
+    return sum(math.prod(array.value.shape[dim + 1 :]) for dim in mapped([array.dims[axis]]))
+
+
+def state_elements(loop: Loop) -> int:
+    return sum(aval.size for aval in loop.state_avals)
+
+
+def step_elements(loop: Loop) -> int:
+    """Roughly how many elements one step moves at one point, in streams or in its state."""
+    return max([1, *(array.view.size for array in streamed(loop)), *(aval.size for aval in loop.state_avals)])
+
+
+def widest_row(loop: Loop) -> int:
+    """The largest array that the threads of a step could share out, gathered ones too; without steps, a result."""
+    if not loop.length:
+        return max([1, *(view.size for view in loop.out_views)])
+    views = [operand.view for operand in read_by_step(loop) if is_walked(operand)]
+    reads = (eqn for eqn in equations(loop.part("step").jaxpr) if eqn.primitive.name in ("gather", "dynamic_slice"))
+    views += [aval_of(eqn.outvars[0]) for eqn in reads]
+    return max([1, *(aval.size for aval in (*views, *loop.state_avals, *loop.out_views[loop.final_count :]))])
+
+
+def work(loop: Planned) -> int:
+    """Roughly how many elements the whole loop moves."""
+    return loop.walkers * max(1, loop.most_steps) * step_elements(loop)
+
+
+def has_dot(loop: Loop) -> bool:
+    return is_costly(loop.part("step" if loop.length else "leave")) and step_elements(loop) >= _SHORTEST_DOT
+
+
+def crosses(read: Collection[Operand], first: int, second: int) -> bool:
+    """Whether two axes are a matrix product's rows and columns: the points of each share what the other's read."""
+
+    def has_only(own: int, other: int) -> bool:
+        return any(mapped([operand.dims[own]]) and operand.dims[other] is None for operand in read)
+
+    return has_only(first, second) and has_only(second, first)
+
+
+def is_shared(arrays: Iterable[Operand], axis: int) -> bool:
+    """Whether the points along an axis all read the same part of one of these arrays."""
+    return any(array.dims[axis] is None for array in arrays)
+
+
+def has_ranges(loop: Loop) -> bool:
+    """Whether the steps of each place lie next to each other."""
+    return loop.sorted and len(loop.keyed) == 1 and not loop.stacked_dims and loop.length > 0
+
+
+def is_in_place(loop: Loop) -> bool:
+    """Whether the tables of a key start as operands and end as finals, so that unvisited places cost nothing."""
+    finals = [passed_on(loop.part("leave"), number) for number in range(loop.final_count)]
+    tables = [table_operand(loop, leaf) for leaf in range(len(loop.state_avals))]
+    return None not in finals and all(table is not None for table in tables)
+
+
+def passed_on(part: Part, result: int) -> int | None:
+    """Which argument of the function this result is, if it is one."""
+    found = source(part.jaxpr, part.jaxpr.outvars[result])
+    same = (n for n, var in enumerate(part.jaxpr.invars) if var is found)
+    return next((n for n in same if aval_of(found).shape == part.out_avals[result].shape), None)
+
+
+def table_operand(loop: Loop, leaf: int) -> Operand | None:
+    """The operand that a leaf of the state starts as, if it has a part for every point."""
+    enter = loop.part("enter")
+    if (argument := passed_on(enter, leaf)) is None:
+        return None
+    operand = loop.operands[enter.uses[argument]]
+    return operand if len(mapped(operand.dims)) == len(loop.grid) else None

@@ -1,0 +1,108 @@
+"""`Planned`, a loop with what planning has decided about it, and the loops inside one."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+from jaxfold._loop.blocks import dependents
+from jaxfold._loop.inline import loop_equations
+from jaxfold._loop.spec import Loop
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Planned(Loop):
+    """A flat loop that will no longer be differentiated. It has a `share` only if it folds whole blocks."""
+
+    chunk: int | None = None  # Point `c` of the last grid axis walks positions `c * chunk` up to `(c + 1) * chunk`.
+    ragged: bool = False  # The bounds of neighbouring points overlap little, so each should walk its own range.
+    in_place: bool = False  # The finals are the state's tables, already entered and updated where they lie.
+    atomic: bool = False  # Several points may visit one keyed place at once.
+
+    @staticmethod
+    def of(loop: Loop) -> Planned:
+        if isinstance(loop, Planned):
+            return loop
+        return Planned(**{field.name: getattr(loop, field.name) for field in dataclasses.fields(loop)})
+
+    @property
+    def most_steps(self) -> int:
+        """That one point takes."""
+        return self.chunk or self.length
+
+    @property
+    def expected_steps(self) -> int:
+        """That one point takes, on average."""
+        if self.ragged and self.bounds:
+            return -(-self.length // math.prod(self.grid[axis] for axis in self.axes_of(self.part("bounds"))))
+        return self.most_steps
+
+    @property
+    def places(self) -> int:
+        return math.prod(self.grid[axis] for axis in self.keyed)
+
+    @property
+    def walkers(self) -> int:
+        """The points that each go through the steps, where all the places of a key count as one."""
+        return math.prod(extent for axis, extent in enumerate(self.grid) if axis not in self.keyed)
+
+    def tasks(self, tile: Sequence[int]) -> int:
+        return math.prod(-(-extent // size) for extent, size in zip(self.grid, tile, strict=True))
+
+    def tile_points(self, tile: Sequence[int]) -> int:
+        """How many a task holds at once. Places that are updated where they lie are not held."""
+        return math.prod(size for axis, size in enumerate(tile) if not (self.in_place and axis in self.keyed))
+
+
+def ordered_lengths(loop: Loop) -> frozenset[int]:
+    """`Loop.recomputed` for a whole kernel."""
+    inner = [eqn.params["loop"] for eqn in loop_equations(loop) if "loop" in eqn.params]
+    return frozenset(length for each in (loop, *inner) for length in each.recomputed)
+
+
+class Inner(NamedTuple):
+    loop: Planned
+    block: int
+
+
+def inner_loops(loop: Planned, points: int, block: int, choose: Callable[[Planned, int], int]) -> dict[Loop, Inner]:
+    """Each loop inside the functions of `loop`, in the order of `Config.inner_blocks`, as it is lowered.
+
+    The tile of `loop` has so many `points`, and its `block` so many steps. `choose(inner, around)` gives the block of
+    an inner loop whose steps are each taken at `around` points at once.
+    """
+    ordered, found = ordered_lengths(loop), dict[Loop, Inner]()
+
+    def visit(loop: Planned, points: int, block: int) -> None:
+        for given, in_block in _directly_inside(loop):
+            if given not in found:
+                # The blocks of a sum differ between kernels, so one that must round alike goes step by step.
+                inner = Planned.of(given.without_combine() if given.length in ordered else given)
+                around = points * (block if in_block else 1) * math.prod(inner.grid)
+                found[given] = Inner(inner, max(1, min(choose(inner, max(around, 1)), inner.most_steps)))
+                visit(inner, around, found[given].block)
+
+    visit(loop, points, block)
+    return found
+
+
+def _directly_inside(loop: Planned) -> Iterator[tuple[Loop, bool]]:
+    """Each with whether it runs for all the steps of a block at once."""
+    for name in ("enter", "bounds", "guard", "key", *("lift", "share", "combine") * bool(loop.share), "step", "leave"):
+        if name == "step" or getattr(loop, name):
+            part = loop.part(name)
+            serial = dependents(part, part.jaxpr.invars[len(part.uses) :] if name == "step" else [])
+            is_blocked = name not in ("enter", "bounds", "leave") and not loop.key
+            for eqn in part.jaxpr.eqns:
+                yield from ((inner, is_blocked and serial.isdisjoint(map(id, eqn.invars))) for inner in _loops_of(eqn))
+
+
+def _loops_of(eqn: JaxprEqn) -> Iterator[Loop]:
+    if "loop" in eqn.params:
+        yield eqn.params["loop"]
+    for body in jaxprs_in_params(eqn.params):
+        yield from (loop for inner in body.eqns for loop in _loops_of(inner))
