@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from oracles import assert_close, assert_gradients_close, normal, primitives
+from oracles import assert_close, assert_gradients_close, normal, primitives, quick_jit
 
 # The examples leave `implementation` out, as users do, so a fallback has to fail here.
 pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("error::jaxfold.FallbackWarning")]
@@ -31,7 +31,7 @@ def test_flash_attention(capsys):
 def test_flash_attention_1():
     flash, qkv = example("flash_attention_1"), normal(1, (32, 8), (48, 8), (48, 5))
     assert [name for name in primitives(flash.attention, *qkv) if name.startswith("jaxfold")] == ["jaxfold_fold"]
-    assert_close(flash.attention(*qkv), flash.plain_attention(*qkv))
+    assert_close(flash.attention(*qkv), quick_jit(flash.plain_attention)(*qkv))
 
 
 def test_generate():
@@ -69,8 +69,10 @@ def test_point_clouds(tmp_path):
     clouds = example("point_clouds")
     sources, targets = clouds.random_clouds(61)
     moved, nearest = jax.jit(clouds.transport)(sources, targets), clouds.neighbours(sources, targets, 3)
-    assert_close(moved, clouds.transport(sources, targets, clouds.plain_soft_minimum), 1e-3)
-    assert_close(nearest, clouds.plain_neighbours(sources, targets, 3))
+    assert_close(
+        moved, quick_jit(lambda *points: clouds.transport(*points, clouds.plain_soft_minimum))(sources, targets), 1e-3
+    )
+    assert_close(nearest, quick_jit(lambda *points: clouds.plain_neighbours(*points, 3))(sources, targets))
     assert abs(np.linalg.norm(moved, axis=1).mean() - 1) < 0.1  # The blob lands on the ring.
     clouds.plot(tmp_path / "plot.png", sources, targets, {"moved": moved[:, None], "nearest": targets[nearest]})
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
@@ -79,4 +81,6 @@ def test_point_clouds(tmp_path):
 def test_paged_decode():
     paged = example("paged_decode")
     inputs = paged.random_inputs(batch=3, pages_each=5, size=16)
-    assert_close(paged.decode(*inputs, window=23), paged.plain_decode(*inputs, window=23))
+    assert_close(
+        paged.decode(*inputs, window=23), quick_jit(lambda *arrays: paged.plain_decode(*arrays, window=23))(*inputs)
+    )

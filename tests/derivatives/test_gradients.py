@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from gradient_cases import CASES, random_like
 from jax import lax
+from oracles import quick_jit
 
 from jaxfold._derivatives import pieces
 
@@ -64,7 +65,9 @@ def check(name, transform, *, jit=jax.jit):
     arguments = [random_like(shape, number) for number, shape in enumerate(shapes)]
     actual = jit(functools.partial(TRANSFORMS[transform], loss_of(ours)))([jnp.asarray(x) for x in arguments])
     with jax.enable_x64():
-        expected = jax.jit(functools.partial(TRANSFORMS[transform], loss_of(plain)))([np.float64(x) for x in arguments])
+        expected = quick_jit(functools.partial(TRANSFORMS[transform], loss_of(plain)))(
+            [np.float64(x) for x in arguments]
+        )
     for got, wanted in zip(jax.tree.leaves(actual), map(np.asarray, jax.tree.leaves(expected)), strict=True):
         assert got.dtype == np.float32
         np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4 * max(np.abs(wanted).max(), 0.1), equal_nan=False)

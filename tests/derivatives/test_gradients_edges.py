@@ -9,7 +9,7 @@ import pytest
 from gradient_cases import TEXTBOOK_SOFTMAX, accumulate, fold, random_like, reduce, scan, scatter, segment_reduce
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles import KERNEL, assert_close, assert_gradients_close, normal
+from oracles import KERNEL, assert_close, assert_gradients_close, normal, quick_jit
 
 import jaxfold as jf
 from jaxfold import reducers
@@ -24,7 +24,8 @@ def test_skipped_nans_reach_no_gradient(reducer):
         row = lambda q: reduce(reducer, (k, v), prologue=lambda x: (q @ x[0], x[1]), where=np.arange(9) != 2, stop=6)
         return jnp.sin(jax.vmap(row)(q)[0]).sum()
 
-    expected = jax.grad(lambda q, k, v: jnp.sin(jax.nn.softmax(q @ k[seen].T) @ v[seen]).sum(), (0, 1, 2))(q, k, v)
+    plain = lambda q, k, v: jnp.sin(jax.nn.softmax(q @ k[seen].T) @ v[seen]).sum()
+    expected = quick_jit(jax.grad(plain, (0, 1, 2)))(q, k, v)
     k[2], v[2], k[6:], v[6:] = np.nan, np.inf, np.inf, np.nan
     for got, wanted in zip(jax.jit(jax.grad(ours, (0, 1, 2)))(q, k, v), expected):
         assert_allclose(got, wanted, atol=1e-5, equal_nan=False)
@@ -136,4 +137,5 @@ def test_an_epilogue_that_reads_the_row_again(shape):
     twice = [lambda x, f=f: jax.grad(lambda x: jnp.sin(f(x, gain) / 9).sum())(x) for f in one]
     assert_gradients_close(*twice, x)
     # Equal arrays are not one array.
-    assert_close(*(jax.grad(lambda *xs, f=f: (f(*xs, gain) * x).mean(), (0, 1))(x, x) for f in two))
+    actual, expected = (jax.grad(lambda *xs, f=f: (f(*xs, gain) * x).mean(), (0, 1)) for f in two)
+    assert_close(actual(x, x), quick_jit(expected)(x, x))

@@ -1,5 +1,7 @@
 """The meaning of each call as a Python loop over float64 NumPy values, and the helpers that compare against it."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,6 +53,26 @@ def assert_same_bits(actual, expected):
     assert actual.tobytes() == expected.tobytes()
 
 
+@functools.cache
+def quick_options():
+    """XLA's options for compiling with little optimisation, as far as this version knows them."""
+
+    def is_known(name, value):
+        try:
+            jax.jit(lambda: 0).lower().compile({name: value})
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
+
+    options = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    return {name: value for name, value in options.items() if is_known(name, value)}
+
+
+def quick_jit(reference):
+    """`jax.jit` for a reference, which runs too briefly to repay optimising."""
+    return jax.jit(reference, compiler_options=quick_options())
+
+
 def assert_gradients_close(function, reference, *arguments, tolerance=1e-4):
     """Compares the values of two JAX functions, and their gradients for one random cotangent."""
 
@@ -58,8 +80,8 @@ def assert_gradients_close(function, reference, *arguments, tolerance=1e-4):
         result, pull = jax.vjp(f, *arguments)
         return result, pull(jax.tree.map(lambda leaf: normal(99, leaf.shape, dtype=leaf.dtype), result))
 
-    run = jax.jit(pulled_back, static_argnums=0)
-    assert_close(run(function, *arguments), run(reference, *arguments), tolerance)
+    actual = jax.jit(functools.partial(pulled_back, function))(*arguments)
+    assert_close(actual, quick_jit(functools.partial(pulled_back, reference))(*arguments), tolerance)
 
 
 def primitives(function, *arguments):

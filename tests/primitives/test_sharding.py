@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from oracles import KERNEL, assert_close, coins, integers, normal
+from oracles import KERNEL, assert_close, coins, integers, normal, quick_jit
 
 import jaxfold as jf
 from jaxfold import reducers
@@ -48,7 +48,7 @@ def with_gradients(function):
 
 def check(function, reference, on, specs, arrays, *, gathers=False):
     """Compares values and gradients, and returns those of `function`."""
-    expected = jax.jit(with_gradients(reference))(*arrays)
+    expected = quick_jit(with_gradients(reference))(*arrays)
     with jax.set_mesh(on):
         arguments = place(on, specs, arrays)
         compiled = jax.jit(with_gradients(function)).lower(*arguments).compile()

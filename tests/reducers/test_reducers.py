@@ -145,6 +145,7 @@ def test_gradients():
     assert_gradients_close(ours, plain, normal(6, (3, 35)).round())
 
 
+@pytest.mark.cpu_only
 def test_the_built_in_reducers_obey_their_laws():
     xs = normal(7, (5, 2))
     xs[3] = xs[1]
@@ -155,6 +156,7 @@ def test_the_built_in_reducers_obey_their_laws():
 ADD = jf.Reducer(jnp.add, 0)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("reducer", "fault"),
     [
