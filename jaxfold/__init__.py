@@ -12,6 +12,7 @@ from jaxfold._frontend.fold import fold, scan
 from jaxfold._frontend.laws import check_reducer
 from jaxfold._frontend.reduce import reduce, segment_reduce
 from jaxfold._frontend.scatter import scatter
+from jaxfold._tuner.autotune import autotune
 
 # isort: split
 from jaxfold import nn  # Last, since it is written on the names above.
@@ -22,6 +23,7 @@ __all__ = [
     "Tuning",
     "UnsupportedError",
     "accumulate",
+    "autotune",
     "check_reducer",
     "explain",
     "fold",

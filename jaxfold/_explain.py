@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import jax
 from jax.extend import source_info_util
@@ -10,38 +9,13 @@ from jax.extend.backend import backends
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval as pe
 
-from jaxfold._config.schedule import Schedule
-from jaxfold._ir.nodes import Kernel
 from jaxfold._ir.printer import Printer
 from jaxfold._loop.inline import EXPANSIONS, aval_of, expansion
 from jaxfold._loop.spec import Loop, fold_p, scatter_p
-from jaxfold._pipeline.build import Built, History, build, room_to_build
+from jaxfold._pipeline.build import History, Lowered, lowered, room_to_build
 from jaxfold._pipeline.decide import Decision, decide
-from jaxfold._plan.planner import Plan
 from jaxfold._schedule.idleness import idleness
-from jaxfold._schedule.planned import Planned
-from jaxfold._schedule.target import Target
 from jaxfold._types import Tree
-
-
-class Lowered(NamedTuple):
-    plan: Plan
-    target: Target
-    calls: Sequence[Built]
-
-    @property
-    def kernels(self) -> dict[Planned, Kernel]:
-        loops = (phase.loop for call in self.plan.calls for phase in call.phases)
-        return dict(zip(loops, (kernel for call in self.calls for kernel in call.program.kernels)))
-
-    @property
-    def schedule(self) -> Schedule:
-        return self.plan.root.schedule({loop: kernel.config for loop, kernel in self.kernels.items()})
-
-
-def lowered(plan: Plan, target: Target) -> Lowered:
-    with room_to_build():
-        return Lowered(plan, target, [build(call, target) for call in plan.calls])
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

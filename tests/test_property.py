@@ -1,10 +1,11 @@
 """Random calls, and their derivatives, equal the plain loops that they stand for, run in float64.
 
+They do so under the default schedules, and under any that a tuning could hold.
+
 JAXFOLD_PROPERTY_CASES sets how many seeds run, and JAXFOLD_PROPERTY_FIRST the first of them. A test's name lists the
 features of its seed, so `--collect-only -q` shows them and `-k "gradient and lookup"` selects by them.
 """
 
-import functools
 import gc
 import os
 
@@ -13,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 import plain_loops
 import pytest
+import random_schedules
+from oracles import quick_options
 from random_calls import Case
 from random_names import namespace
 
@@ -21,10 +24,9 @@ from jaxfold._derivatives import cotangents, pieces, sums
 
 FIRST = int(os.environ.get("JAXFOLD_PROPERTY_FIRST", "0"))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("JAXFOLD_PROPERTY_CASES", "16")))
+OTHER_SEEDS = 10**6  # Added for the test of random schedules, so that it sees other programs.
 # No test is large enough to pass these, so some seeds lower them.
 BYTE_LIMITS = [(pieces, "STORED_BYTES"), (cotangents, "_STORED_BYTES"), (sums, "_PRIVATE_BYTES")]
-# For XLA's own code, which runs too briefly to repay optimising. Kernels are compiled as ever.
-QUICKLY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 SCRIPT = """# Seed {case.seed}: {case.features}
 # Run this in tests/helpers/. With plain_loops in place of jaxfold, it runs the oracle.
 # With "eager", the test drops the jit and first calls it with another slope. "little_memory" lowers BYTE_LIMITS.
@@ -39,7 +41,8 @@ print(jax.jit(run)(*arguments))
 
 def pytest_generate_tests(metafunc):
     small = metafunc.config.getoption("backend") == "sim"
-    metafunc.parametrize("seed", SEEDS, ids=lambda seed: "-".join([str(seed), *Case(seed, small).features]))
+    seeds = [seed + OTHER_SEEDS * ("random" in metafunc.function.__name__) for seed in SEEDS]
+    metafunc.parametrize("seed", seeds, ids=lambda seed: "-".join([str(seed), *Case(seed, small).features]))
 
 
 @pytest.fixture(autouse=True)
@@ -51,20 +54,6 @@ def flat_memory(seed):
     if seed % 100 == 99:
         jax.clear_caches()
     gc.collect(2 if seed % 100 == 99 else 1)
-
-
-@functools.cache
-def quick_options():
-    """Those that this version of XLA knows."""
-
-    def is_known(name):
-        try:
-            jax.jit(lambda: 0).lower().compile({name: QUICKLY[name]})
-        except jax.errors.JaxRuntimeError:
-            return False
-        return True
-
-    return {name: value for name, value in QUICKLY.items() if is_known(name)}
 
 
 def defined(case, library, floats, **options):
@@ -146,7 +135,16 @@ def rounding_errors(case, exact):
     return scale * np.max(errors, axis=0, where=np.isfinite(errors) | (not case.x64), initial=0)
 
 
-def test_kernels_agree_with_plain_loops(seed, backend, monkeypatch):
+def test_default_schedules_agree_with_plain_loops(seed, backend, monkeypatch):
+    check(seed, backend, monkeypatch)
+
+
+def test_random_schedules_agree_with_plain_loops(seed, backend, monkeypatch):
+    with random_schedules.drawn(seed):
+        check(seed, backend, monkeypatch)
+
+
+def check(seed, backend, monkeypatch):
     case = Case(seed, small=backend == "sim")
     # Compiling costs far more than running, so each program gets several samples.
     samples = [case.arguments(number) for number in range(1 if case.small or "long" in case.features else 3)]

@@ -41,7 +41,7 @@ class Printer:
     def text(self, kernel: Kernel) -> str:
         self._names[kernel.task] = "task"
         lines = [f"for task < {kernel.tasks}, in parallel:"]
-        for buffer in kernel.buffers:
+        for buffer in sorted(kernel.buffers, key=lambda buffer: list(_PREFIXES).index(buffer.kind)):
             place = kernel.place_of(buffer)
             lines.append(f"  {self._name(buffer)}: {buffer.dtype}{list(buffer.shape)}{f' in {place}' if place else ''}")
         return "\n".join([*lines, *self._body(kernel.body)])

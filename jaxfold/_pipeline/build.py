@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxfold._config.schedule import Config
+from jaxfold._config.schedule import Config, Schedule
 from jaxfold._errors import UnsupportedError
 from jaxfold._ir.nodes import Buffer, Kernel, Program
 from jaxfold._ir.rounding import ordered_sums
@@ -16,6 +16,8 @@ from jaxfold._lower.arguments import buffer_for
 from jaxfold._lower.emit import lower
 from jaxfold._pipeline.passes import PASSES, Pass
 from jaxfold._plan.calls import CustomCall, Phase
+from jaxfold._plan.planner import Plan
+from jaxfold._schedule.planned import Planned
 from jaxfold._schedule.space import Unfit
 from jaxfold._schedule.target import Target
 
@@ -29,6 +31,28 @@ History = dict[str, Kernel]  # The kernel after lowering and after each pass, by
 class Built(NamedTuple):
     program: Program
     histories: Sequence[History]
+
+
+class Lowered(NamedTuple):
+    """A plan with all its programs, which no target has compiled yet."""
+
+    plan: Plan
+    target: Target
+    calls: Sequence[Built]
+
+    @property
+    def kernels(self) -> dict[Planned, Kernel]:
+        loops = (phase.loop for call in self.plan.calls for phase in call.phases)
+        return dict(zip(loops, (kernel for call in self.calls for kernel in call.program.kernels)))
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.plan.root.schedule({loop: kernel.config for loop, kernel in self.kernels.items()})
+
+
+def lowered(plan: Plan, target: Target) -> Lowered:
+    with room_to_build():
+        return Lowered(plan, target, [build(call, target) for call in plan.calls])
 
 
 def build(call: CustomCall, target: Target) -> Built:

@@ -1,0 +1,132 @@
+"""The search for one call: try each move from the best schedule so far, and start again from any that wins."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from jaxfold._config.schedule import PLAIN_XLA, Schedule
+from jaxfold._config.stored import Entry
+from jaxfold._errors import UnsupportedError
+from jaxfold._loop.fingerprint import fingerprint
+from jaxfold._loop.spec import Loop, wide
+from jaxfold._pipeline.build import lowered
+from jaxfold._pipeline.decide import TARGETS, compiled, may_run_as_xla, operand_types, outputs, scheduled
+from jaxfold._plan.planner import plan
+from jaxfold._schedule.space import Unfit
+from jaxfold._tuner.clock import Clock, Timed
+from jaxfold._tuner.moves import moves
+from jaxfold._tuner.recording import Recording
+from jaxfold._types import Arrays
+
+_TRIAL_ROUNDS, _FINAL_ROUNDS = 3, 12
+_LEAST_GAIN = 1.04  # In the median. A winner must also be ahead in `_LEAST_WINS` of the final's rounds.
+_LEAST_WINS = 0.8
+_HOPELESS = 3  # A candidate that is this many times slower in one run gets no other.
+_HEADROOM = 10  # A run cannot be stopped, so a candidate starts only if there is time for so many of the best.
+_PROBE_STEPS = 256
+
+
+class Search:
+    def __init__(self, recording: Recording, device: jax.Device, clock: Clock) -> None:
+        self.loop, self.clock, self.runs = recording.loop, clock, recording.runs
+        self.target, self.arrays = TARGETS[recording.platform](device.client), jax.device_put(recording.arrays, device)
+        self.device = device
+        function = scheduled(self.loop, self.target, None, compiled).made
+        self.default = self.best = Timed(self._executable(self.loop, function))
+        self.default_seconds = self.seconds = self.default.sample()
+        self.winner: Schedule | None = None
+        self._is_xla = function is None
+        self._tried: set[Schedule] = set()
+        self._candidates = self._from(None)
+
+    @property
+    def entry(self) -> Entry:
+        call = self.loop.title, operand_types(self.loop), fingerprint(self.loop), self.target.device
+        return Entry(*call, self.default_seconds, self.seconds, self.winner)
+
+    def advance(self) -> bool:
+        """Tries one more candidate, if there is one."""
+        self.clock.require(_HEADROOM * self.seconds)
+        schedule = next((each for each in self._candidates if each not in self._tried), None)
+        if schedule is None:
+            return False
+        self._tried.add(schedule)
+        if (candidate := self._compiled(schedule)) and self._is_promising(candidate) and self._agrees(candidate):
+            self._final(schedule, candidate)
+        return True
+
+    def _from(self, start: Schedule | None) -> Iterator[Schedule]:
+        if start != PLAIN_XLA:
+            try:
+                made = lowered(plan(self.loop, self.target, start), self.target)
+            except UnsupportedError:  # The default was XLA for its speed, before a kernel was tried.
+                return
+            yield from [made.schedule] * (start is None and self._is_xla)
+            self._tried.add(made.schedule)
+            yield from moves(made.plan.root, made.schedule, self.target)
+            yield from [PLAIN_XLA] * (may_run_as_xla(self.loop) and not self._is_xla)
+
+    def _executable(self, loop: Loop, function: ClosedJaxpr | None) -> Callable[[], Arrays]:
+        def run(*arrays: jax.Array) -> Arrays:
+            return outputs(loop.with_values(arrays), function)
+
+        on_device = jax.jit(run, out_shardings=jax.sharding.SingleDeviceSharding(self.device))
+        return functools.partial(on_device.lower(*self.arrays).compile(), *self.arrays)
+
+    def _compiled(self, schedule: Schedule) -> Timed | None:
+        try:
+            if schedule == PLAIN_XLA and self._xla_estimate() > _HOPELESS * self.seconds:
+                return None
+            executable = self._executable(self.loop, scheduled(self.loop, self.target, schedule, compiled).made)
+            self.clock.require(_HEADROOM * self.seconds)
+            return Timed(executable)
+        except (Unfit, UnsupportedError, jax.errors.JaxRuntimeError):  # The last is for want of memory.
+            return None
+
+    def _xla_estimate(self) -> float:
+        """XLA takes the steps one by one, which can last a thousand times longer. So a few of them go first."""
+        steps = min(self.loop.length // _HEADROOM, _PROBE_STEPS)
+        if not steps:
+            return 0
+        probe = Timed(self._executable(self.loop.replace(length=steps, bounds=None), None))
+        return probe.sample() * self.loop.length / steps
+
+    def _is_promising(self, candidate: Timed) -> bool:
+        self.clock.require(candidate.seconds)
+        if candidate.sample() > _HOPELESS * self.seconds:
+            return False
+        best, own = self.clock.race([self.best, candidate], _TRIAL_ROUNDS)
+        return bool(np.median(best / own) > _LEAST_GAIN)
+
+    def _agrees(self, candidate: Timed) -> bool:
+        self.clock.require(candidate.seconds + self.default.seconds)
+        return all(map(_is_close, candidate.function(), self.default.function()))
+
+    def _final(self, schedule: Schedule, candidate: Timed) -> None:
+        """New rounds, since the trial's were chosen for being good."""
+        runners = list(dict.fromkeys([self.default, self.best]))
+        *rivals, own = self.clock.race([*runners, candidate], _FINAL_ROUNDS)
+        if all(np.median(rival / own) > _LEAST_GAIN and np.mean(own < rival) >= _LEAST_WINS for rival in rivals):
+            # With every part spelled out, the winner outlives a change of the defaults.
+            whole = (
+                schedule
+                if schedule == PLAIN_XLA
+                else lowered(plan(self.loop, self.target, schedule), self.target).schedule
+            )
+            self.best, self.winner, self._candidates = candidate, whole, self._from(whole)
+            self.default_seconds = float(np.median(rivals[0]))
+            self.seconds = self.default_seconds / float(np.median(rivals[0] / own))
+
+
+def _is_close(got: jax.Array, wanted: jax.Array) -> bool:
+    """Up to the regrouping of sums, beside the largest finite value."""
+    if not jnp.issubdtype(wanted.dtype, jnp.inexact):
+        return np.array_equal(got, wanted)
+    epsilon = float(jnp.finfo(wanted.dtype).eps)
+    first, second = (np.asarray(array, wide(wanted.dtype)) for array in (got, wanted))
+    scale = np.abs(second).max(where=np.isfinite(second), initial=0)
+    return np.allclose(first, second, 0, max(4 * epsilon, epsilon**0.5 / 4) * scale, equal_nan=True)
