@@ -10,7 +10,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval as pe
 
 from jaxfold._ir.printer import Printer
-from jaxfold._loop.inline import EXPANSIONS, aval_of, expansion
+from jaxfold._jaxpr.atoms import aval_of
+from jaxfold._loop.inline import EXPANSIONS, expansion
 from jaxfold._loop.spec import Loop, fold_p, scatter_p
 from jaxfold._pipeline.build import History, Lowered, lowered, room_to_build
 from jaxfold._pipeline.decide import Decision, decide

@@ -3,8 +3,9 @@
 import itertools
 
 from jaxfold._cpu.toolchain import Host
-from jaxfold._loop.blocks import dependents, is_costly_equation
-from jaxfold._loop.inline import aval_of
+from jaxfold._jaxpr.atoms import aval_of
+from jaxfold._jaxpr.dependencies import dependents
+from jaxfold._loop.blocks import is_costly_equation
 from jaxfold._schedule.features import (
     arrays,
     crosses,
@@ -76,9 +77,9 @@ def crossing_axis(loop: Planned, lane: int | None) -> int | None:
 
     def stores_arrays(axis: int) -> bool:
         own = [var for var, number in zip(step.jaxpr.invars, step.uses) if loop.operands[number].dims[axis] is not None]
-        reached = dependents(step, own)
+        reached = dependents(step.jaxpr, own)
         results = (var for eqn in step.jaxpr.eqns if is_costly_equation(eqn) for var in eqn.outvars)
-        return any(id(var) in reached and aval_of(var).size > _FEW for var in results)
+        return any(var in reached and aval_of(var).size > _FEW for var in results)
 
     found = (axis for axis in free_axes(loop) if crosses(read, axis, lane) and loop.grid[axis] > _FEW)
     return max(itertools.filterfalse(stores_arrays, found), key=lambda axis: loop.grid[axis], default=None)

@@ -17,9 +17,10 @@ from jaxfold._cpu.axes import (
     width_for,
 )
 from jaxfold._cpu.toolchain import Host
-from jaxfold._loop.blocks import nested_steps, pivots, varying_leaves
+from jaxfold._loop.blocks import nested_steps, pivots
 from jaxfold._loop.dims import mapped
 from jaxfold._loop.inline import equations
+from jaxfold._loop.reach import varying_leaves
 from jaxfold._schedule.features import (
     has_dot,
     is_shared,

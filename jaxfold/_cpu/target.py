@@ -9,7 +9,8 @@ from jaxfold._cpu import configs, costs, launch, toolchain
 from jaxfold._cpu.render import render
 from jaxfold._cpu.strategies import strategies
 from jaxfold._ir.nodes import Kernel, Program
-from jaxfold._loop.inline import aval_of, equations
+from jaxfold._jaxpr.atoms import aval_of
+from jaxfold._loop.inline import equations
 from jaxfold._schedule.planned import Planned
 from jaxfold._schedule.space import Space
 from jaxfold._types import Arrays, Shaped

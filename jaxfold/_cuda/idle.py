@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from jaxfold._loop.blocks import reduced_size
-from jaxfold._loop.inline import aval_of
+from jaxfold._jaxpr.atoms import aval_of
+from jaxfold._jaxpr.equations import reduced_size
 from jaxfold._loop.spec import Loop
 from jaxfold._schedule.planned import Planned
 

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import partial_eval as pe
 
+from jaxfold._jaxpr.dependencies import inputs_read
 from jaxfold._loop import meshless
 from jaxfold._loop.spec import Function, wide
 
@@ -57,7 +57,7 @@ def selected(function: Function, results: Sequence[int]) -> Function:
 def leaves_read(function: Function, *arguments: Sequence[Any]) -> list[int]:
     """Which leaves of its last argument `function` reads, given the types of all of them."""
     jaxpr = meshless.trace(function, *arguments)[0].jaxpr
-    used = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
+    used = inputs_read(jaxpr, [True] * len(jaxpr.outvars))
     return [leaf for leaf, is_used in enumerate(used[len(used) - len(arguments[-1]) :]) if is_used]
 
 

@@ -12,10 +12,11 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxfold._derivatives.calculus import Terms, pick, pullback, size_in_bytes
-from jaxfold._derivatives.flow import any_result_sources, copy_among, own_sources
+from jaxfold._derivatives.flow import any_result_sources, own_sources
 from jaxfold._derivatives.reads import Read, reads_of
 from jaxfold._derivatives.sums import as_views, derived, index_axes, summed_over
 from jaxfold._derivatives.widening import widely
+from jaxfold._jaxpr.copies import copy_among
 from jaxfold._loop.dims import Dims, clamp, in_range, index_dtype, leading, take, view_dimensions
 from jaxfold._loop.rewrite import with_grid_axis, with_guard
 from jaxfold._loop.spec import Function, Loop, Operand
@@ -79,7 +80,7 @@ def _as_operands(loop: Loop, layouts: Sequence[Dims]) -> list[Any]:
     """The results of a stateless loop that only copies operands, which needs no kernel; otherwise nothing."""
     step, arrays = loop.part("step"), []
     for result, dims in zip(step.jaxpr.outvars, layouts):
-        source = copy_among(step, result, step.jaxpr.invars)
+        source = copy_among(step.jaxpr, result, step.jaxpr.invars)
         if loop.guard or loop.bounds or source is None or loop.operands[step.uses[source]].dims != dims:
             return []
         arrays.append(loop.operands[step.uses[source]].value)

@@ -12,15 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxfold._derivatives.calculus import is_inexact, pick
-from jaxfold._derivatives.cuts import downstream, follows_state, upstream
-from jaxfold._derivatives.flow import keeps_elements
+from jaxfold._derivatives.calculus import pick
+from jaxfold._derivatives.cuts import downstream, upstream
 from jaxfold._derivatives.reads import INDEXED_READS, SMALL_TABLE
+from jaxfold._jaxpr.atoms import aval_of, holds_floats, variables
+from jaxfold._jaxpr.copies import keeps_elements
+from jaxfold._jaxpr.equations import rebind
+from jaxfold._jaxpr.interpreter import replay
 from jaxfold._loop.dims import leading
 from jaxfold._loop.grid import tabulate
-from jaxfold._loop.inline import equations, has_backward_rule, rebind
+from jaxfold._loop.inline import equations, has_backward_rule
 from jaxfold._loop.rewrite import any_step, like
 from jaxfold._loop.spec import Function, Loop, Operand, Part
 
@@ -31,8 +34,8 @@ _WITHOUT_FACTORS = frozenset(
 
 
 def _table_reads(part: Part) -> list[JaxprEqn]:
-    reads: list[Any] = [eqn for eqn in part.jaxpr.eqns if eqn.primitive in INDEXED_READS]
-    return [eqn for eqn in reads if is_inexact(table := eqn.invars[0].aval) and table.size > SMALL_TABLE]
+    reads = [eqn for eqn in part.jaxpr.eqns if eqn.primitive in INDEXED_READS]
+    return [eqn for eqn in reads if holds_floats(eqn.invars[0]) and aval_of(eqn.invars[0]).size > SMALL_TABLE]
 
 
 def reads_before_branches(loop: Loop) -> Loop:
@@ -40,7 +43,7 @@ def reads_before_branches(loop: Loop) -> Loop:
 
     What computes the table goes with it, which is sound only if a cotangent of zero passes through that as zero.
     """
-    parts = {name: part for name, part in loop.functions() if any(_table_reads(b) for _, b in _branches(part))}
+    parts = {name: part for name, part in loop.functions() if _reads_in_branches(part)}
     return loop.replace(**{name: functools.partial(_with_early_reads, part) for name, part in parts.items()}).traced()
 
 
@@ -55,51 +58,50 @@ def _keeps_zeros(part: Part) -> bool:
         name, last = eqn.primitive.name, eqn.invars[-1] if eqn.invars else None
         if name in ("mul", "div") and isinstance(last, Literal) and np.all(np.isfinite(last.val) & (last.val != 0)):
             return True
-        return name in _WITHOUT_FACTORS or not any(is_inexact(var.aval) for var in eqn.outvars)
+        return name in _WITHOUT_FACTORS or not any(map(holds_floats, eqn.outvars))
 
     return _may_run_early(part) and all(map(is_harmless, part.jaxpr.eqns))
 
 
-def _branches(part: Part) -> list[tuple[JaxprEqn, Part]]:
-    conds = [eqn for eqn in part.jaxpr.eqns if eqn.primitive is lax.cond_p]
-    return [(eqn, Part(b.jaxpr, tuple(range(len(b.in_avals))))) for eqn in conds for b in eqn.params["branches"]]
+def _branches(eqn: JaxprEqn) -> list[Part]:
+    branches = eqn.params["branches"] if eqn.primitive is lax.cond_p else ()
+    return [Part(branch.jaxpr, tuple(range(len(branch.in_avals)))) for branch in branches]
+
+
+def _reads_in_branches(part: Part) -> bool:
+    return any(_table_reads(branch) for eqn in part.jaxpr.eqns for branch in _branches(eqn))
 
 
 def _with_early_reads(part: Part, views: Sequence[Any], *states: Sequence[Any]) -> list[Any]:
-    values = dict(zip(part.jaxpr.invars, part.arguments(views, *states)))
-    read = lambda atom: atom.val if isinstance(atom, Literal) else values[atom]
-
     def prepared(branch: Part, inputs: Sequence[Any]) -> Callable[[], list[Any]]:
         cut = [eqn.outvars[0] for eqn in _table_reads(branch) if _keeps_zeros(upstream(branch, eqn.outvars))]
         return functools.partial(downstream(branch, cut), inputs, upstream(branch, cut)(inputs))
 
-    branches = _branches(part)
-    for eqn in part.jaxpr.eqns:
-        inputs, own = list(map(read, eqn.invars)), [branch for cond, branch in branches if cond is eqn]
-        if any(map(_table_reads, own)):
-            values.update(zip(eqn.outvars, lax.switch(inputs[0], [prepared(branch, inputs[1:]) for branch in own])))
-        else:
-            values.update(zip(eqn.outvars, rebind(eqn, inputs)))
-    return list(map(read, part.jaxpr.outvars))
+    def apply(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array]:
+        branches = _branches(eqn)
+        if any(map(_table_reads, branches)):
+            return lax.switch(inputs[0], [prepared(branch, inputs[1:]) for branch in branches])
+        return rebind(eqn, inputs)
+
+    return replay(part.jaxpr, (), part.arguments(views, *states), apply)
 
 
-def computed_tables(loop: Loop, name: str) -> list[Any]:
+def computed_tables(loop: Loop, name: str) -> list[Var]:
     """The tables that a function of a flat loop computes, the same at each step, and then indexes.
 
     Computing one beforehand sums its cotangents first, which is sound only if its derivative is linear.
     """
     part = loop.part(name)
-    stateful = follows_state(part)
 
-    def is_computed(table: Any) -> bool:
+    def is_computed(table: Var) -> bool:
         source = upstream(part, [table])
         axes, inputs = loop.axes_of(source), sum(value.size for value in pick(loop.values, source.uses))
-        is_small = table.aval.size * math.prod(pick(loop.extents, axes)) <= inputs
+        is_small = aval_of(table).size * math.prod(pick(loop.extents, axes)) <= inputs
         may_move = len(loop.grid) not in axes and _may_run_early(source) and not has_backward_rule(source.jaxpr.eqns)
         return may_move and is_small and not all(map(keeps_elements, source.jaxpr.eqns))
 
-    tables = dict.fromkeys(eqn.invars[0] for eqn in _table_reads(part))
-    return [table for table in tables if table not in stateful and is_computed(table)]
+    tables = dict.fromkeys(variables(eqn.invars[0] for eqn in _table_reads(part)))
+    return [table for table in tables if table not in part.stateful and is_computed(table)]
 
 
 def with_tables_as_operands(loop: Loop, names: Sequence[str]) -> Loop:

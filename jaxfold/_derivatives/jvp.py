@@ -17,7 +17,7 @@ from jax.interpreters import partial_eval as pe
 
 from jaxfold._compat import dce_rule
 from jaxfold._derivatives.calculus import added, leaves_read, pick, push, replaced, selected, zeros
-from jaxfold._derivatives.flow import copy_among, flow_of, reached
+from jaxfold._derivatives.flow import flow_of, reached
 from jaxfold._derivatives.hoisting import computed_tables, reads_before_branches, with_tables_as_operands
 from jaxfold._derivatives.linear import Linear
 from jaxfold._derivatives.prepare import can_use_share, peeled, with_forward_rules
@@ -25,11 +25,13 @@ from jaxfold._derivatives.recomputed import recomputed_sums
 from jaxfold._derivatives.rows import rows_of
 from jaxfold._derivatives.tangent import output_tangents
 from jaxfold._derivatives.transpose import operand_terms
+from jaxfold._jaxpr.copies import copy_among
 from jaxfold._loop import binding, meshless
-from jaxfold._loop.batches import batched_where_reached, varying_outputs, with_batch_axis
+from jaxfold._loop.batches import batched_where_reached, with_batch_axis
 from jaxfold._loop.dims import leading
 from jaxfold._loop.inline import EXPANSIONS, flatten, has_backward_rule
 from jaxfold._loop.peel import peel
+from jaxfold._loop.reach import varying_outputs
 from jaxfold._loop.rewrite import without_printing
 from jaxfold._loop.spec import Loop, Operand, fold_p, scatter_p
 from jaxfold._primitives.checks import check_as
@@ -76,7 +78,7 @@ def _linearize(loop: Loop, moving: Sequence[int], results: Sequence[int]) -> tup
     if kept.share:
         needed |= set(leaves_read(selected(kept.share, live), views, avals, avals))
     state = leave.jaxpr.invars[len(leave.uses) :]
-    totals = {leaf: copy_among(leave, state[leaf], leave.jaxpr.outvars) for leaf in sorted(needed)}
+    totals = {leaf: copy_among(leave.jaxpr, state[leaf], leave.jaxpr.outvars) for leaf in sorted(needed)}
     extra = [leaf for leaf, output in totals.items() if output is None]
     totals |= {leaf: finals + number for number, leaf in enumerate(extra)}
 
@@ -84,7 +86,7 @@ def _linearize(loop: Loop, moving: Sequence[int], results: Sequence[int]) -> tup
     history = {}
     if not (loop.guard or loop.bounds or loop.key):
         for leaf, var in enumerate(step.jaxpr.outvars[: len(avals)]):
-            if (output := copy_among(step, var, step.jaxpr.outvars[len(avals) :])) is not None:
+            if (output := copy_among(step.jaxpr, var, step.jaxpr.outvars[len(avals) :])) is not None:
                 history[leaf] = finals + len(extra) + output
 
     primal = with_forward_rules(loop, moving)

@@ -1,12 +1,17 @@
 """Brings a loop to the form in which it is differentiated."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from jaxfold._derivatives.calculus import is_inexact, primal
-from jaxfold._derivatives.flow import flow_of, keeps_elements, own_sources, reached, result_sources, trace_sources
-from jaxfold._loop.inline import equations, has_backward_rule
+from jax.extend.core import JaxprEqn
+
+from jaxfold._derivatives.calculus import primal
+from jaxfold._derivatives.flow import flow_of, own_sources, reached, result_sources
+from jaxfold._jaxpr.atoms import holds_floats
+from jaxfold._jaxpr.copies import keeps_elements
+from jaxfold._jaxpr.dependencies import through_floats, union
+from jaxfold._loop.inline import has_backward_rule, within
 from jaxfold._loop.peel import peel_flat
+from jaxfold._loop.reach import input_sources
 from jaxfold._loop.spec import Function, Loop, Part, stand_ins
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to"}
@@ -31,25 +36,25 @@ def can_use_share(loop: Loop, moving: Sequence[int]) -> bool:
     if loop.share is None or not set(moving).isdisjoint(loop.part("combine").uses + loop.part("share").uses):
         return False
     count = len(loop.state_avals)
-    share, parts = loop.part("share"), frozenset().union(*own_sources(count))
+    share, parts = loop.part("share"), union(own_sources(count))
     # Holding the total fixed is sound for the result. For the state itself, what `share` reads must really be fixed.
     if loop.returns_state:
         merged = result_sources(loop.part("combine"), own_sources(count), own_sources(count))
         if any(sources and is_read for sources, is_read in zip(merged, share.reads([True] * count)[count:])):
             return False
     # A float that is computed again may round differently, and then equal nothing in the saved total.
-    sources_of = trace_sources(share, own_sources(count), own_sources(count, count))
+    floats = through_floats(share.jaxpr, input_sources(share, own_sources(count), own_sources(count, count)))
     for eqn in share.jaxpr.eqns:
-        inner = {inner.primitive.name for inner in equations(share.jaxpr.replace(eqns=[eqn]))}
-        sources = frozenset().union(*map(sources_of, eqn.invars))
+        inner = {inner.primitive.name for inner in within(eqn)}
+        sources = union(floats[atom] for atom in eqn.invars)
         if inner & _COMPARISONS and sources & parts and sources - parts:
             return _is_exact(loop.part("lift")) and _is_exact(loop.part("enter"))
     return True
 
 
 def _is_exact(part: Part) -> bool:
-    def is_rounded(eqn: Any) -> bool:
-        makes_floats = any(hasattr(var.aval, "dtype") and is_inexact(var.aval) for var in eqn.outvars)
+    def is_rounded(eqn: JaxprEqn) -> bool:
+        makes_floats = any(map(holds_floats, eqn.outvars))
         return makes_floats and eqn.primitive.name not in _EXACT and not keeps_elements(eqn)
 
     return not any(map(is_rounded, part.jaxpr.eqns))

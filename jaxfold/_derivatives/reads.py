@@ -10,10 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxfold._derivatives.cuts import downstream, upstream, variables
-from jaxfold._derivatives.flow import keeps_elements
-from jaxfold._loop.dims import Shape, clamp, in_range, index_dtype
+from jaxfold._derivatives.cuts import downstream, upstream
+from jaxfold._jaxpr.atoms import variables
+from jaxfold._jaxpr.copies import keeps_elements
+from jaxfold._loop.dims import clamp, in_range, index_dtype
 from jaxfold._loop.spec import Part
+from jaxfold._types import Shape
 
 # Constant indices into a table of up to this many elements only unpack it, which is not worth a loop for each read.
 SMALL_TABLE = 64

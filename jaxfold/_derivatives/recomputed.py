@@ -6,9 +6,9 @@ Near 1e8 floats lie 8 apart, so a dot whose terms were added in another order wo
 
 import jax.numpy as jnp
 
-from jaxfold._derivatives.cuts import follows_state
-from jaxfold._loop.blocks import reduced_size
-from jaxfold._loop.inline import aval_of, equations, within
+from jaxfold._jaxpr.atoms import aval_of
+from jaxfold._jaxpr.equations import reduced_size
+from jaxfold._loop.inline import equations, within
 from jaxfold._loop.spec import Loop
 
 _ORDERINGS = {"max", "min", "lt", "le", "gt", "ge"}
@@ -22,8 +22,7 @@ def recomputed_sums(loop: Loop) -> tuple[int, ...]:
     if not any(jnp.issubdtype(dtype, jnp.floating) for dtype in ranked):
         return loop.recomputed
     step = loop.part("step")
-    stateful = follows_state(step)
-    prologue = [inner for eqn in step.jaxpr.eqns if stateful.isdisjoint(eqn.outvars) for inner in within(eqn)]
+    prologue = [inner for eqn in step.jaxpr.eqns if not step.stateful.reach(eqn.outvars) for inner in within(eqn)]
     lengths = {reduced_size(eqn) for eqn in prologue if eqn.primitive.name in _SUMS}
     lengths |= {eqn.params["loop"].length for eqn in prologue if "loop" in eqn.params}
     if lengths - {1}:

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jaxfold._derivatives.calculus import Terms, replaced
 from jaxfold._derivatives.cotangents import lacking, operand_cotangents
 from jaxfold._derivatives.sums import as_views, derived
+from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._loop.blocks import nested_steps
 from jaxfold._loop.dims import COUNT
-from jaxfold._loop.inline import aval_of, equations
+from jaxfold._loop.inline import equations
 from jaxfold._loop.spec import Function, Loop, Operand
 
 # The number of an operand that is read whole, and that of the same array walked.

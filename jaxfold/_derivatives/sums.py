@@ -12,9 +12,10 @@ from jaxfold._derivatives.bounds import with_level_bounds
 from jaxfold._derivatives.calculus import pick, size_in_bytes, widen, zeros
 from jaxfold._derivatives.windows import in_any_order
 from jaxfold._errors import UnsupportedError
-from jaxfold._loop.dims import COUNT, Dims, Shape, index_dtype, mapped, view_dimensions
+from jaxfold._loop.dims import COUNT, Dims, index_dtype, mapped, view_dimensions
 from jaxfold._loop.rewrite import like
 from jaxfold._loop.spec import Function, Loop, Operand, Part
+from jaxfold._types import Shape
 
 # The axes that one loop of a nest walks: usually one, several in row-major order, or none for a single step.
 Level = tuple[int, ...]

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 
 from jaxfold._derivatives.calculus import Terms, pick, pullback, selected
 from jaxfold._derivatives.cotangents import lacking, once, operand_cotangents
-from jaxfold._derivatives.flow import flow_of, keeps_elements, own_sources, result_sources
+from jaxfold._derivatives.flow import flow_of, own_sources, result_sources
 from jaxfold._derivatives.linear import Linear
 from jaxfold._derivatives.offsets import backward_by_offsets
 from jaxfold._derivatives.reverse import Backward
 from jaxfold._derivatives.rows import row_cotangents
 from jaxfold._derivatives.sums import derived
+from jaxfold._jaxpr.copies import keeps_elements
 from jaxfold._loop.dims import index_dtype, leading
 from jaxfold._loop.inline import equations
 from jaxfold._loop.spec import Function, Loop, Operand, Part

@@ -5,6 +5,7 @@ is a fine float16. What is computed from the primal values alone stays as it is,
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -12,17 +13,20 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
-from jaxfold._derivatives.calculus import is_inexact, widen
+from jaxfold._derivatives.calculus import widen
+from jaxfold._jaxpr.atoms import as_array, aval_of, holds_floats
+from jaxfold._jaxpr.dependencies import Sources, dependents, union
+from jaxfold._jaxpr.equations import CALLS, callee_of, rebind
+from jaxfold._jaxpr.interpreter import interpret
 from jaxfold._loop import meshless
-from jaxfold._loop.inline import CALLS, aval_of, callee_of, equations, read, rebind
+from jaxfold._loop.inline import equations
 from jaxfold._loop.spec import plain, wide
+from jaxfold._types import Arrays, Shaped
 
-Arrays = Sequence[jax.Array]
-Types = Sequence[jax.Array | jax.core.ShapedArray]
 _DTYPE_PARAMS = ("new_dtype", "preferred_element_type", "out_dtype")
 
 
-def widely(transposed: Callable[[list[jax.Array]], Arrays], types: Types, seeds: Arrays) -> list[jax.Array]:
+def widely(transposed: Callable[[list[jax.Array]], Arrays], types: Sequence[Shaped], seeds: Arrays) -> list[jax.Array]:
     """`transposed(seeds)`, with all that follows from the seeds in float32 at least. They may be wider than `types`."""
     closed, _ = meshless.trace(transposed, list(map(plain, types)))
     arrays = [*types, *(aval_of(var) for eqn in equations(closed.jaxpr) for var in eqn.outvars)]
@@ -31,19 +35,22 @@ def widely(transposed: Callable[[list[jax.Array]], Arrays], types: Types, seeds:
     return _call(closed, [True] * len(seeds), *seeds)
 
 
-def _is_narrow(aval: jax.Array | jax.core.ShapedArray) -> bool:
+def _is_narrow(aval: Shaped) -> bool:
     return wide(aval.dtype) != aval.dtype
 
 
 def _call(closed: ClosedJaxpr, seeded: Sequence[bool], *arguments: jax.Array) -> list[jax.Array]:
-    jaxpr = closed.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True))
-    cotangents = {id(var) for var, is_seeded in zip(jaxpr.invars, seeded) if is_seeded}
-    for eqn in jaxpr.eqns:
-        inputs, follows = [read(values, atom) for atom in eqn.invars], [id(atom) in cotangents for atom in eqn.invars]
-        values.update(zip(eqn.outvars, _apply(eqn, inputs, follows) if any(follows) else rebind(eqn, inputs)))
-        cotangents.update(id(var) for var in eqn.outvars if any(follows) and is_inexact(var.aval))
-    return widen(read(values, atom) for atom in jaxpr.outvars)
+    cotangents = dependents(closed.jaxpr, itertools.compress(closed.jaxpr.invars, seeded), _into_floats)
+
+    def apply(eqn: JaxprEqn, inputs: Arrays) -> list[jax.Array]:
+        follows = [atom in cotangents for atom in eqn.invars]
+        return _apply(eqn, inputs, follows) if any(follows) else rebind(eqn, inputs)
+
+    return widen(interpret(closed.jaxpr, closed.consts, arguments, apply, as_array))
+
+
+def _into_floats(eqn: JaxprEqn, inputs: Sequence[Sources]) -> list[Sources]:
+    return [union(inputs if holds_floats(var) else ()) for var in eqn.outvars]
 
 
 def _apply(eqn: JaxprEqn, inputs: Arrays, seeded: Sequence[bool]) -> list[jax.Array]:

@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxfold._frontend.arguments import static_int, taking
-from jaxfold._frontend.builder import Views
+from jaxfold._frontend.draft import Views
 from jaxfold._frontend.names import call_name
 from jaxfold._frontend.reduction import Reduction
 from jaxfold._frontend.tracing import Traced

@@ -8,10 +8,11 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxfold._frontend.tracing import Flattener, applied
 from jaxfold._loop.binding import needs_plain_jax
-from jaxfold._loop.dims import Shape, leading
+from jaxfold._loop.dims import leading
 from jaxfold._loop.inline import flatten, has_backward_rule
 from jaxfold._loop.peel import peel_axis
 from jaxfold._loop.spec import Loop, Operand, stand_ins
+from jaxfold._types import Shape
 
 
 def bind_with_epilogue(loop: Loop, epilogue: Callable[[Sequence[Any]], Any]) -> Any:

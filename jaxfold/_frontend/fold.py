@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxfold._frontend.arguments import Axes, as_arrays, resolve_axes, static_int, static_size, taking
-from jaxfold._frontend.builder import Builder, Reader, Views
+from jaxfold._frontend.draft import Draft, Reader, Views
 from jaxfold._frontend.names import call_name
 from jaxfold._frontend.tracing import Flattener, Traced, Type, applied, fit, leaves_like, next_state, type_of
 from jaxfold._frontend.walk import Walk, stacked_at
@@ -92,9 +92,9 @@ def scan(
     name = call_name("scan", f)
     if any(map(is_ref, jax.tree.leaves(xs))):
         f, xs = _over_refs(f, xs, axis)
-    builder: Builder
+    draft: Draft
     if jax.tree.leaves(xs):
-        builder = walk = Walk(name, xs, axis, implementation, {})
+        draft = walk = Walk(name, xs, axis, implementation, {})
         element_type, element, (axis,) = walk.element_type, walk.element, walk.axes
         if length not in (None, walk.loop.length):
             raise ValueError(f"length={length} disagrees with xs, which has {walk.loop.length} elements")
@@ -103,7 +103,7 @@ def scan(
     elif axis < 0:
         raise ValueError(f"axis={axis} cannot be resolved when xs holds no arrays; count axes from the front")
     else:
-        builder, element_type, element = Builder(name, (), (length,), implementation), xs, lambda views: xs
+        draft, element_type, element = Draft(name, (), (length,), implementation), xs, lambda views: xs
 
     def checked(carry: Tree, x: Tree) -> tuple[Tree, Tree]:
         pair = taking("f", f, "carry", "x")(carry, x)
@@ -113,8 +113,8 @@ def scan(
 
     body = _Body("f", checked, init, element_type, broadcast=False)
     ys = body.traced.result[1]
-    enter, step = body.functions(builder, element)
-    loop = builder.loop.replace(enter=enter, step=step, reverse=bool(reverse))
+    enter, step = body.functions(draft, element)
+    loop = draft.loop.replace(enter=enter, step=step, reverse=bool(reverse))
     results, count = loop.replace(stacked_dims=stacked_at(axis, (), "f", ys)).bind(), len(body.init)
     carry = jax.tree.unflatten(body.structure, results[:count])
     return carry, jax.tree.unflatten(jax.tree.structure(ys), results[count:])
@@ -159,9 +159,9 @@ class _Body:
                 break
             self.types = adapted
 
-    def functions(self, builder: Builder, element: Reader) -> tuple[Function, Function]:
+    def functions(self, draft: Draft, element: Reader) -> tuple[Function, Function]:
         """The loop's `enter` and `step`."""
-        readers = [builder.add(leaf) for leaf in self.init]
+        readers = [draft.add(leaf) for leaf in self.init]
 
         def enter(views: Views) -> list[jax.Array]:
             return [fit("init", read(views), leaf) for read, leaf in zip(readers, jax.tree.leaves(self.state))]

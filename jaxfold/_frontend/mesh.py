@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxfold._frontend.builder import Views
+from jaxfold._frontend.draft import Views
 from jaxfold._loop import meshless
 from jaxfold._loop.binding import shifted
 from jaxfold._loop.dims import COUNT, clamp, index_dtype, leading

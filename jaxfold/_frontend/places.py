@@ -18,9 +18,10 @@ from jaxfold._frontend.arguments import (
     resolve_axes,
     static_int,
 )
-from jaxfold._frontend.builder import Builder, Reader
+from jaxfold._frontend.draft import Draft, Reader
 from jaxfold._loop import meshless
-from jaxfold._loop.dims import Shape, clamp, in_range, is_symbolic, view_shape
+from jaxfold._loop.dims import clamp, in_range, is_symbolic, view_shape
+from jaxfold._types import Shape
 
 _FEW_PLACES = 64
 
@@ -60,12 +61,12 @@ class Places:
         rest = self.slice_shape(leaf)
         return rest[: self.first] + (self.positions if positions is None else positions) + rest[self.first :]
 
-    def reader(self, builder: Builder, array: jax.Array) -> Reader:
+    def reader(self, draft: Draft, array: jax.Array) -> Reader:
         """Adds an array that broadcasts to the positions."""
         rank = len(self.positions)
         if 0 < array.ndim < rank:
             array = array.reshape((1,) * (rank - array.ndim) + array.shape)
-        return builder.add(array, walked=range(array.ndim))
+        return draft.add(array, walked=range(array.ndim))
 
     def covers(self, promised: bool) -> bool:
         """Whether every place is certain to be hit. `promised` says that the indices are unique and in range."""

@@ -6,7 +6,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxfold._frontend.arguments import Axes, index_array, static_size, taking
-from jaxfold._frontend.builder import Views
+from jaxfold._frontend.draft import Views
 from jaxfold._frontend.epilogue import bind_with_epilogue
 from jaxfold._frontend.names import call_name
 from jaxfold._frontend.reduction import Reduction

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 import jax
 
 from jaxfold._frontend.arguments import as_array_for, broadcasts_to, taking
-from jaxfold._frontend.builder import Reader, Views
+from jaxfold._frontend.draft import Reader, Views
 from jaxfold._frontend.mesh import bind_split
 from jaxfold._frontend.reducer import TracedReducer
 from jaxfold._frontend.tracing import Traced, Type, fit, leaves_like

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfold._frontend.arguments import as_array, as_array_for, as_arrays, broadcasts_to, taking
-from jaxfold._frontend.builder import Builder, Reader, Views, tree_reader
 from jaxfold._frontend.combiners import (
     NEUTRAL,
     OPERATIONS,
@@ -17,6 +16,7 @@ from jaxfold._frontend.combiners import (
     is_narrow_float,
     named_combiner,
 )
+from jaxfold._frontend.draft import Draft, Reader, Views, tree_reader
 from jaxfold._frontend.names import call_name
 from jaxfold._frontend.places import Places
 from jaxfold._frontend.reducer import TracedReducer
@@ -224,10 +224,10 @@ class _Scatter:
     def _loop(self, updates: Tree) -> tuple[Loop, Reader, Reader, Tree]:
         """The loop without its step, readers of the old slices and of an update, and the type of an update."""
         places = self.places
-        builder = Builder(self.call_name, places.grid, places.positions, self.implementation)
-        old = [builder.add(leaf, grid=places.axes) for leaf in self.leaves]
-        keys = [places.reader(builder, index) for index in places.indices]
-        where = None if places.where is None else places.reader(builder, places.where)
+        draft = Draft(self.call_name, places.grid, places.positions, self.implementation)
+        old = [draft.add(leaf, grid=places.axes) for leaf in self.leaves]
+        keys = [places.reader(draft, index) for index in places.indices]
+        where = None if places.where is None else places.reader(draft, places.where)
         leaves, structure = jax.tree.flatten(updates)
         for leaf in leaves:
             sizes = leaf.shape[places.walked.start : places.walked.stop]
@@ -236,13 +236,11 @@ class _Scatter:
                     f"each leaf of updates must be a scalar or have the positions of indices, {places.positions}, "
                     f"from dimension {places.first} on; got {describe(leaf)}"
                 )
-        update = tree_reader(
-            structure, [builder.add(leaf, walked=places.walked if leaf.ndim else ()) for leaf in leaves]
-        )
+        update = tree_reader(structure, [draft.add(leaf, walked=places.walked if leaf.ndim else ()) for leaf in leaves])
         update_type = jax.tree.unflatten(
             structure, [type_of(leaf, view_shape(leaf.shape, (*places.walked,))) for leaf in leaves]
         )
-        loop = builder.loop.replace(
+        loop = draft.loop.replace(
             key=lambda views: [read(views) for read in keys],
             guard=None if where is None else lambda views: [where(views)],
             keyed=tuple(range(len(places.axes))),

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxfold._frontend.arguments import Axes, as_arrays, boolean_array, broadcasts_to, index_array, resolve_axes, taking
-from jaxfold._frontend.builder import Builder, Reader, tree_reader
+from jaxfold._frontend.draft import Draft, Reader, tree_reader
 from jaxfold._frontend.tracing import Traced, describe, type_of
 from jaxfold._loop.dims import Dims, index_dtype
 from jaxfold._loop.spec import Function
 from jaxfold._types import Implementation, Shape, Tree
 
 
-class Walk(Builder):
+class Walk(Draft):
     """A loop over the elements of `xs`.
 
     `flags` holds `where` and `restart`. If one of them is given per row, the rows become the grid.

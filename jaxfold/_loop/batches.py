@@ -1,14 +1,12 @@
 """`vmap` of a loop. As with `lax.scan`, the outputs that no batched operand reaches stay unbatched."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import partial_eval as pe
 
 from jaxfold._loop.dims import after_insert
-from jaxfold._loop.rewrite import without_printing
-from jaxfold._loop.spec import Loop, Operand, Part
+from jaxfold._loop.spec import Loop, Operand
 
 
 def with_batch_axis(loop: Loop, values: Sequence[jax.Array], batch_dims: Sequence[int | None]) -> Loop:
@@ -25,26 +23,6 @@ def with_batch_axis(loop: Loop, values: Sequence[jax.Array], batch_dims: Sequenc
         final_dims=tuple((0, *after_insert(dims, 0)) for dims in loop.final_dims or ()),
         stacked_dims=tuple((0, *after_insert(dims, 0)) for dims in loop.stacked_dims or ()),
     )
-
-
-def varying_outputs(loop: Loop, operands: Collection[int]) -> list[bool]:
-    """Which outputs depend on these operands."""
-    loop, count = without_printing(loop), len(loop.state_avals)
-    skips = (part.uses for name, part in loop.functions() if name in ("bounds", "guard", "key"))
-    if loop.effects:  # They would be repeated.
-        return [True] * len(loop.out_dims)
-    steps_vary = any(number in operands for uses in skips for number in uses)
-
-    def of_state(part: Part) -> Callable[[Sequence[bool]], list[bool]]:
-        results = range(len(part.jaxpr.outvars))
-        reads = [pe.dce_jaxpr(part.jaxpr, [other == result for other in results])[1] for result in results]
-        views = [number in operands for number in part.uses]
-        return lambda state: [any(a and b for a, b in zip(read, [*views, *state])) for read in reads]
-
-    step, state = of_state(loop.part("step")), [steps_vary or leaf for leaf in of_state(loop.part("enter"))([])]
-    while (grown := [old or new for old, new in zip(state, step(state))]) != state:
-        state = grown
-    return of_state(loop.part("leave"))(state) + [steps_vary or output for output in step(state)[count:]]
 
 
 def batched_where_reached(

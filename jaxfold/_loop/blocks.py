@@ -1,22 +1,20 @@
 """Finds out whether a flat loop can fold a whole block of steps with the reductions that hardware has."""
 
-import functools
-import itertools
-import math
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.backend import register_backend_cache
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
 
+from jaxfold._jaxpr.atoms import Atom, aval_of
+from jaxfold._jaxpr.copies import producer, relabels, source
+from jaxfold._jaxpr.equations import reduced_size
 from jaxfold._loop.inline import equations
 from jaxfold._loop.spec import L, Loop, Part, fold_p, scatter_p
 
 _NATIVE = {"add": "add", "add_any": "add", "mul": "mul", "max": "max", "min": "min", "and": "and", "or": "or"}
-RELABELLINGS = {"squeeze", "broadcast_in_dim", "convert_element_type"}
 _CONTROL = {"while", "cond", fold_p.name, scatter_p.name}
+_FEW_TERMS = 4  # A sum over the coordinates of a point costs no more than other arithmetic.
 
 
 def is_costly(part: Part) -> bool:
@@ -25,7 +23,7 @@ def is_costly(part: Part) -> bool:
 
 
 def is_costly_equation(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in _CONTROL or reduced_size(eqn) > 4
+    return eqn.primitive.name in _CONTROL or reduced_size(eqn) > _FEW_TERMS
 
 
 def nested_steps(part: Part) -> int:
@@ -40,72 +38,15 @@ def has_windows(loop: Loop, axes: Collection[int]) -> bool:
     return loop.bounds is not None and all(set(loop.axes_of(bound)) & set(axes) for bound in bounds)
 
 
-def reduced_size(eqn: JaxprEqn) -> int:
-    """How many terms go into each element of the result of a dot or a reduction; 1 for other equations."""
-    name, first = eqn.primitive.name, eqn.invars[0] if eqn.invars else None
-    dims = eqn.params["dimension_numbers"][0][0] if name == "dot_general" else ()
-    dims = eqn.params.get("axes", ()) if name.startswith(("reduce_", "arg")) else dims
-    return math.prod(first.aval.shape[dim] for dim in dims)  # type: ignore[union-attr]
-
-
-def dependents(part: Part, sources: Sequence[Any]) -> set[Any]:
-    """The ids of `sources`, which are variables of the function, and of all that is computed from them."""
-    found = set(map(id, sources))
-    for eqn in part.jaxpr.eqns:
-        if not found.isdisjoint(map(id, eqn.invars)):
-            found.update(map(id, eqn.outvars))
-    return found
-
-
-def varying_leaves(loop: Loop, operands: Collection[int]) -> list[bool]:
-    """Which leaves of the state may differ between two points that differ only in their views of these operands."""
-    count = len(loop.state_avals)
-    skips = (loop.part(name).uses for name in ("bounds", "guard") if getattr(loop, name))
-    if loop.key or loop.share or any(number in operands for uses in skips for number in uses):
-        return [True] * count
-
-    def results(part: Part, state: Sequence[bool]) -> list[bool]:
-        varies = [*(number in operands for number in part.uses), *state]
-        found = dependents(part, list(itertools.compress(part.jaxpr.invars, varies)))
-        return [id(var) in found for var in part.jaxpr.outvars]
-
-    leaves = results(loop.part("enter"), [])
-    while (more := list(map(max, leaves, results(loop.part("step"), leaves)))) != leaves:
-        leaves = more
-    return leaves
-
-
-@functools.lru_cache(maxsize=16)
-def _producers(jaxpr: Jaxpr) -> dict[int, JaxprEqn]:
-    return {id(eqn.outvars[0]): eqn for eqn in jaxpr.eqns if eqn.outvars}
-
-
-register_backend_cache(_producers, "jaxfold producers")
-
-
-def _producer(jaxpr: Jaxpr, atom: Any) -> JaxprEqn | None:
-    return _producers(jaxpr).get(id(atom))
-
-
-def source(jaxpr: Jaxpr, atom: Any) -> Any:
-    """What `atom` is, but for dimensions of size 1 and weak types."""
-    while (eqn := _producer(jaxpr, atom)) is not None and eqn.primitive.name in RELABELLINGS:
-        before: Any = eqn.invars[0].aval
-        if (before.size, before.dtype) != (atom.aval.size, atom.aval.dtype):
-            break
-        atom = eqn.invars[0]
-    return atom
-
-
-def _last_operation(part: Part, leaf: int) -> tuple[str, Any] | None:
+def _last_operation(part: Part, leaf: int) -> tuple[str, Atom] | None:
     """`(op, other)` if result `leaf` is `op(that leaf of the first state, other)`."""
     jaxpr, own = part.jaxpr, part.jaxpr.invars[len(part.uses) + leaf]
-    eqn = _producer(jaxpr, source(jaxpr, jaxpr.outvars[leaf]))
+    eqn = producer(jaxpr, source(jaxpr, jaxpr.outvars[leaf]))
     inputs = [source(jaxpr, atom) for atom in eqn.invars] if eqn else []
     if eqn is None or eqn.primitive.name not in _NATIVE or not any(atom is own for atom in inputs):
         return None
     name = _NATIVE[eqn.primitive.name]
-    if name != "add" and jnp.issubdtype(own.aval.dtype, jnp.complexfloating):  # type: ignore[attr-defined]
+    if name != "add" and jnp.issubdtype(aval_of(own).dtype, jnp.complexfloating):
         return None
     return name, inputs[inputs[0] is own]
 
@@ -114,7 +55,7 @@ def looked_up(part: Part) -> set[int]:
     """The operands of which the function reads only slices, at indices that it computes."""
     jaxpr, whole = part.jaxpr, [*part.jaxpr.outvars]
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name not in RELABELLINGS or source(jaxpr, eqn.outvars[0]) is eqn.outvars[0]:
+        if not relabels(eqn):
             whole += eqn.invars[eqn.primitive.name in ("gather", "dynamic_slice") :]
     read = {id(source(jaxpr, atom)) for atom in whole}
     return {number for number, var in zip(part.uses, jaxpr.invars) if id(var) not in read}
@@ -123,9 +64,9 @@ def looked_up(part: Part) -> set[int]:
 def step_operations(loop: Loop) -> list[str] | None:
     """The operation of each leaf, if all that a step does to the state is `leaf = op(leaf, f(views))`."""
     step = loop.part("step")
-    stateful = dependents(step, step.jaxpr.invars[len(step.uses) :])
+    stateful = step.stateful
     found = [_last_operation(step, leaf) for leaf in range(len(loop.state_avals))]
-    names = [pair[0] for pair in found if pair is not None and id(pair[1]) not in stateful]
+    names = [pair[0] for pair in found if pair is not None and pair[1] not in stateful]
     return names if len(names) == len(found) == len(step.jaxpr.outvars) else None
 
 

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxfold._types import Shape
+
 # One entry for each grid axis, then one for the loop axis: a dimension, None (shared along that axis), or COUNT.
 Dims = tuple[int | None, ...]
-Shape = tuple[int, ...]
 
 # The view is the integer operand plus the index along this axis. This is how bodies learn positions.
 COUNT = -1

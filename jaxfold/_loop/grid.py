@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfold._loop.dims import COUNT, Shape, after_remove, index_dtype, leading, take
+from jaxfold._loop.dims import COUNT, after_remove, index_dtype, leading, take
 from jaxfold._loop.spec import Loop, Operand, Part
+from jaxfold._types import Shape
 
 
 def over_axes(

@@ -1,20 +1,20 @@
 """Brings the functions of a loop to a flat form: no calls, and every counted loop a nested `Loop`."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 
 from jaxfold._compat import scan_arity
+from jaxfold._jaxpr.atoms import aval_of
+from jaxfold._jaxpr.equations import CALLS, at_line_of, callee_of, rebind
+from jaxfold._jaxpr.interpreter import replay
 from jaxfold._loop.spec import L, Loop, Operand, fold_p, scatter_p, wide
 
-CALLS = {"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
 _CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
 _NO_OPERATION = {"stop_gradient", "copy", "name", "optimization_barrier", "stage", "device_put"}
 _RUNNING: dict[str, Any] = {
@@ -47,11 +47,6 @@ def flatten(
     return loop.replace(**{name: flat(part) for name, part in loop.functions()}).traced()
 
 
-def callee_of(eqn: JaxprEqn) -> ClosedJaxpr:
-    callee = eqn.params["call_jaxpr" if "call_jaxpr" in eqn.params else "jaxpr"]
-    return callee if isinstance(callee, ClosedJaxpr) else ClosedJaxpr(callee, ())
-
-
 def expansion(eqn: JaxprEqn) -> ClosedJaxpr:
     """What an equation of one of the `EXPANSIONS` stands for."""
     return jax.make_jaxpr(functools.partial(EXPANSIONS[eqn.primitive], **eqn.params))(*map(aval_of, eqn.invars))
@@ -81,41 +76,18 @@ def loop_equations(loop: Loop) -> Iterator[JaxprEqn]:
     return (eqn for _, part in loop.functions() for eqn in equations(part.jaxpr))
 
 
-def aval_of(atom: Any) -> Any:
-    """The type of an array in a jaxpr, which JAX declares without its shape and dtype."""
-    return atom.aval
-
-
-def read(values: Mapping[Any, Any], atom: Any) -> Any:
-    """The array that a variable or a literal of a jaxpr stands for."""
-    return jnp.asarray(atom.val, aval_of(atom).dtype) if isinstance(atom, Literal) else values[atom]
-
-
-def rebind(eqn: JaxprEqn, arguments: Sequence[Any], **changes: Any) -> list[Any]:
-    """Applies the equation's primitive again, keeping the user's source line."""
-    with _at_line_of(eqn):
-        results = eqn.primitive.bind(*arguments, **eqn.primitive.get_bind_params({**eqn.params, **changes}))
-    return list(results) if eqn.primitive.multiple_results else [results]
-
-
-def _at_line_of(eqn: JaxprEqn) -> contextlib.AbstractContextManager[None]:
-    """What a library's `jit` holds has no line of the user's, so it keeps that of the call."""
-    has_line = source_info_util.summarize(eqn.source_info)
-    return source_info_util.user_context(eqn.source_info.traceback if has_line else None)
-
-
 class _Inliner:
     def __init__(self, loop: Loop, primal: bool, nested: Callable[[Loop], Loop], bind: Bind) -> None:
         self.implementation, self.primal, self.nested, self.bind = loop.implementation, primal, nested, bind
 
-    def call(self, callee: Any, *arguments: Any) -> list[Any]:
-        jaxpr = getattr(callee, "jaxpr", callee)
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(callee, "consts", ()), *arguments], strict=True))
-        for eqn in jaxpr.eqns:
-            with _at_line_of(eqn):
-                inputs = [atom.val if isinstance(atom, Literal) else values[atom] for atom in eqn.invars]
-                values.update(zip(eqn.outvars, self.apply(eqn, inputs)))
-        return [read(values, atom) for atom in jaxpr.outvars]
+    def call(self, callee: Jaxpr | ClosedJaxpr, *arguments: jax.Array) -> list[jax.Array]:
+        def apply(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array]:
+            with at_line_of(eqn):
+                return self.apply(eqn, inputs)
+
+        if isinstance(callee, ClosedJaxpr):
+            return replay(callee.jaxpr, callee.consts, arguments, apply)
+        return replay(callee, (), arguments, apply)
 
     def apply(self, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
         name, params = eqn.primitive.name, eqn.params

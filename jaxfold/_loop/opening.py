@@ -14,13 +14,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
-from jaxfold._loop.dims import Shape, index_dtype
-from jaxfold._loop.inline import flatten, rebind
+from jaxfold._jaxpr.equations import rebind
+from jaxfold._jaxpr.interpreter import replay
+from jaxfold._loop.dims import index_dtype
+from jaxfold._loop.inline import flatten
 from jaxfold._loop.peel import peel_flat
 from jaxfold._loop.slicing import Dim, Entangled, Slice
 from jaxfold._loop.spec import Function, Loop, Operand, Part, plain
+from jaxfold._types import Shape
 
 
 def peel_through_calls(loop: Loop) -> Loop:
@@ -33,18 +36,14 @@ def _opened(loop: Loop) -> Loop:
 
 
 def _with_loops(part: Part) -> Function:
-    def function(views: Sequence[Any], *states: Sequence[Any]) -> list[Any]:
-        values = dict(zip(part.jaxpr.invars, part.arguments(views, *states)))
-        read = lambda atom: atom.val if isinstance(atom, Literal) else values[atom]
-        for eqn in part.jaxpr.eqns:
-            inputs, results = list(map(read, eqn.invars)), None
-            if eqn.primitive.name in _OPENERS and not eqn.effects:
-                with contextlib.suppress(Entangled):
-                    results = _OPENERS[eqn.primitive.name](eqn, list(map(jnp.asarray, inputs)))
-            values.update(zip(eqn.outvars, rebind(eqn, inputs) if results is None else results))
-        return [jnp.asarray(read(atom)) for atom in part.jaxpr.outvars]
+    return lambda views, *states: replay(part.jaxpr, (), part.arguments(views, *states), _as_loop_if_possible)
 
-    return function
+
+def _as_loop_if_possible(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array]:
+    if eqn.primitive.name in _OPENERS and not eqn.effects:
+        with contextlib.suppress(Entangled):
+            return _OPENERS[eqn.primitive.name](eqn, list(map(jnp.asarray, inputs)))
+    return rebind(eqn, inputs)
 
 
 class _Callee(NamedTuple):

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxfold._loop.blocks import reduced_size
-from jaxfold._loop.inline import aval_of, rebind
+from jaxfold._jaxpr.atoms import aval_of
+from jaxfold._jaxpr.equations import rebind, reduced_size
 from jaxfold._loop.spec import wide
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxfold._jaxpr.dependencies import fixed_point
 from jaxfold._loop.dims import COUNT, Dims, index_dtype, leading, take, view_dimensions
 from jaxfold._loop.spec import Function, L, Loop, Operand, Part, keep_state
 
@@ -108,11 +109,9 @@ def without_dead_state(loop: L) -> L:
         found = loop.part("leave").reads([True] * loop.final_count) + loop.part("step").reads(live + [True] * stacked)
         found += loop.part("combine").reads(live) if loop.combine else []
         found += loop.part("share").reads([a and not b for a, b in zip(live, read)]) if loop.share else []
-        return [live[leaf] or any(found[leaf::count]) for leaf in range(count)]
+        return [any(found[leaf::count]) for leaf in range(count)]
 
-    live = [False] * count
-    while (grown := reads(live)) != live:
-        live = grown
+    live = fixed_point(reads, [False] * count)
     if all(live):
         return loop
 

@@ -12,8 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
+from jaxfold._jaxpr.atoms import aval_of
+from jaxfold._jaxpr.equations import rebind
 from jaxfold._loop.dims import COUNT
-from jaxfold._loop.inline import aval_of, has_backward_rule, rebind
+from jaxfold._loop.inline import has_backward_rule
 from jaxfold._loop.spec import fold_p, scatter_p
 
 Dim = int | None  # None stands for the whole value.

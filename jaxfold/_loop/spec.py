@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import jax
@@ -26,8 +26,10 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import partial_eval as pe
 
 from jaxfold._config.tuning import Tuning, entered
+from jaxfold._jaxpr.dependencies import Dependencies, dependents, inputs_read
 from jaxfold._loop import meshless
-from jaxfold._loop.dims import COUNT, Dims, Shape, full_shape, leading, view_shape
+from jaxfold._loop.dims import COUNT, Dims, full_shape, leading, view_shape
+from jaxfold._types import Shape
 
 fold_p = Primitive("jaxfold_fold")
 scatter_p = Primitive("jaxfold_scatter")
@@ -36,6 +38,8 @@ fold_p.multiple_results = scatter_p.multiple_results = True
 # `function(views, *states)` returns a flat sequence of arrays; `views` and each state are flat sequences too.
 # It may be any JAX function until the loop is traced, and is a `Part` from then on.
 Function = Callable[..., Sequence[Any]]
+
+T = TypeVar("T")
 
 _LONGEST_NAME = 80
 
@@ -50,7 +54,7 @@ class Part:
     jaxpr: Jaxpr
     uses: tuple[int, ...]
 
-    def arguments(self, views: Sequence[Any], *states: Sequence[Any]) -> list[Any]:
+    def arguments(self, views: Sequence[T] | Mapping[int, T], *states: Sequence[T]) -> list[T]:
         return [views[number] for number in self.uses] + [leaf for state in states for leaf in state]
 
     def __call__(self, views: Sequence[Any], *states: Sequence[Any]) -> list[Any]:
@@ -65,6 +69,11 @@ class Part:
     @property
     def out_avals(self) -> list[ShapedArray]:
         return [plain(var.aval) for var in self.jaxpr.outvars]
+
+    @functools.cached_property
+    def stateful(self) -> Dependencies:
+        """Holds the variables that depend on the states in any way."""
+        return dependents(self.jaxpr, self.jaxpr.invars[len(self.uses) :])
 
     def only(self, kept: Sequence[bool]) -> Part:
         """This function with fewer results, reading only the views that those need."""
@@ -89,7 +98,7 @@ class Part:
 
     def reads(self, results: Sequence[bool]) -> list[bool]:
         """For each state leaf that it takes, whether the chosen results depend on it."""
-        return pe.dce_jaxpr(self.jaxpr, list(results))[1][len(self.uses) :]
+        return inputs_read(self.jaxpr, results)[len(self.uses) :]
 
 
 class Operand(NamedTuple):

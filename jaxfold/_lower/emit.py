@@ -11,8 +11,9 @@ from jaxfold._config.schedule import Config, Limits
 from jaxfold._ir.algebra import ZERO, add, div, minimum, mul, new_axis, rem, sub
 from jaxfold._ir.nodes import HALVES, INDEX, Axis, Buffer, Const, Expr, Index, Kernel, Rounding, axes_of, nodes
 from jaxfold._ir.rewrite import substitution
+from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._loop.dims import Dims, leading, mapped
-from jaxfold._loop.inline import aval_of, loop_equations
+from jaxfold._loop.inline import loop_equations
 from jaxfold._loop.spec import Loop
 from jaxfold._lower import staging
 from jaxfold._lower.arguments import place_in

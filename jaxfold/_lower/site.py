@@ -7,8 +7,8 @@ from typing import TypedDict, Unpack
 from jaxfold._ir import algebra
 from jaxfold._ir.algebra import ZERO, add, cast
 from jaxfold._ir.nodes import Axis, Expr, Index, Load
-from jaxfold._loop.blocks import varying_leaves
 from jaxfold._loop.dims import COUNT, Dims, view_shape
+from jaxfold._loop.reach import varying_leaves
 from jaxfold._lower.builder import Builder
 from jaxfold._lower.shapes import inserted
 from jaxfold._lower.translate import Translator

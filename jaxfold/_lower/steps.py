@@ -7,6 +7,7 @@ from jaxfold._ir import algebra
 from jaxfold._ir.algebra import TRUE, both, is_op, op, reduce_all
 from jaxfold._ir.nodes import Axis, Expr
 from jaxfold._ir.rewrite import substitution
+from jaxfold._jaxpr.atoms import variables
 from jaxfold._loop.blocks import has_windows, is_costly, nested_steps, pivots
 from jaxfold._lower import patches
 from jaxfold._lower.builder import COSTLY
@@ -16,6 +17,7 @@ from jaxfold._lower.values import Place, Value
 from jaxfold._lower.walk import Block
 
 _WORTH_A_TEST = 8  # A state of this many elements is left alone, not rewritten, by a step that changes nothing.
+_COSTLY_PIVOT = 3  # Operations. A pivot's part is read again by the shares, and a store and a load cost two.
 
 
 def take_steps(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -> None:
@@ -73,7 +75,7 @@ def _all_at_once(block: Block, state: Sequence[Place]) -> None:
             if name is None:
                 total[leaf] = builder.kept(reduced("add", site.call("share", parts, total)[leaf]))
                 continue
-            parts[leaf] = builder.kept(parts[leaf], least_cost=3) if len(operations) < len(parts) else parts[leaf]
+            parts[leaf] = builder.kept(parts[leaf], _COSTLY_PIVOT) if len(operations) < len(parts) else parts[leaf]
             total[leaf] = builder.kept(reduced(name, parts[leaf]))
         shares = site.call("share", parts, total)
     total = [total[leaf] if leaf in operations else reduced("add", share) for leaf, share in enumerate(shares)]
@@ -87,13 +89,13 @@ def _all_at_once(block: Block, state: Sequence[Place]) -> None:
 def _one_by_one(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -> None:
     """Computes what does not depend on the state for the whole block, and the rest step by step."""
     site, builder, step = block.site, block.site.builder, block.site.loop.part("step")
-    views = step.arguments(site.views("step"))  # type: ignore[arg-type]
+    views = step.arguments(site.views("step"))
     with builder.within(active=block.live):
         ahead = site.translator.advance(step.jaxpr, dict(zip(step.jaxpr.invars, views)))
     waiting = [eqn for eqn in step.jaxpr.eqns if eqn.outvars and eqn.outvars[0] not in ahead]
-    for var in {id(atom): atom for eqn in waiting for atom in eqn.invars}.values():
+    for var in dict.fromkeys(var for eqn in waiting for var in variables(eqn.invars)):
         # With no lanes to fill, the steps of the block fill them.
-        if _is_known(var, ahead) and block.axis in (axes := ahead[var].outer_axes) and builder.lane not in axes:
+        if var in ahead and block.axis in (axes := ahead[var].outer_axes) and builder.lane not in axes:
             ahead[var] = builder.kept(ahead[var], COSTLY // 2)
 
     tails = Tails(block, state)
@@ -113,10 +115,6 @@ def _one_by_one(block: Block, state: Sequence[Place], stacked: Sequence[Place]) 
         with builder.when(changes):
             patches.update(builder, writes)
     tails.catch_up()
-
-
-def _is_known(atom: object, values: dict[object, Value]) -> bool:
-    return not hasattr(atom, "val") and atom in values
 
 
 def _changes(old: Sequence[Value], new: Sequence[Value], live: Expr) -> Expr:

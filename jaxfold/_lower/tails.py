@@ -12,7 +12,8 @@ from jaxfold._ir import algebra
 from jaxfold._ir.algebra import TRUE, add, div, is_op, lt, mul, op, select
 from jaxfold._ir.nodes import Axis, Const, Expr, Index, Map
 from jaxfold._ir.rewrite import substitution
-from jaxfold._loop.blocks import RELABELLINGS, dependents
+from jaxfold._jaxpr.copies import RELABELLINGS
+from jaxfold._jaxpr.dependencies import dependents
 from jaxfold._lower.values import Place, Value
 from jaxfold._lower.walk import Block
 
@@ -54,10 +55,10 @@ class Tails:
             return False
         if new.size <= site.builder.limits.unroll or new.dtype not in ("float32", "float64"):
             return False
-        reached = dependents(step, [step.jaxpr.invars[len(step.uses) + leaf]])
-        names = {eqn.primitive.name for eqn in step.jaxpr.eqns if not reached.isdisjoint(map(id, eqn.invars))}
+        reached = dependents(step.jaxpr, [step.jaxpr.invars[len(step.uses) + leaf]])
+        names = {eqn.primitive.name for eqn in step.jaxpr.eqns if reached.reach(eqn.invars)}
         others = [atom for number, atom in enumerate(step.jaxpr.outvars) if number != leaf]
-        return names <= _LINEAR | RELABELLINGS and reached.isdisjoint(map(id, others))
+        return names <= _LINEAR | RELABELLINGS and not reached.reach(others)
 
     def defer(self, leaf: int, old: Value, new: Value) -> bool:
         """Whether this leaf will be left to `catch_up`."""

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
-from jax.typing import ArrayLike
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxfold._errors import UnsupportedError
 from jaxfold._ir import algebra
 from jaxfold._ir.nodes import Expr, Index, axes_of, is_complex, reduces
-from jaxfold._loop.inline import aval_of
-from jaxfold._loop.spec import Loop, fold_p, scatter_p
+from jaxfold._jaxpr.atoms import aval_of, variables
+from jaxfold._jaxpr.interpreter import advance, read
+from jaxfold._loop.spec import Loop, Part, fold_p, scatter_p
 from jaxfold._lower import elementwise, patches, reductions, shapes
 from jaxfold._lower.builder import COSTLY, Builder
 from jaxfold._lower.values import Place, Value
@@ -27,7 +26,7 @@ _DTYPES = frozenset(
     ["bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 )
-_MOST_COMPLEX_FACTORS = 256
+_MOST_COMPLEX_FACTORS = 256  # A complex product is unrolled, so its code grows with its length.
 
 
 def dtype_name(aval: Shaped) -> str:
@@ -36,8 +35,9 @@ def dtype_name(aval: Shaped) -> str:
     return str(aval.dtype)
 
 
-def literal(array: ArrayLike, aval: Shaped) -> Value:
-    elements = np.asarray(array, aval.dtype).reshape(-1)
+def literal(atom: Literal) -> Value:
+    aval = aval_of(atom)
+    elements = np.asarray(atom.val, aval.dtype).reshape(-1)
     if len(set(map(bytes, elements[:, None].view(np.uint8)))) > 1:
         raise UnsupportedError("an array literal has no kernel")
     return Value.of(algebra.constant(elements[0] if elements.size else 0, dtype_name(aval)), aval.shape)
@@ -49,33 +49,28 @@ class Translator:
     def __init__(self, builder: Builder, nested: Callable[[Loop, Sequence[Value]], list[Value]]) -> None:
         self.builder, self.nested = builder, nested
 
-    def call(self, function: Any, views: Any, *states: Sequence[Value]) -> list[Value]:
-        """Evaluates a `Part` of a loop."""
-        return self.evaluate(function.jaxpr, function.arguments(views, *states))
+    def call(self, part: Part, views: Mapping[int, Value], *states: Sequence[Value]) -> list[Value]:
+        return self.evaluate(part.jaxpr, part.arguments(views, *states))
 
     def evaluate(self, jaxpr: Jaxpr, arguments: Sequence[Value]) -> list[Value]:
         return self.finish(jaxpr, dict(zip(jaxpr.invars, arguments, strict=True)))
 
-    def finish(self, jaxpr: Jaxpr, known: dict[Any, Value]) -> list[Value]:
-        values = self.advance(jaxpr, known)
-        return [
-            literal(atom.val, aval_of(atom)) if isinstance(atom, Literal) else values[atom] for atom in jaxpr.outvars
-        ]
+    def finish(self, jaxpr: Jaxpr, known: Mapping[Var, Value]) -> list[Value]:
+        return read(self.advance(jaxpr, known), jaxpr.outvars, literal)
 
-    def advance(self, jaxpr: Jaxpr, known: dict[Any, Value]) -> dict[Any, Value]:
+    def advance(self, jaxpr: Jaxpr, known: Mapping[Var, Value]) -> dict[Var, Value]:
         """Adds to `known` the results of all the equations whose inputs can be had."""
-        values = dict(known)
-        inputs = [{atom for atom in eqn.invars if not isinstance(atom, Literal)} for eqn in jaxpr.eqns]
-        readers = collections.Counter(var for variables in inputs for var in variables)
-        for eqn, variables in zip(jaxpr.eqns, inputs):
-            if (eqn.outvars and eqn.outvars[0] in values) or not variables <= values.keys():
-                continue
-            arguments = [literal(a.val, aval_of(a)) if isinstance(a, Literal) else values[a] for a in eqn.invars]
-            for var, value in zip(eqn.outvars, self._equation(eqn, arguments), strict=True):
-                # Each reader has its own axes, so it would compute an array that they share again.
-                shared = readers[var] > 1 and value.size > self.builder.limits.unroll
-                values[var] = self.builder.kept(value, COSTLY) if shared else value
-        return values
+        readers = collections.Counter(var for eqn in jaxpr.eqns for var in set(variables(eqn.invars)))
+
+        def kept_if_shared(var: Var, value: Value) -> Value:
+            # Each reader has its own axes, so it would compute an array that they share again.
+            is_shared = readers[var] > 1 and value.size > self.builder.limits.unroll
+            return self.builder.kept(value, COSTLY) if is_shared else value
+
+        def apply(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
+            return list(map(kept_if_shared, eqn.outvars, self._equation(eqn, inputs)))
+
+        return advance(jaxpr, known, apply, literal)
 
     def _equation(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
         name, params = eqn.primitive.name, eqn.params
@@ -92,12 +87,12 @@ class Translator:
                     for number in range(len(eqn.outvars))
                 ]
                 return [Value(aval_of(var).shape, inputs[0].dtype, f) for var, f in zip(eqn.outvars, formulas)]
-            if len(eqn.outvars) == 1 and (value := self._array(name, params, inputs, eqn.outvars[0].aval)):
+            if len(eqn.outvars) == 1 and (value := self._array(name, params, inputs, aval_of(eqn.outvars[0]))):
                 return [value]
         place = source_info_util.summarize(eqn.source_info)
         raise UnsupportedError(f"the operation `{name}` at {place} has no kernel")
 
-    def _array(self, name: str, params: Params, inputs: list[Value], aval: Any) -> Value | None:
+    def _array(self, name: str, params: Params, inputs: list[Value], aval: Shaped) -> Value | None:
         if not hasattr(aval, "dtype") or str(aval.dtype) not in _DTYPES:
             return None
         shape, dtype, builder = aval.shape, dtype_name(aval), self.builder

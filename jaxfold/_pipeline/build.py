@@ -11,7 +11,7 @@ from jaxfold._errors import UnsupportedError
 from jaxfold._ir.nodes import Buffer, Kernel, Program
 from jaxfold._ir.rounding import ordered_sums
 from jaxfold._ir.verifier import verify
-from jaxfold._loop.inline import aval_of
+from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._lower.arguments import buffer_for
 from jaxfold._lower.emit import lower
 from jaxfold._pipeline.passes import PASSES, Pass

@@ -13,9 +13,12 @@ from jaxfold._config.tuning import in_force
 from jaxfold._cpu.target import for_host
 from jaxfold._cuda.devices import target_for
 from jaxfold._errors import UnsupportedError
+from jaxfold._jaxpr.atoms import as_array, aval_of
+from jaxfold._jaxpr.equations import rebind
+from jaxfold._jaxpr.interpreter import interpret
 from jaxfold._loop import xla
 from jaxfold._loop.fingerprint import fingerprint
-from jaxfold._loop.inline import aval_of, flatten, loop_equations, read, rebind
+from jaxfold._loop.inline import flatten, loop_equations
 from jaxfold._loop.spec import Loop
 from jaxfold._pipeline.build import build, room_to_build
 from jaxfold._plan.calls import call_p
@@ -108,11 +111,7 @@ def compiled(planned: Plan, target: Target) -> ClosedJaxpr:
             return target.call(call.key, lambda: build(call, target).program, inputs, call.result_types, call.aliases)
 
     def run(*arguments: jax.Array) -> Arrays:
-        jaxpr = planned.function.jaxpr
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*planned.function.consts, *arguments]))
-        for eqn in jaxpr.eqns:
-            values.update(zip(eqn.outvars, apply(eqn, [read(values, atom) for atom in eqn.invars])))
-        return [read(values, atom) for atom in jaxpr.outvars]
+        return interpret(planned.function.jaxpr, planned.function.consts, arguments, apply, as_array)
 
     return jax.make_jaxpr(run)(*map(aval_of, planned.function.jaxpr.invars))
 

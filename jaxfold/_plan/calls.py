@@ -10,11 +10,9 @@ import numpy as np
 from jax.extend import core
 
 from jaxfold._config.schedule import Config
+from jaxfold._jaxpr.atoms import Atom, aval_of
 from jaxfold._loop.fingerprint import fingerprint
-from jaxfold._loop.inline import aval_of
 from jaxfold._schedule.planned import Planned
-
-Atom = core.Var | core.Literal
 
 # Marks, in a plan, a loop that is lowered as it is. It takes an array for each operand.
 kernel_p = core.Primitive("jaxfold_kernel")

@@ -12,7 +12,9 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters import partial_eval as pe
 
 from jaxfold._config.schedule import KERNEL, Config, Schedule, Strategy
-from jaxfold._loop.inline import read, rebind
+from jaxfold._jaxpr.atoms import as_array
+from jaxfold._jaxpr.equations import rebind
+from jaxfold._jaxpr.interpreter import interpret
 from jaxfold._loop.spec import Loop, fold_p, no_state, scatter_p
 from jaxfold._plan import finals, ranges, tables
 from jaxfold._plan.calls import CustomCall, as_kernel, call_p, kernel_p, with_custom_calls
@@ -103,10 +105,7 @@ def _expanded(given: Loop, target: Target, schedule: Schedule | None, siblings: 
         assert not isinstance(part, Config)
         return _expanded(inner.with_values(inputs), target, part, node.parts)
 
-    values = dict(zip([*closed.jaxpr.constvars, *closed.jaxpr.invars], closed.consts))
-    for eqn in needed.eqns:
-        values.update(zip(eqn.outvars, apply(eqn, [read(values, atom) for atom in eqn.invars])))
-    return [read(values, atom) for atom in needed.outvars]
+    return interpret(needed, closed.consts, (), apply, as_array)
 
 
 def _forced(loop: Planned) -> tuple[Strategy, Callable[[], Arrays]] | None:

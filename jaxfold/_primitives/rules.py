@@ -14,8 +14,9 @@ from jax.interpreters import partial_eval as pe
 
 from jaxfold._compat import dce_rule
 from jaxfold._loop import binding, meshless
-from jaxfold._loop.batches import batched_where_reached, varying_outputs, with_batch_axis
+from jaxfold._loop.batches import batched_where_reached, with_batch_axis
 from jaxfold._loop.fingerprint import fingerprint
+from jaxfold._loop.reach import varying_outputs
 from jaxfold._loop.rewrite import without_printing
 from jaxfold._loop.spec import Loop, fold_p, scatter_p
 from jaxfold._primitives.sharding import sharded_p

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Collection, Iterable
 
-from jaxfold._loop.blocks import is_costly, looked_up, source
+from jaxfold._jaxpr.atoms import aval_of
+from jaxfold._jaxpr.copies import source
+from jaxfold._loop.blocks import is_costly, looked_up
 from jaxfold._loop.dims import mapped
-from jaxfold._loop.inline import aval_of, equations
+from jaxfold._loop.inline import equations
 from jaxfold._loop.spec import Loop, Operand, Part
 from jaxfold._schedule.planned import Planned
 

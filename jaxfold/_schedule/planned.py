@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from jaxfold._loop.blocks import dependents
+from jaxfold._jaxpr.dependencies import dependents
 from jaxfold._loop.inline import loop_equations
 from jaxfold._loop.spec import Loop
 
@@ -95,10 +95,10 @@ def _directly_inside(loop: Planned) -> Iterator[tuple[Loop, bool]]:
     for name in ("enter", "bounds", "guard", "key", *("lift", "share", "combine") * bool(loop.share), "step", "leave"):
         if name == "step" or getattr(loop, name):
             part = loop.part(name)
-            serial = dependents(part, part.jaxpr.invars[len(part.uses) :] if name == "step" else [])
+            serial = dependents(part.jaxpr, part.jaxpr.invars[len(part.uses) :] if name == "step" else [])
             is_blocked = name not in ("enter", "bounds", "leave") and not loop.key
             for eqn in part.jaxpr.eqns:
-                yield from ((inner, is_blocked and serial.isdisjoint(map(id, eqn.invars))) for inner in _loops_of(eqn))
+                yield from ((inner, is_blocked and not serial.reach(eqn.invars)) for inner in _loops_of(eqn))
 
 
 def _loops_of(eqn: JaxprEqn) -> Iterator[Loop]:

@@ -13,7 +13,7 @@ from jax.interpreters import partial_eval as pe
 
 import jaxfold as jf
 from jaxfold import reducers
-from jaxfold._derivatives.flow import keeps_elements
+from jaxfold._jaxpr.copies import keeps_elements
 from jaxfold._loop.inline import equations
 
 pytestmark = pytest.mark.cpu_only

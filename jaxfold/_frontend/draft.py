@@ -11,15 +11,15 @@ import numpy as np
 from jax import lax
 
 from jaxfold._frontend.arguments import check_implementation
-from jaxfold._loop.dims import Shape, index_dtype, is_symbolic, take
+from jaxfold._loop.dims import index_dtype, is_symbolic, take
 from jaxfold._loop.spec import Loop, Operand
-from jaxfold._types import Implementation
+from jaxfold._types import Implementation, Shape
 
 Views = Sequence[Any]
 Reader = Callable[[Views], Any]  # Picks one argument's view out of all the views.
 
 
-class Builder:
+class Draft:
     def __init__(self, name: str, grid: Shape, positions: Shape, implementation: Implementation) -> None:
         check_implementation(implementation)
         self.positions = positions

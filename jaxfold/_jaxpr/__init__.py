@@ -1,0 +1,1 @@
+"""Reading and evaluating jaxprs. Nothing here knows a loop."""
