@@ -1,147 +1,297 @@
-"""Writes a kernel's source, computing nothing twice and keeping constant offsets apart from addresses."""
+"""The typed builder that kernels are written with. It records a `Routine`, and computes no pure value twice.
+
+    code = Code()
+    address = code.parameter() + code.thread.cast(U64) * 4
+    (x,) = code.ptx("ld.global.f32 $0, [$1];", [F32], address, when=code.thread < 7)
+    total = code.cell(x)
+    with code.for_(code.thread) as turn:
+        total.set(total.get() + turn.cast(F32))
+
+A Python number takes the type of the value beside it. Nothing else converts by itself: a mismatch is a `TypeError`.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import itertools
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+import hashlib
+import operator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NoReturn, TypeVar
 
-from jaxfold._cuda.survey import ANY_MULTIPLE
+from jaxfold._cuda.routine import F32, PRED, S32, U16, U32, U64, Detail, Op, PtxType, Routine
 
-TRUE, FALSE = "True", "False"
+_LIBDEVICE_ARITIES = {"fma": 3} | dict.fromkeys(("atan2", "copysign", "fmax", "fmin", "fmod", "nextafter", "pow"), 2)
+_Memo = TypeVar("_Memo", bound=collections.ChainMap)
 
 
-class Linear(NamedTuple):
-    """An index: a constant plus multiples of variables."""
+@dataclasses.dataclass(eq=False)
+class _Region:
+    """The kernel's start, its body, or the body of a branch or a loop. Its values cannot be used after its end."""
 
-    terms: tuple[tuple[str, int], ...] = ()
-    constant: int = 0
+    ops: list[Op] = dataclasses.field(default_factory=list)
+    contents: dict[Cell, Scalar] = dataclasses.field(default_factory=dict)  # What cells are known to hold by now.
 
-    def plus(self, other: Linear | int, scale: int = 1) -> Linear:
-        if isinstance(other, int):
-            return Linear(self.terms, self.constant + other * scale)
-        terms = dict(self.terms)
-        for name, coefficient in other.terms:
-            terms[name] = terms.get(name, 0) + coefficient * scale
-        kept = tuple(sorted(term for term in terms.items() if term[1]))
-        return Linear(kept, self.constant + other.constant * scale)
+
+def _operator(symbol: str, letters: str = "suf", result: PtxType | None = None) -> Callable[[Scalar, Term], Scalar]:
+    def apply(left: Scalar, right: Term) -> Scalar:
+        if left.kind.letter not in letters:
+            raise TypeError(f"{symbol} is not defined for {left.kind}")
+        code, right = left.code, left.code.typed(right, left.kind)
+        if symbol == "*" and left.kind.is_float:
+            # A product that was fused into an addition in one place only would break `x - max(x) <= 0`, and ties.
+            return code.pure_ptx(f"mul.rn.{left.kind} $0, $1, $2;", left.kind, left, right)
+        if symbol in ("&", "|") and left.kind == PRED:
+            for known, other in (left, right), (right, left):
+                if known.constant is not None:
+                    return other if known.constant == (symbol == "&") else known
+        return code.pure(symbol, result or left.kind, left, right)
+
+    return apply
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Scalar:
+    """A value that never changes. `==` says whether two are the same one; `eq` compares them when the kernel runs."""
+
+    code: Code = dataclasses.field(repr=False)
+    region: _Region = dataclasses.field(repr=False)
+    number: int
+    kind: PtxType
+    constant: float | None = None
+
+    __add__, __sub__, __mul__ = _operator("+"), _operator("-"), _operator("*")
+    __truediv__ = _operator("/", "f")
+    __floordiv__, __mod__ = _operator("//", "su"), _operator("%", "su")  # These truncate, as in C.
+    __lshift__, __rshift__ = _operator("<<", "su"), _operator(">>", "su")
+    __and__, __or__, __xor__ = _operator("&", "su"), _operator("|", "su"), _operator("^", "su")
+    __lt__, __le__ = _operator("<", result=PRED), _operator("<=", result=PRED)
+    __gt__, __ge__ = _operator(">", result=PRED), _operator(">=", result=PRED)
+    eq, ne = _operator("==", result=PRED), _operator("!=", result=PRED)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a Scalar is known only when the kernel runs; use `select`, `&`, `|` or `Code.if_`")
+
+    def __neg__(self) -> Scalar:
+        return self.code.typed(-0.0 if self.kind.is_float else 0, self.kind) - self
+
+    def __invert__(self) -> Scalar:
+        return self ^ -1
+
+    def select(self, yes: Term, no: Term) -> Scalar:
+        """Chooses by this condition. One of the two must have a type."""
+        kinds = [choice.kind for choice in (yes, no) if isinstance(choice, Scalar)]
+        if not kinds:
+            raise TypeError(f"neither {yes} nor {no} has a type")
+        yes, no = self.code.typed(yes, kinds[0]), self.code.typed(no, kinds[0])
+        if self.code.typed(self, PRED).constant is not None:
+            return yes if self.constant else no
+        return self.code.pure("select", yes.kind, self, yes, no)
+
+    def cast(self, kind: PtxType) -> Scalar:
+        """Converts as C does."""
+        if kind == self.kind:
+            return self
+        return self.ne(0) if kind == PRED else self.code.pure("cast", kind, self)
+
+    def bitcast(self, kind: PtxType) -> Scalar:
+        if kind.bits != self.kind.bits:
+            raise TypeError(f"{self.kind} and {kind} differ in width")
+        return self if kind == self.kind else self.code.pure("bitcast", kind, self)
+
+
+Term = Scalar | float
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cell:
+    """A mutable variable."""
+
+    _slot: Scalar
+
+    def get(self) -> Scalar:
+        code = self._slot.code
+        if self not in code.region.contents:
+            (code.region.contents[self],) = code.record("get", [self._slot.kind], self._slot)
+        return code.region.contents[self]
+
+    def set(self, value: Term) -> None:
+        code = self._slot.code
+        code.region.contents[self] = value = code.typed(value, self._slot.kind)
+        code.record("set", [], self._slot, value)
 
 
 class Code:
-    def __init__(self, wide: bool) -> None:
-        self.index = "i64" if wide else "i32"
-        self.prelude = ["thread = thread_index()", "shared = shared_base()"]
-        self.lines: list[str] = []
-        self.known: collections.ChainMap[Any, Any] = collections.ChainMap()  # What the open blocks have computed.
-        self.multiples: dict[str, int] = {}  # A power of two that divides each of these variables.
-        self.highest: dict[str, int] = {}  # These variables run from 0 to this.
-        self._invariants: dict[str, str] = {}
-        self._numbers = itertools.count()
-        self._depth = 0
+    def __init__(self) -> None:
+        self._open = [_Region(), _Region()]  # Outermost first.
+        self._kinds: list[PtxType] = []
+        self._parameters = 0
+        self._pure: dict[tuple[object, ...], Scalar] = {}
+        self._memos: list[collections.ChainMap] = []
+        self.true, self.false = self.typed(True, PRED), self.typed(False, PRED)
+        with self.at_start():
+            self.thread, self.block = (self.pure("special", S32, detail=name) for name in ("tid.x", "ctaid.x"))
+            self.shared = self.pure("shared", U32)  # The address of dynamic shared memory.
 
-    def source(self, parameters: Sequence[str]) -> str:
-        return "\n    ".join([f"def kernel({', '.join(parameters)}):", *self.prelude, *self.lines]) + "\n"
+    def finish(self) -> Routine:
+        start, body = self._open
+        fields = self._parameters, tuple(self._kinds), (*start.ops, *body.ops)
+        return Routine(hashlib.sha256(repr(fields).encode()).hexdigest(), *fields)
 
-    def name(self) -> str:
-        return f"v{next(self._numbers)}"
+    # Values
 
-    def line(self, text: str) -> None:
-        self.lines.append("    " * self._depth + text)
+    def parameter(self) -> Scalar:
+        """The kernel's next parameter, which is an address."""
+        self._parameters += 1
+        with self.at_start():
+            return self.pure("parameter", U64, detail=self._parameters - 1)
 
-    def new(self, text: str) -> str:
-        """A new variable."""
-        self.line(f"{(name := self.name())} = {text}")
-        return name
+    def typed(self, term: Term, kind: PtxType) -> Scalar:
+        """A number as a constant of that type, or a value that has it already."""
+        if isinstance(term, Scalar):
+            if term.kind != kind:
+                raise TypeError(f"expected {kind}, got {term.kind}")
+            return term
+        if not kind.is_float and (isinstance(term, float) or not -(1 << kind.bits - 1) <= term < 1 << kind.bits):
+            raise TypeError(f"{term} is no {kind}")
+        number = float(term) if kind.is_float else bool(term) if kind == PRED else int(term)
+        if (key := (kind, repr(number))) not in self._pure:  # As text, the two zeros differ and NaNs are equal.
+            with self.at_start():
+                self._pure[key] = dataclasses.replace(*self.record("constant", [kind], detail=number), constant=number)
+        return self._pure[key]
 
-    def let(self, text: str) -> str:
-        """A variable that holds the value of a pure expression."""
-        if text not in self.known:
-            self.known[text] = self.new(text)
-        return self.known[text]
+    def cell(self, initial: Scalar) -> Cell:
+        cell = Cell(*self.record("cell", [initial.kind]))
+        cell.set(initial)
+        return cell
 
-    def invariant(self, text: str) -> str:
-        """A variable that is computed when the kernel starts."""
-        if text not in self._invariants:
-            self._invariants[text] = self.name()
-            self.prelude.append(f"{self._invariants[text]} = {text}")
-        return self._invariants[text]
+    def all(self, conditions: Iterable[Scalar]) -> Scalar:
+        return functools.reduce(operator.and_, dict.fromkeys(conditions), self.true)
 
-    @contextlib.contextmanager
-    def block(self, header: str) -> Iterator[None]:
-        self.line(header + ":")
-        self._depth, self.known, length = self._depth + 1, self.known.new_child(), len(self.lines)
-        yield
-        if len(self.lines) == length:
-            self.line("pass")
-        self._depth, self.known = self._depth - 1, self.known.parents
+    def any(self, conditions: Iterable[Scalar]) -> Scalar:
+        return functools.reduce(operator.or_, dict.fromkeys(conditions), self.false)
 
-    def forget(self) -> None:
-        """Called when variables or memory may have changed."""
-        self.known = collections.ChainMap()
+    def libdevice(self, name: str, *arguments: Scalar) -> Scalar:
+        """A function of floats, by its name in C for doubles."""
+        kind = arguments[0].kind
+        if not kind.is_float or [x.kind for x in arguments] != [kind] * _LIBDEVICE_ARITIES.get(name, 1):
+            raise TypeError(f"libdevice's {name} does not take {[x.kind for x in arguments]}")
+        return self.pure("call", kind, *arguments, detail=f"__nv_{name}{'f' * (kind == F32)}")
 
-    def ptx(self, text: str, kinds: Sequence[str], *operands: str, when: str = TRUE) -> list[str]:
-        """Runs an instruction, whose results are zero where it is skipped."""
-        names = [self.name() for _ in kinds]
-        guard = [] if when == TRUE else [f"when={when}"]
-        arguments = [repr(text), f"({', '.join(kinds)},)" if kinds else "None", *operands, *guard]
-        self.line(f"{', '.join(names) + ', = ' if names else ''}ptx({', '.join(arguments)})")
-        return names
+    # Inline PTX. In a template, `$0`, `$1`, ... are the results and then the operands.
+
+    def ptx(self, template: str, kinds: Sequence[PtxType], *operands: Scalar, when: Term = True) -> list[Scalar]:
+        """One instruction, which keeps its place among the others. Its results are zero where `when` is false."""
+        guard = self.typed(when, PRED)
+        if is_guarded := guard is not self.true:
+            template, operands = f"@${len(kinds) + len(operands)} {template}", (*operands, guard)
+        template, words, operands = _without_predicates(template, kinds, operands)
+        results = self.record("guarded_ptx" if is_guarded else "ptx", words, *operands, detail=template)
+        return [result.cast(kind) for result, kind in zip(results, kinds)]
+
+    def pure_ptx(self, template: str, kind: PtxType, *operands: Scalar) -> Scalar:
+        """An instruction that may be moved, merged or dropped."""
+        template, (word,), operands = _without_predicates(template, [kind], operands)
+        return self.pure("pure_ptx", word, *operands, detail=template).cast(kind)
 
     def barrier(self) -> None:
-        self.line("syncthreads()")
+        self.ptx("bar.sync 0;", [])
 
-    # Indices
+    # Control
 
-    def thread_bits(self, bits: Sequence[int]) -> Linear:
-        """The number whose binary digits, lowest first, are these bits of the thread's index."""
-        total = Linear()
-        for _, run in itertools.groupby(enumerate(bits), key=lambda pair: pair[1] - pair[0]):
-            (digit, bit), *rest = run
-            name = self.invariant(f"{self.index}(thread >> {bit} & {(2 << len(rest)) - 1})")
-            self.highest[name] = (2 << len(rest)) - 1
-            total = total.plus(Linear(((name, 1 << digit),)))
-        return total
+    @contextlib.contextmanager
+    def if_(self, condition: Scalar) -> Iterator[None]:
+        with self._nested("if", [], self.typed(condition, PRED)):
+            yield
 
-    def are_zero(self, bits: Iterable[int]) -> str:
-        mask = sum(1 << bit for bit in bits)
-        return self.invariant(f"thread & {mask} == 0") if mask else TRUE
+    @contextlib.contextmanager
+    def for_(self, stop: Scalar, *, start: Term = 0, step: Term = 1, may_unroll: bool = False) -> Iterator[Scalar]:
+        """Counts upward, and gives the counter."""
+        if stop.kind.is_float:
+            raise TypeError(f"a loop cannot count in {stop.kind}")
+        bounds = (self.typed(bound, stop.kind) for bound in (start, stop, step))
+        with self._nested("for" if may_unroll else "rolled_for", [stop.kind], *bounds) as (counter,):
+            yield counter
 
-    def text(self, value: Linear | str) -> str:
-        if isinstance(value, str):
-            return value
-        if not value.terms:
-            return f"{self.index}({self._wrapped(value.constant)})"
-        total = " + ".join(name if scale == 1 else f"{name} * {self._wrapped(scale)}" for name, scale in value.terms)
-        total = total if total.isidentifier() else self.let(total)
-        return self.let(f"{total} + {self._wrapped(value.constant)}") if value.constant else total
+    @contextlib.contextmanager
+    def while_(self, condition: Callable[[], Scalar]) -> Iterator[None]:
+        """What `condition` records runs before each turn."""
+        with self._nested("while", []):
+            self.record("leave_unless", [], self.typed(condition(), PRED))
+            yield
 
-    def _wrapped(self, number: int) -> int:
-        half = 1 << int(self.index[1:]) - 1
-        return (number + half) % (2 * half) - half
+    @contextlib.contextmanager
+    def at_start(self) -> Iterator[None]:
+        """What is recorded here runs once, when the kernel starts, and can be used anywhere."""
+        before, self._open = self._open, self._open[:1]
+        yield
+        self._open = before
 
-    def multiple(self, terms: Iterable[tuple[str, int]]) -> int:
-        return math.gcd(ANY_MULTIPLE, *(scale * self.multiples.get(name, 1) for name, scale in terms))
+    def scoped(self, memo: _Memo) -> _Memo:
+        """Has the memo lose what it gains in a branch or a loop, at the end of that."""
+        self._memos.append(memo)
+        return memo
 
-    def less(self, left: Linear, right: Linear) -> str:
-        """`left < right`. Neighbours that must agree get the same variable, so they can share a memory access."""
-        if not right.terms and all(scale > 0 and name in self.highest for name, scale in left.terms):
-            if left.constant >= right.constant:
-                return FALSE
-            if left.constant + sum(scale * self.highest[name] for name, scale in left.terms) < right.constant:
-                return TRUE
-        step = math.gcd(self.multiple(left.terms + right.terms), right.constant)
-        return self.let(f"{self.text(Linear(left.terms, left.constant // step * step))} < {self.text(right)}")
+    # Recording
 
-    # Conditions
+    @property
+    def region(self) -> _Region:
+        return self._open[-1]
 
-    def both(self, conditions: Iterable[str]) -> str:
-        left = [condition for condition in dict.fromkeys(conditions) if condition != TRUE]
-        if FALSE in left or len(left) < 2:
-            return FALSE if FALSE in left else next(iter(left), TRUE)
-        return self.let(" and ".join(left))
+    def record(self, name: str, kinds: Sequence[PtxType], *operands: Scalar, detail: Detail = "") -> list[Scalar]:
+        results = self._fresh(kinds)
+        self.region.ops.append(Op(name, self._numbers(results), self._numbers(operands), detail))
+        return results
 
-    def choose(self, condition: str, yes: str, no: str) -> str:
-        return {TRUE: yes, FALSE: no}.get(condition) or self.let(f"{yes} if {condition} else {no}")
+    def pure(self, name: str, kind: PtxType, *operands: Scalar, detail: Detail = "") -> Scalar:
+        """Records an operation without effects, unless an open region has its result."""
+        key = name, kind, detail, *operands
+        if key not in self._pure or self._pure[key].region not in self._open:
+            (self._pure[key],) = self.record(name, [kind], *operands, detail=detail)
+        return self._pure[key]
+
+    @contextlib.contextmanager
+    def _nested(self, name: str, kinds: Sequence[PtxType], *operands: Scalar) -> Iterator[list[Scalar]]:
+        inputs = self._numbers(operands)
+        self._open.append(_Region())
+        for memo in self._memos:
+            memo.maps.insert(0, {})
+        yield (results := self._fresh(kinds))
+        for memo in self._memos:
+            del memo.maps[0]
+        op = Op(name, self._numbers(results), inputs, "", tuple(self.region.ops))
+        self._open.pop()
+        self.region.ops.append(op)
+        self.region.contents.clear()
+
+    def _fresh(self, kinds: Sequence[PtxType]) -> list[Scalar]:
+        first = len(self._kinds)
+        self._kinds += kinds
+        return [Scalar(self, self.region, number, kind) for number, kind in enumerate(kinds, first)]
+
+    def _numbers(self, values: Sequence[Scalar]) -> tuple[int, ...]:
+        for value in values:
+            if value.region not in self._open:
+                raise ValueError(f"{value} is used outside the region that made it")
+        return tuple([value.number for value in values])
+
+
+def _without_predicates(
+    template: str, kinds: Sequence[PtxType], operands: Sequence[Scalar]
+) -> tuple[str, list[PtxType], tuple[Scalar, ...]]:
+    """NVVM passes no predicates to inline PTX, so they cross as words. The assembler removes the conversions."""
+    is_guarded = template.startswith("@")
+    for position, kind in enumerate([*kinds, *(operand.kind for operand in operands)]):
+        if kind == PRED:
+            flag, is_result = f"flag{position}", position < len(kinds)
+            read = f"setp.ne.u32 {flag}, ${position}, 0; " if is_guarded or not is_result else ""
+            write = f" selp.u32 ${position}, 1, 0, {flag};" if is_result else ""
+            template = re.sub(rf"\${position}\b", flag, template)
+            template = f"{{ .reg .pred {flag}; {read}{template}{write} }}"
+        elif kind.bits < U16.bits:
+            raise TypeError(f"PTX has no {kind} registers; use 16 bits")
+    words = tuple(operand.cast(U32) if operand.kind == PRED else operand for operand in operands)
+    return template, [U32 if kind == PRED else kind for kind in kinds], words

@@ -1,34 +1,25 @@
-"""Renders a kernel as source in the dialect. A block of threads runs one task."""
+"""Renders a kernel as a routine for each thread. A block of threads runs one task."""
 
 import contextlib
 import dataclasses
 from collections.abc import Sequence
 
-from jaxfold._cuda import reductions, scalars, tensor_cores
-from jaxfold._cuda.code import TRUE, Code, Linear
+from jaxfold._cuda import reductions, tensor_cores
+from jaxfold._cuda.code import Cell, Code, Scalar
+from jaxfold._cuda.indices import Affine, Indexer
 from jaxfold._cuda.layout import bits_of
 from jaxfold._cuda.memory import Mover, Spot
 from jaxfold._cuda.placement import Placed
+from jaxfold._cuda.points import Point, all_points, unrolled
+from jaxfold._cuda.routine import U64, Routine
 from jaxfold._cuda.storage import Memory
-from jaxfold._cuda.tiles import Point, Tiles, all_points, unrolled
-from jaxfold._ir.nodes import (
-    ASYNC,
-    Assign,
-    Barrier,
-    Buffer,
-    Control,
-    For,
-    If,
-    Load,
-    Statement,
-    Store,
-    Wait,
-)
+from jaxfold._cuda.tiles import Tiles
+from jaxfold._ir.nodes import ASYNC, Assign, Barrier, Buffer, For, If, Load, Statement, Store, Wait, While
 
 
 @dataclasses.dataclass(frozen=True)
 class Rendering:
-    source: str
+    routine: Routine
     buffers: Sequence[Buffer]  # The parameters, before the scratch if there is any.
     blocks: int
     threads: int
@@ -42,76 +33,75 @@ def render(kernel: Placed) -> Rendering:
 
 class _Renderer:
     def __init__(self, kernel: Placed) -> None:
-        storage = kernel.storage
-        self.kernel, self.storage, self.layout, self.code = kernel, storage, storage.layout, Code(kernel.wide)
-        buffers = [buffer for buffer in kernel.buffers if buffer.kind != "local"]
-        self.pointers = {buffer: f"array{number}" for number, buffer in enumerate(buffers)}
+        self.kernel, self.storage, self.layout, self.code = kernel, kernel.storage, kernel.storage.layout, Code()
+        self.buffers = [buffer for buffer in kernel.buffers if buffer.kind != "local"]
+        pointers = {buffer: self.code.parameter() for buffer in self.buffers}
+        self.scratch = self.storage.extent(shared=False)  # For each block.
+        if self.scratch:
+            own = self.code.parameter() + self.code.block.cast(U64) * self.scratch
+            pointers |= {memory: own for memory in self.storage.memories.values() if not memory.is_shared}
         written = {buffer for buffer, stores in self.layout.survey.stores.items() if stores}
-        self.mover = Mover(self.code, self.pointers, written)
-        self.tiles = Tiles(storage, self.mover, reductions.reduce)
-        self.scratch = storage.extent(shared=False)
-        self.blocks = kernel.blocks
+        self.indexer = Indexer(self.code, kernel.wide)
+        self.mover = Mover(self.indexer, pointers, written)
+        self.tiles = Tiles(self.storage, self.mover, reductions.reduce)
 
     def run(self) -> Rendering:
-        code, parameters, first = self.code, list(self.pointers.values()), f"{self.code.index}(block_index())"
-        if self.scratch:
-            parameters.append("spare")
-            code.prelude.append(f"scratch = spare + u64(block_index()) * {self.scratch}")
-        self.tiles.counters[self.kernel.task] = Linear((("task", 1),))
-        if self.blocks < self.kernel.tasks:
-            with code.block(f"for task in rolled({first}, {self.kernel.tasks}, {self.blocks})"):
-                self._body(self.kernel.body)
-        else:
-            code.line(f"task = {first}")
-            self._body(self.kernel.body)
-        resources = self.layout.threads, self.storage.extent(shared=True), self.scratch * self.blocks
-        return Rendering(code.source(parameters), list(self.pointers), self.blocks, *resources)
+        code, kernel, task = self.code, self.kernel, self.code.block.cast(self.indexer.kind)
+        with contextlib.ExitStack() as loops:
+            if kernel.blocks < kernel.tasks:
+                tasks = code.typed(kernel.tasks, task.kind)
+                task = loops.enter_context(code.for_(tasks, start=task, step=kernel.blocks))
+            self.tiles.counters[kernel.task] = Affine.of(task)
+            self._body(kernel.body)
+        resources = self.layout.threads, self.storage.extent(shared=True), self.scratch * kernel.blocks
+        return Rendering(code.finish(), self.buffers, kernel.blocks, *resources)
 
     def _body(self, body: Sequence[Statement]) -> None:
-        code, tiles = self.code, self.tiles
         for statement in body:
-            code.forget()
-            if isinstance(statement, Wait):
+            self.tiles.forget()
+            self._statement(statement)
+
+    def _statement(self, statement: Statement) -> None:
+        code, tiles = self.code, self.tiles
+        match statement:
+            case Wait():
                 code.ptx("cp.async.wait_all;", [])
-            elif isinstance(statement, Barrier):
+            case Barrier():
                 code.barrier()
-            elif isinstance(statement, Assign):
+            case Assign():
                 self._assign(statement)
-            if not isinstance(statement, Control):
-                continue
-            if isinstance(statement, For):
-                # The assembler may unroll a loop of straight-line code.
-                kind = "range" if all(isinstance(inner, Assign | Barrier) for inner in statement.body) else "rolled"
-                tiles.counters[statement.counter] = Linear(((turn := code.name(), 1),))
-                header = f"for {turn} in {kind}({tiles.text(statement.count, {})})"
-            else:
-                header = f"if {tiles.text(statement.condition, {})}" if isinstance(statement, If) else "while True"
-            with code.block(header):
-                if not isinstance(statement, For | If):
-                    with code.block(f"if not {tiles.text(statement.condition, {})}"):
-                        code.line("break")
-                self._body(statement.body)
+            case For(counter, count, body):
+                is_straight = all(isinstance(inner, Assign | Barrier) for inner in body)
+                with code.for_(tiles.scalar(count, {}), may_unroll=is_straight) as turn:
+                    tiles.counters[counter] = Affine.of(turn)
+                    self._body(body)
+            case If(condition, body):
+                with code.if_(tiles.scalar(condition, {})):
+                    self._body(body)
+            case While(condition, body):
+                with code.while_(lambda: tiles.scalar(condition, {})):
+                    self._body(body)
 
     def _assign(self, statement: Assign) -> None:
         code, tiles, registers = self.code, self.tiles, self.storage.registers
         spreads = self.layout.spreads(statement)
         # Of the threads that compute the same values, the first one stores them.
-        is_first = code.are_zero(set(self.layout.bits) - bits_of(spreads))
+        is_first = self.indexer.are_zero(set(self.layout.bits) - bits_of(spreads))
         kept = [Load(store.buffer, store.index) for store in statement.stores if store.buffer in registers]
         reach = {axis: end for store in statement.stores for axis, end in tiles.padded(store).items()}
         roots = [*statement.expressions, *kept]
         with contextlib.ExitStack() as scopes:
             if is_exclusive := self.layout.is_exclusive(statement, registers):
-                scopes.enter_context(code.block(f"if {is_first}"))
-                is_first = TRUE
-            held = scopes.enter_context(tiles.sweep(spreads, roots, min(32, unrolled(roots)), reach))
+                scopes.enter_context(code.if_(is_first))
+                is_first = code.true
+            held = scopes.enter_context(tiles.sweep(spreads, roots, unrolled(roots), reach))
             scopes.enter_context(tensor_cores.rows_kept_apart(tiles, roots, held))
             points = all_points(held)
             if statement.stores[0].mode == ASYNC:
                 self._start_copy(statement.stores[0], points)
                 return
-            assigned: dict[str, str] = {}
-            stored: dict[tuple[Buffer, str], list[tuple[Spot, str]]] = {}
+            assigned: dict[Cell, Scalar] = {}
+            stored: dict[tuple[Buffer, str], list[tuple[Spot, Scalar]]] = {}
             for point in points:
                 for store in statement.stores:
                     if store.buffer in registers:
@@ -127,25 +117,22 @@ class _Renderer:
                     self.mover.store(tiles.memory(buffer), dict(pairs))
                 for spot, value in pairs if mode != "set" else ():
                     self.mover.update(buffer, spot, mode, value)
-            if assigned:
-                code.line(f"{', '.join(assigned)} = {', '.join(assigned.values())}")
+            for register, value in assigned.items():
+                register.set(value)
 
-    def _to_register(self, store: Store, point: Point, assigned: dict[str, str]) -> None:
-        tiles = self.tiles
+    def _to_register(self, store: Store, point: Point, assigned: dict[Cell, Scalar]) -> None:
+        tiles, register = self.tiles, self.tiles.register(store, point)
         # Past a count, an axis names spare registers, but a computed index could name any.
-        conditions = [tiles.exists([axis for axis in point if axis not in store.index], point), tiles.has_turn(point)]
-        conditions += [tiles.text(store.mask, point)] if store.mask else []
-        name = tiles.register(store, point)
-        assigned[name] = self.code.choose(
-            self.code.both(conditions), tiles.text(store.value, point), assigned.get(name, name)
-        )
+        exists = tiles.exists([axis for axis in point if axis not in store.index], point)
+        when = exists & tiles.has_turn(point) & tiles.holds(store.mask, point)
+        assigned[register] = when.select(tiles.scalar(store.value, point), assigned.get(register, register.get()))
 
-    def _to_memory(self, store: Store, point: Point, is_first: str) -> tuple[Spot, str]:
-        code, tiles, memory = self.code, self.tiles, self.tiles.memory(store.buffer)
-        value, (offset, when) = tiles.text(store.value, point), tiles.spot(store, point)
+    def _to_memory(self, store: Store, point: Point, is_first: Scalar) -> tuple[Spot, Scalar]:
+        tiles, memory = self.tiles, self.tiles.memory(store.buffer)
+        value, (offset, when) = tiles.scalar(store.value, point), tiles.spot(store, point)
         if isinstance(memory, Memory) and memory.zeroed:
-            value = code.choose(tiles.exists(point, point), value, scalars.literal(0, memory.dtype, code.index))
-        return Spot(offset, code.both([when, is_first, tiles.has_turn(point)])), value
+            value = tiles.exists(point, point).select(value, 0)
+        return Spot(offset, when & is_first & tiles.has_turn(point)), value
 
     def _start_copy(self, store: Store, points: Sequence[Point]) -> None:
         source = store.value

@@ -1,113 +1,121 @@
-"""The IR's elementwise operations in the kernel dialect, with XLA's results for every input."""
+"""The IR's elementwise operations on a thread's values, with XLA's results for every input."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfold._cuda.code import Code, Scalar, Term
+from jaxfold._cuda.routine import F32, PRED, U16, U32, PtxType, unsigned
 from jaxfold._ir.algebra import MATHS
-from jaxfold._ir.nodes import HALVES, INDEX, is_float
+from jaxfold._ir.nodes import HALVES, INDEX, Const, Map, is_float, is_signed, itemsize
 
 PTX_HALVES = {"float16": "f16", "bfloat16": "bf16"}
 
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
-_INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_OPERATORS: dict[str, Callable[..., Scalar]] = {"eq": Scalar.eq, "ne": Scalar.ne, "select": Scalar.select}
+_OPERATORS |= {name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "xor", "lt", "le")}
+_OPERATORS |= {"and": operator.and_, "or": operator.or_, "not": operator.invert}
 _LIBDEVICE = {name: name for name in (*MATHS, "sqrt", "floor", "ceil", "rint", "copysign", "fma")}
 _LIBDEVICE |= {"abs": "fabs", "rem": "fmod"}
 
 
-def kind_of(dtype: str, index: str) -> str:
-    """The dialect's type for a dtype."""
+def kind_of(dtype: str, index: PtxType) -> PtxType:
     if dtype in (INDEX, "bool", *HALVES):
-        return {INDEX: index, "bool": "bool"}.get(dtype, "u16")
-    return dtype[0] + str(8 * np.dtype(dtype).itemsize)
+        return {INDEX: index, "bool": PRED}.get(dtype, U16)
+    return PtxType("f" if is_float(dtype) else "s" if is_signed(dtype) else "u", 8 * itemsize(dtype))
 
 
-def literal(value: Any, dtype: str, index: str) -> str:
-    if dtype in HALVES:
-        value = int(np.array(value, jnp.dtype(dtype)).view(np.uint16))
-    return str(bool(value)) if dtype == "bool" else f"{kind_of(dtype, index)}({value!r})"
+def literal(code: Code, node: Const, index: PtxType) -> Scalar:
+    value = int(np.array(node.value, jnp.dtype(node.dtype)).view(np.uint16)) if node.dtype in HALVES else node.value
+    return code.typed(value, kind_of(node.dtype, index))
 
 
-def pure(text: str, kind: str, *operands: str) -> str:
-    return f"pure_ptx({text!r}, {kind}, {', '.join(operands)})"
+def mapped(node: Map, arguments: Sequence[Scalar], index: PtxType) -> Scalar:
+    """The node's value, given those of its children."""
+    if node.op == "bitcast":
+        return arguments[0].bitcast(kind_of(node.dtype, index))
+    if node.op == "cast":
+        return _cast(arguments[0], node.children[0].dtype, node.dtype, kind_of(node.dtype, index))
+    if node.dtype == INDEX and node.op in ("div", "rem"):
+        a, b = (argument.cast(unsigned(index.bits)) for argument in arguments)
+        return (a // _greater(b, 1) if node.op == "div" else a % _greater(b, 1)).cast(index)
+    return apply(node.op, *arguments)
 
 
-def operation(name: str, arguments: Sequence[str], source: str, result: str, index: str) -> str:
-    """`source` is the dtype of the last argument."""
-    kind = kind_of(source, index)
-    if name == "select":
-        return "{1} if {0} else {2}".format(*arguments)
-    if name == "bitcast":
-        return f"bitcast({arguments[0]}, {kind_of(result, index)})"
-    if name == "cast":
-        return _cast(arguments[0], source, result, index)
-    if is_float(source):
-        return _of_floats(name, arguments, kind)
-    if source == INDEX and name in ("div", "rem"):
-        a, b = (f"u{kind[1:]}({argument})" for argument in arguments)
-        return f"{kind}({a} {'//' if name == 'div' else '%'} max({b}, 1))"
-    return _of_integers(name, arguments, kind)
+def apply(name: str, *arguments: Scalar) -> Scalar:
+    """Does every operation but the conversions."""
+    if name in _OPERATORS:
+        return _OPERATORS[name](*arguments)
+    return (_of_floats if arguments[0].kind.is_float else _of_integers)(name, arguments)
 
 
-def _cast(x: str, source: str, result: str, index: str) -> str:
-    kind = kind_of(result, index)
-    if source == "bfloat16":
-        return f"bitcast(u32({x}) << 16, f32)"
-    if source == "float16":
-        return pure("cvt.f32.f16 $0, $1;", kind, x)
+def from_half(x: Scalar, dtype: str) -> Scalar:
+    if dtype == "bfloat16":
+        return (x.cast(U32) << 16).bitcast(F32)
+    return x.code.pure_ptx("cvt.f32.f16 $0, $1;", F32, x)
+
+
+def _cast(x: Scalar, source: str, result: str, kind: PtxType) -> Scalar:
+    if source in HALVES:
+        return from_half(x, source)
     if result in HALVES:
-        return pure(f"cvt.rn.{PTX_HALVES[result]}.f32 $0, $1;", kind, x)
-    if not is_float(source) or is_float(result):
-        return f"{kind}({x})"
+        return x.code.pure_ptx(f"cvt.rn.{PTX_HALVES[result]}.f32 $0, $1;", kind, x)
+    if not x.kind.is_float or kind.is_float:
+        return x.cast(kind)
     # The instruction saturates, but only to 32 or 64 bits, and not every form turns a NaN into zero.
-    bits, signed = int(kind[1:]), kind[0] == "i"
-    word = kind[0] + str(max(bits, 32))
-    value = pure(f"cvt.rzi.{word.replace('i', 's')}.{kind_of(source, index)} $0, $1;", word, x)
-    if bits < 32:
-        value = f"max(min({value}, {2 ** (bits - signed) - 1}), {-signed * 2 ** (bits - 1)})"
-    return f"{kind}({value}) if {x} == {x} else 0"
+    word = PtxType(kind.letter, max(kind.bits, U32.bits))
+    value = x.code.pure_ptx(f"cvt.rzi.{word}.{x.kind} $0, $1;", word, x)
+    if word != kind:
+        value = _greater(_lesser(value, np.iinfo(result).max), np.iinfo(result).min)
+    return x.eq(x).select(value.cast(kind), 0)
 
 
-def _of_floats(name: str, arguments: Sequence[str], kind: str) -> str:
-    a, b = arguments[0], arguments[-1]
-    if name == "mul":
-        # A product that was fused into an addition in one place only would break `x - max(x) <= 0`, and ties.
-        return pure(f"mul.rn.{kind} $0, $1, $2;", kind, a, b)
+def _of_floats(name: str, arguments: Sequence[Scalar]) -> Scalar:
+    a, b, code = arguments[0], arguments[-1], arguments[0].code
+    if name == "div":
+        return a / b
     if name == "approximate_exp":
         # Two instructions, with a relative error of about `abs(a)` units in the last place.
-        return pure("ex2.approx.ftz.f32 $0, $1;", kind, f"{a} * {math.log2(math.e)}")
+        return code.pure_ptx("ex2.approx.ftz.f32 $0, $1;", F32, a * math.log2(math.e))
     if name in ("min", "max"):
-        if kind == "f32":
-            return pure(f"{name}.NaN.f32 $0, $1, $2;", kind, a, b)
-        return f"libdevice.f{name}({a}, {b}) if {a} == {a} and {b} == {b} else nan"
-    if name in _LIBDEVICE:
-        return f"libdevice.{_LIBDEVICE[name]}{'f' * (kind == 'f32')}({', '.join(arguments)})"
-    return f"-{a}" if name == "neg" else f"{a} {_INFIX[name]} {b}"
+        if a.kind == F32:
+            return code.pure_ptx(f"{name}.NaN.f32 $0, $1, $2;", F32, a, b)
+        return (a.eq(a) & b.eq(b)).select(code.libdevice(f"f{name}", a, b), math.nan)
+    return code.libdevice(_LIBDEVICE[name], *arguments)
 
 
-def _of_integers(name: str, arguments: Sequence[str], kind: str) -> str:
-    a, b = arguments[0], arguments[-1]
+def _of_integers(name: str, arguments: Sequence[Scalar]) -> Scalar:
+    a, b, code, kind = arguments[0], arguments[-1], arguments[0].code, arguments[0].kind
     if name in ("div", "rem"):
         # Dividing by zero, or the lowest integer by -1, is undefined in LLVM.
-        by_minus_one = f"{b} == -1" if kind[0] == "i" else "False"
-        ordinary = f"{a} {'//' if name == 'div' else '%'} (1 if {b} == 0 or {by_minus_one} else {b})"
-        by_zero, negated = (f"{kind}(-1)", f"-{a}") if name == "div" else (a, "0")
-        return f"{by_zero} if {b} == 0 else {negated} if {by_minus_one} else {ordinary}"
-    if name in _INFIX:
-        return f"{a} {_INFIX[name]} {b}"
+        by_zero, by_minus_one = b.eq(0), b.eq(-1) if kind.is_signed else code.false
+        safe = (by_zero | by_minus_one).select(1, b)
+        if name == "div":
+            return by_zero.select(-1, by_minus_one.select(-a, a // safe))
+        return by_zero.select(a, by_minus_one.select(0, a % safe))
     if name in ("min", "max"):
-        return f"{name}({a}, {b})"
-    if name in ("neg", "not", "abs"):
-        return {"neg": f"-{a}", "not": f"~{a}", "abs": f"max({a}, -{a})" if kind[0] == "i" else a}[name]
-    bits = int(kind[1:])
-    unsigned, word = f"u{bits}", max(bits, 32)
+        return _lesser(a, b) if name == "min" else _greater(a, b)
+    if name == "abs":
+        return _greater(a, -a) if kind.is_signed else a
+    pattern, amount = a.cast(unsigned(kind.bits)), b.cast(unsigned(kind.bits))
     if name in ("popcount", "clz"):
-        count = pure(f"{name[:4]}.b{word} $0, $1;", "u32", f"u{word}({unsigned}({a}))")
-        return f"{kind}({count} - {word - bits if name == 'clz' else 0})"
-    amount = f"min({unsigned}({b}), {bits - 1})"
+        word = unsigned(max(kind.bits, U32.bits))
+        count = code.pure_ptx(f"{'clz' if name == 'clz' else 'popc'}.b{word.bits} $0, $1;", U32, pattern.cast(word))
+        return (count - (word.bits - kind.bits) if name == "clz" else count).cast(kind)
+    # Shifting by the width or more is undefined in LLVM.
+    safe = _lesser(amount, kind.bits - 1)
     if name == "sar":
-        return f"{kind}(i{bits}({a}) >> i{bits}({amount}))"
-    return f"{kind}({unsigned}({a}) {'<<' if name == 'shl' else '>>'} {amount}) if {unsigned}({b}) < {bits} else 0"
+        signed = PtxType("s", kind.bits)
+        return (a.cast(signed) >> safe.cast(signed)).cast(kind)
+    shift = {"shl": operator.lshift, "shr": operator.rshift}[name]
+    return (amount < kind.bits).select(shift(pattern, safe).cast(kind), 0)
+
+
+def _lesser(a: Scalar, b: Term) -> Scalar:
+    return (a < b).select(a, b)
+
+
+def _greater(a: Scalar, b: Term) -> Scalar:
+    return (a > b).select(a, b)

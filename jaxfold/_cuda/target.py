@@ -111,10 +111,10 @@ class Cuda:
             lines += compiled.ptx.splitlines() if code else []
         return lines
 
-    def compile(self, kernel: Kernel) -> tuple[Rendering, toolchain.Kernel]:
+    def compile(self, kernel: Kernel) -> tuple[Rendering, toolchain.Binary]:
         assert isinstance(kernel, Placed)
         rendering = _renderings[kernel] = _renderings.get(kernel) or render(kernel)
-        return rendering, toolchain.compile_kernel(rendering.source, rendering.threads, self.capability, kernel.name)
+        return rendering, toolchain.compile_kernel(rendering.routine, rendering.threads, self.capability, kernel.name)
 
     def _entry(self, program: Program) -> bytes:
         """The scratch size and then the fields of each launch, as JSON."""

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dataclasses
-import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 from jaxfold._cuda import scalars
-from jaxfold._cuda.code import FALSE, TRUE, Code, Linear
-from jaxfold._cuda.layout import Spread, Spreads
+from jaxfold._cuda.code import Cell, Scalar
+from jaxfold._cuda.indices import Affine
+from jaxfold._cuda.layout import Spreads
 from jaxfold._cuda.memory import Mover, Spot
+from jaxfold._cuda.points import Coordinate, Held, Point, all_points, around, key
 from jaxfold._cuda.storage import Memory, Storage
 from jaxfold._cuda.survey import is_plain
 from jaxfold._ir.algebra import is_op, offset_terms
@@ -24,52 +23,26 @@ _STATIC: dict[str, Callable[[int, int], int]] = {"mul": operator.mul, "min": min
 _STATIC |= {"div": lambda a, b: a // (b or 1), "rem": lambda a, b: a % (b or 1)}
 
 
-@dataclasses.dataclass(eq=False)
-class Coordinate:
-    """One of a thread's places along an axis."""
-
-    spread: Spread
-    slot: int
-    origin: Linear  # The place of the first thread.
-    value: Linear
-    peers: Sequence[Coordinate] = ()  # All those that the thread takes in this turn.
-
-
-Point = Mapping[Axis, Coordinate]
-Held = Mapping[Axis, Sequence[Coordinate]]
-
-
-def all_points(held: Held) -> list[Point]:
-    """Short axes run fastest, which keeps few values alive."""
-    axes = sorted(held, key=lambda axis: -len(held[axis]))
-    return [dict(zip(axes, coordinates)) for coordinates in itertools.product(*(held[axis] for axis in axes))]
-
-
-def around(point: Point, axes: Iterable[Axis]) -> Held:
-    return {axis: point[axis].peers for axis in axes}
-
-
-def unrolled(roots: Sequence[Expr]) -> int:
-    """At how many points these expressions are worth writing out as straight-line code."""
-    return 1024 // (4 + sum(node.dtype != INDEX for node in nodes(roots)))
-
-
-def key(node: Expr, point: Point) -> tuple[Any, ...]:
-    return (node, *(point[axis] for axis in node.axes))
-
-
 class Tiles:
-    """`reduce(tiles, node, point)` computes a reduction at that point, and at others nearby, into `code.known`."""
+    """`reduce(tiles, node, point)` computes a reduction at that point, and at others nearby, into `known`."""
 
     def __init__(self, storage: Storage, mover: Mover, reduce: Callable[[Tiles, Reduce, Point], None]) -> None:
         self.storage, self.layout, self.survey = storage, storage.layout, storage.layout.survey
-        self.code: Code = mover.code
-        self.mover, self.reduce = mover, reduce
-        self.counters: dict[Expr, Linear] = {}
-        self.turns: dict[Coordinate, str] = {}  # While rows take turns: whether it is each one's.
-        self._registers: dict[tuple[Any, ...], str] = {}
+        self.code, self.indexer, self.mover, self.reduce = mover.code, mover.indexer, mover, reduce
+        self.counters: dict[Expr, Affine] = {}
+        self.turns: dict[Coordinate, Scalar] = {}  # While rows take turns: whether it is each one's.
+        self.known = self.code.scoped(collections.ChainMap[tuple[object, ...], Affine | Scalar]())
+        # The terms of the products whose left factors are known.
+        self.kept_terms = self.code.scoped(collections.ChainMap[Reduce, Sequence[Coordinate]]())
+        self._registers: dict[tuple[Buffer, tuple[int, ...]], Cell] = {}
         self._orders: dict[Expr, list[Expr]] = {}
         self._siblings: dict[Load, list[Load]] = {}
+
+    def forget(self) -> None:
+        """Called when registers or memory may have changed."""
+        for values, terms in zip(self.known.maps, self.kept_terms.maps):
+            values.clear()
+            terms.clear()
 
     # Points
 
@@ -81,28 +54,25 @@ class Tiles:
 
         Axes run up to their counts, or else as far as `reach` says.
         """
-        code, ends = self.code, {axis: (reach or {}).get(axis, axis.extent) for axis in spreads}
+        ends = {axis: (reach or {}).get(axis, axis.extent) for axis in spreads}
         self._find_siblings(roots)
         total = {axis: spread.slots(ends[axis]) for axis, spread in spreads.items()}
         pinned = self.pinned(roots)
         slots = {axis: total[axis] if axis in pinned else spread.grain for axis, spread in spreads.items()}
-        while (short := [axis for axis in slots if slots[axis] < total[axis]]) and 2 * math.prod(
-            slots.values()
-        ) <= limit:
+        while 2 * math.prod(slots.values()) <= limit and (short := [a for a in slots if slots[a] < total[a]]):
             slots[min(short, key=slots.__getitem__)] *= 2
         held = {}
         with contextlib.ExitStack() as loops:
             for axis, spread in spreads.items():
-                turns, origin = -(-total[axis] // slots[axis]), Linear()
+                turns, origin = -(-total[axis] // slots[axis]), Affine()
                 count = -(-total[axis] // turns // spread.grain) * spread.grain
                 if turns > 1:
-                    span, turn = spread.offset(count), code.name()
-                    stop = code.text(Linear((), turns))
+                    span, stop = spread.offset(count), self.indexer.wrapped(turns)
                     if axis.count and axis not in (reach or {}):
-                        stop = f"({self.text(axis.count, {})} + {span - 1}) // {span}"
-                    loops.enter_context(code.block(f"for {turn} in rolled({stop})"))
-                    code.highest[turn], origin = turns - 1, Linear(((turn, span),))
-                own = Linear().plus(code.thread_bits(spread.bits), spread.vector)
+                        stop = (self.scalar(axis.count, {}) + (span - 1)) // span
+                    turn = loops.enter_context(self.code.for_(stop))
+                    self.indexer.highest[turn], origin = turns - 1, Affine.of(turn, span)
+                own = Affine().plus(self.indexer.thread_bits(spread.bits), spread.vector)
                 origins = [origin.plus(spread.offset(slot)) for slot in range(count)]
                 origins = [start for start in origins if start.constant < ends[axis] or spread.pairs]
                 held[axis] = [Coordinate(spread, slot, start, start.plus(own)) for slot, start in enumerate(origins)]
@@ -115,31 +85,34 @@ class Tiles:
         loads = [node for node in nodes(roots) if isinstance(node, Load) and node.buffer in self.storage.registers]
         return axes_of(component for load in loads for component in load.index)
 
-    def exists(self, axes: Iterable[Axis], point: Point) -> str:
-        ends = {axis: self.linear(axis.count, {}) if axis.count else Linear((), axis.extent) for axis in axes}
+    def exists(self, axes: Iterable[Axis], point: Point) -> Scalar:
+        ends = {axis: self.affine(axis.count, {}) if axis.count else Affine((), axis.extent) for axis in axes}
         if any(point[axis].origin.constant >= axis.extent for axis in ends):
-            return FALSE
-        return self.code.both(self.code.less(point[axis].value, end) for axis, end in ends.items())
+            return self.code.false
+        return self.code.all(self.indexer.less(point[axis].value, end) for axis, end in ends.items())
 
-    def has_turn(self, point: Point) -> str:
-        return self.code.both(self.turns.get(coordinate, TRUE) for coordinate in point.values())
+    def has_turn(self, point: Point) -> Scalar:
+        return self.code.all(self.turns.get(coordinate, self.code.true) for coordinate in point.values())
 
     # Values
 
-    def text(self, node: Expr, point: Point) -> str:
-        return self.code.text(self._value(node, point))
-
-    def linear(self, node: Expr, point: Point) -> Linear:
+    def scalar(self, node: Expr, point: Point) -> Scalar:
         value = self._value(node, point)
-        if isinstance(value, Linear):
-            return value
-        if not value.isidentifier():
-            return Linear((), int(value[value.index("(") + 1 : -1]))
-        self.code.multiples[value] = self.survey.multiple(node)
-        return Linear(((value, 1),))
+        return self.indexer.scalar(value) if isinstance(value, Affine) else value
 
-    def _value(self, root: Expr, point: Point) -> Linear | str:
-        known = self.code.known
+    def affine(self, node: Expr, point: Point) -> Affine:
+        value = self._value(node, point)
+        if isinstance(value, Affine):
+            return value
+        multiples = self.indexer.multiples
+        multiples[value] = max(multiples.get(value, 1), self.survey.multiple(node))
+        return Affine.of(value)
+
+    def holds(self, mask: Expr | None, point: Point) -> Scalar:
+        return self.scalar(mask, point) if mask else self.code.true
+
+    def _value(self, root: Expr, point: Point) -> Affine | Scalar:
+        known = self.known
         if (found := known.get(key(root, point))) is not None:
             return found
         if root not in self._orders:
@@ -155,84 +128,77 @@ class Tiles:
                 known[key(node, point)] = self._compute(node, point)
         return known[key(root, point)]
 
-    def _compute(self, node: Expr, point: Point) -> Linear | str:
-        code = self.code
+    def _compute(self, node: Expr, point: Point) -> Affine | Scalar:
+        index = self.indexer.kind
         if isinstance(node, Const):
-            return (
-                Linear((), node.value) if node.dtype == INDEX else scalars.literal(node.value, node.dtype, code.index)
-            )
+            return Affine((), node.value) if node.dtype == INDEX else scalars.literal(self.code, node, index)
         if isinstance(node, Axis):
             return point[node].value
         if isinstance(node, Load):
-            value = self.register(node, point)
-            zero = scalars.literal(0, node.dtype, code.index)
-            return code.choose(self.text(node.mask, point), value, zero) if node.mask else value
+            return self.holds(node.mask, point).select(self.register(node, point).get(), 0)
         if not isinstance(node, Map):
             return self.counters[node]
         if (result := self._of_indices(node, point)) is not None:
             return result
-        arguments = [self.text(child, point) for child in node.children]
-        if node.op == "select":
-            return code.choose(*arguments)
-        if node.op == "and" and node.dtype == "bool":
-            return code.both(arguments)
-        return code.let(scalars.operation(node.op, arguments, node.children[-1].dtype, node.dtype, code.index))
+        return scalars.mapped(node, [self.scalar(child, point) for child in node.children], index)
 
-    def _of_indices(self, node: Map, point: Point) -> Linear | str | None:
+    def _of_indices(self, node: Map, point: Point) -> Affine | Scalar | None:
         """What can be had from the constant parts of indices."""
-        first = node.children[0]
-        is_renamed = (
-            is_op(first, "cast") and first.children[0].dtype == INDEX and first.dtype[3:] == self.code.index[1:]
-        )
-        if node.op == "lt" and (first.dtype == INDEX or is_renamed):
-            left = self.linear(first.children[0] if is_renamed else first, point)
-            return self.code.less(left, self.linear(node.children[1], point))
+        first, index = node.children[0], self.indexer.kind
+        if node.op == "lt" and is_op(first, "cast") and scalars.kind_of(first.dtype, index) == index:
+            first = first.children[0] if first.children[0].dtype == INDEX else first  # That cast changes no bit.
+        if node.op == "lt" and first.dtype == INDEX:
+            return self.indexer.less(self.affine(first, point), self.affine(node.children[1], point))
         if first.dtype != INDEX or node.op not in ("add", "sub", *_STATIC):
             return None
-        a, b = (self.linear(child, point) for child in node.children)
+        a, b = (self.affine(child, point) for child in node.children)
         if node.op in ("add", "sub"):
             return a.plus(b, 1 if node.op == "add" else -1)
         if not a.terms and not b.terms:
-            return Linear((), _STATIC[node.op](a.constant, b.constant))
-        return Linear().plus(a, b.constant) if node.op == "mul" and not b.terms else None
+            return Affine((), _STATIC[node.op](a.constant, b.constant))
+        return Affine().plus(a, b.constant) if node.op == "mul" and not b.terms else None
 
     # Memory
 
-    def register(self, access: Load | Store, point: Point) -> str:
-        slots = [
-            point[index].slot if isinstance(index, Axis) else self.linear(index, point).constant
+    def register(self, access: Load | Store, point: Point) -> Cell:
+        slots = tuple(
+            point[index].slot if isinstance(index, Axis) else self.affine(index, point).constant
             for index in access.index
-        ]
-        if (element := (access.buffer, *slots)) not in self._registers:
-            self._registers[element] = name = self.code.name()
-            self.code.prelude.append(f"{name} = {scalars.literal(0, access.buffer.dtype, self.code.index)}")
+        )
+        if (element := (access.buffer, slots)) not in self._registers:
+            zero = self.code.typed(0, scalars.kind_of(access.buffer.dtype, self.indexer.kind))
+            with self.code.at_start():
+                self._registers[element] = self.code.cell(zero)
         return self._registers[element]
 
     def memory(self, buffer: Buffer) -> Buffer:
         return self.storage.memories.get(buffer, buffer)
 
-    def offset(self, access: Load | Store, point: Point) -> Linear:
-        total = Linear()
+    def offset(self, access: Load | Store, point: Point) -> Affine:
+        total = Affine()
         for term, scale in offset_terms(self.memory(access.buffer), access.index).items():
-            total = total.plus(1 if term is None else self.linear(term, point), scale)
+            total = total.plus(1 if term is None else self.affine(term, point), scale)
         return total
 
     def padded(self, access: Load | Store) -> dict[Axis, int]:
         """The axes along which the access may run past the count, and how far."""
         memory = self.memory(access.buffer)
         dims = memory.full if isinstance(memory, Memory) else ()
-        return {access.index[d]: memory.shape[d] for d in dims if is_plain(access.buffer, access.index, d)}  # type: ignore[misc]
+        plain = {access.index[dim]: memory.shape[dim] for dim in dims if is_plain(access.buffer, access.index, dim)}
+        return {axis: end for axis, end in plain.items() if isinstance(axis, Axis)}
 
     def spot(self, access: Load | Store, point: Point) -> Spot:
         padded, axes = self.padded(access), access.axes if isinstance(access, Load) else point
-        conditions = [self.code.less(point[axis].value, Linear((), end)) for axis, end in padded.items()]
-        conditions.append(self.exists([axis for axis in axes if axis not in padded], point))
-        conditions += [self.text(access.mask, point)] if access.mask else []
-        return Spot(self.offset(access, point), self.code.both(conditions))
+        conditions = [self.indexer.less(point[axis].value, Affine((), end)) for axis, end in padded.items()]
+        conditions += [
+            self.exists([axis for axis in axes if axis not in padded], point),
+            self.holds(access.mask, point),
+        ]
+        return Spot(self.offset(access, point), self.code.all(conditions))
 
     def _find_siblings(self, roots: Sequence[Expr]) -> None:
         """Loads that differ by a constant offset are issued together."""
-        groups: dict[Any, list[Load]] = collections.defaultdict(list)
+        groups: dict[tuple[object, ...], list[Load]] = collections.defaultdict(list)
         for node in nodes(roots, stop=Reduce):
             if isinstance(node, Load):
                 terms = {term for term in offset_terms(node.buffer, node.index).items() if term[0] is not None}
@@ -240,7 +206,7 @@ class Tiles:
                 group.append(node)
 
     def _load(self, node: Load, point: Point) -> None:
-        known, points = self.code.known, all_points(around(point, node.axes))
+        known, points = self.known, all_points(around(point, node.axes))
         wanted = [
             (load, at) for load in self._siblings.get(node, [node]) for at in points if key(load, at) not in known
         ]

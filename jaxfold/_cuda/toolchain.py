@@ -1,27 +1,31 @@
-"""Compiles a kernel's source to PTX with Numba-CUDA, and PTX to a cubin with nvJitLink. Neither needs a GPU.
+"""Compiles a routine to PTX with Numba-CUDA, and PTX to a cubin with nvJitLink. Neither needs a GPU.
 
 Every use of numba-cuda, and every workaround for it, is here. It is imported at the first use, since it is optional.
-`dialect` describes the source language.
 """
 
-import ast
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import importlib.metadata
 import re
 import textwrap
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jax.extend.backend import register_backend_cache
 
-from jaxfold._cuda import dialect
+from jaxfold._cuda import llvm
+from jaxfold._cuda.routine import Routine
 from jaxfold._errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from numba.cuda.target import CUDATargetContext
 
 # All PTX is for the oldest GPU and for CUDA 12.0, so that any supported driver can compile it for any supported GPU.
 # NVVM stamps its own version on it, which an older driver or assembler would refuse. Assembling proves the new stamp.
@@ -29,13 +33,15 @@ OLDEST_CAPABILITY = (8, 0)
 _HEADER = ".version 8.0\n.target sm_{}{}\n".format(*OLDEST_CAPABILITY)
 _ENTRY = "jaxfold_kernel"
 _LONGEST_NAME = 96
+_TAG_DIGITS = 6
+_LONGEST_CAUSE = 300  # A failed search for a library lists whole directories.
+_REMEMBERED_KERNELS = 512
 
-_LIBDEVICE_TYPES = {"float32": "f32", "float64": "f64", "int16": "i16", "int32": "i32", "int64": "i64"}
 _import_lock = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
+class Binary:
     """A compiled kernel, and what the assembler says that it uses.
 
     `shared_bytes` leaves out dynamic shared memory, and may count the 1024 bytes that the driver reserves.
@@ -87,27 +93,23 @@ def can_assemble(capability: tuple[int, int]) -> bool:
     return True
 
 
-@functools.lru_cache(maxsize=512)
-def compile_kernel(source: str, threads: int, capability: tuple[int, int], name: str = "") -> Kernel:
-    """Compiles one function, for blocks of at most `threads` threads.
+@functools.lru_cache(maxsize=_REMEMBERED_KERNELS)
+def compile_kernel(routine: Routine, threads: int, capability: tuple[int, int], name: str = "") -> Binary:
+    """Compiles for blocks of at most `threads` threads.
 
     Profilers show the letters and digits of `name`, which may be any text, and a tag that tells kernels apart.
     """
     words = re.findall("[A-Za-z0-9]+", name[:_LONGEST_NAME])
-    entry = "_".join(["jaxfold", *words, hashlib.sha256(source.encode()).hexdigest()[:6]])
-    return assemble(compile_ptx(source, threads).replace(_ENTRY, entry), capability)
+    entry = "_".join(["jaxfold", *words, routine.digest[:_TAG_DIGITS]])
+    return assemble(compile_ptx(routine, threads).replace(_ENTRY, entry), capability)
 
 
-@functools.lru_cache(maxsize=512)
-def compile_ptx(source: str, threads: int) -> str:
+@functools.lru_cache(maxsize=_REMEMBERED_KERNELS)
+def compile_ptx(routine: Routine, threads: int) -> str:
     """PTX that depends only on the arguments and the toolchain's version."""
     cuda = _numba_cuda()
-    match ast.parse(source).body:
-        case [ast.FunctionDef() as function]:
-            kernel = _numba_kernel(function)
-        case _:
-            raise dialect.KernelSourceError("a kernel's source is one function")
-    signature = (cuda.types.uint64,) * len(function.args.args)
+    # Numba passes each element of a tuple as a parameter of its own.
+    kernel, signature = _numba_kernel(routine), (cuda.types.UniTuple(cuda.types.uint64, routine.parameters),)
     with _tools("numba-cuda could not compile it"):
         ptx, _ = cuda.compile_ptx(kernel, signature, cc=OLDEST_CAPABILITY, launch_bounds=(threads, 1))
     return _normalise(ptx)
@@ -117,7 +119,7 @@ register_backend_cache(compile_kernel, "jaxfold cubins")
 register_backend_cache(compile_ptx, "jaxfold PTX")
 
 
-def assemble(ptx: str, capability: tuple[int, int]) -> Kernel:
+def assemble(ptx: str, capability: tuple[int, int]) -> Binary:
     from cuda.bindings import nvjitlink
 
     # A cached result would come without the assembler's report.
@@ -143,7 +145,7 @@ def assemble(ptx: str, capability: tuple[int, int]) -> Kernel:
     def reported(what: str) -> list[int]:
         return [int(number) for number in re.findall(rf"(\d+) {what}", report)]
 
-    return Kernel(
+    return Binary(
         ptx,
         cubin,
         registers=max(reported("registers")),
@@ -154,7 +156,7 @@ def assemble(ptx: str, capability: tuple[int, int]) -> Kernel:
 
 
 def _failure(what: str, details: str) -> UnsupportedError:
-    cause = textwrap.shorten(details, 300)  # A failed search for a library lists whole directories.
+    cause = textwrap.shorten(details, _LONGEST_CAUSE)
     return UnsupportedError(f"{what} ({cause}); {install_command()} installs tools that fit jax")
 
 
@@ -163,14 +165,14 @@ def _tools(what: str) -> Iterator[None]:
     """A missing or mismatched library surfaces as any of a dozen exceptions, which have no common base."""
     try:
         yield
-    except (UnsupportedError, dialect.KernelSourceError):
+    except UnsupportedError:
         raise
     except Exception as error:
         raise _failure(what, f"{type(error).__name__}: {error}") from error
 
 
 @functools.cache
-def _numba_cuda() -> Any:
+def _numba_cuda() -> ModuleType:
     with _import_lock, warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # About numba-cuda's own use of NumPy.
         # numba-cuda 0.30 overloads np.row_stack, which NumPy 2.5 removed, when it first loads its registries.
@@ -192,30 +194,28 @@ def _numba_cuda() -> Any:
     return cuda
 
 
-def _libdevice_signature(symbol: str) -> tuple[str, Sequence[str]]:
-    from numba.cuda.libdevicefuncs import functions
+def _numba_kernel(routine: Routine) -> Callable[[tuple[int, ...]], None]:
+    """A function whose one statement is an intrinsic that expands to the routine.
 
-    if symbol not in functions or any(parameter.is_ptr for parameter in functions[symbol][1]):
-        raise dialect.KernelSourceError(f"libdevice has no function {symbol} with a single result")
-    result, parameters = functions[symbol]
-    return _LIBDEVICE_TYPES[str(result)], [_LIBDEVICE_TYPES[str(parameter.ty)] for parameter in parameters]
-
-
-def _numba_kernel(function: ast.FunctionDef) -> Any:
-    """A Python function with the same parameters, whose one statement is an intrinsic that expands to the body."""
+    Numba's own front end takes milliseconds a statement, and widens 32-bit arithmetic to 64 bits.
+    """
     from numba.cuda.extending import intrinsic
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Sequence[Any]) -> Any:
-        dialect.translate(function, builder, arguments[0], _libdevice_signature)
+    def generate(
+        context: CUDATargetContext, builder: llvm.ir.IRBuilder, signature: object, arguments: Sequence[llvm.ir.Value]
+    ) -> llvm.ir.Value:
+        llvm.replay(routine, builder, arguments[0])
         return context.get_dummy_value()
 
-    def body(typing_context: Any, addresses: Any) -> Any:
+    def typed(typing_context: object, addresses: object) -> tuple[object, object]:
         return _numba_cuda().types.none(addresses), generate
 
-    names = "".join(f"address{position}, " for position in range(len(function.args.args)))
-    namespace = {"__name__": __name__, "body": intrinsic(body)}
-    exec(f"def kernel({names}): body(({names}))", namespace)
-    return namespace["kernel"]
+    body: Callable[..., None] = intrinsic(typed)  # Numba supplies the typing context.
+
+    def kernel(addresses: tuple[int, ...]) -> None:
+        body(addresses)
+
+    return kernel
 
 
 def _normalise(ptx: str) -> str:

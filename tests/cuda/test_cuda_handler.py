@@ -12,21 +12,26 @@ import pytest
 from deviceless import compile_for_h100
 
 from jaxfold._cuda import launch, toolchain
+from jaxfold._cuda.code import Code
+from jaxfold._cuda.routine import F32, U32, U64
 from jaxfold._runtime import handler
 
 pytestmark = pytest.mark.simulated
 
-# Each block of 64 threads reverses its values through the last bytes of 100 KB of shared memory, and adds one.
-REVERSE = """
-def reverse(source, target):
-    t = thread_index()
-    offset = u64((block_index() * 64 + t) * 4)
-    tile = shared_base() + 100_000 - 256
-    ptx("st.shared.f32 [$0], $1;", None, tile + u32(4 * t), ptx("ld.global.f32 $0, [$1];", f32, source + offset))
-    syncthreads()
-    value = ptx("ld.shared.f32 $0, [$1];", f32, tile + u32(252 - 4 * t))
-    ptx("st.global.f32 [$0], $1;", None, target + offset, value + 1)
-"""
+
+def reversing():
+    """Each block of 64 threads reverses its values through the last bytes of 100 KB of shared memory, and adds one."""
+    code = Code()
+    source, target = code.parameter(), code.parameter()
+    offset = ((code.block * 64 + code.thread) * 4).cast(U64)
+    tile, own = code.shared + (100_000 - 256), code.thread.cast(U32) * 4
+    code.ptx("st.shared.f32 [$0], $1;", [], tile + own, *code.ptx("ld.global.f32 $0, [$1];", [F32], source + offset))
+    code.barrier()
+    (value,) = code.ptx("ld.shared.f32 $0, [$1];", [F32], tile + 252 - own)
+    code.ptx("st.global.f32 [$0], $1;", [], target + offset, value + 1)
+    return code.finish()
+
+
 X = np.random.default_rng(0).integers(100, size=128).astype(np.float32)
 REVERSED = X.reshape(2, 64)[:, ::-1].ravel() + 1
 SCRATCH = jax.ShapeDtypeStruct((1024,), np.uint8)
@@ -40,7 +45,7 @@ def simulator():
 
 
 def reverse(source=(0, 0), target=(1, 0), name="", **changes):
-    kernel = toolchain.compile_kernel(REVERSE, 64, (9, 0), name)
+    kernel = toolchain.compile_kernel(reversing(), 64, (9, 0), name)
     return dataclasses.replace(launch.Launch(kernel.ptx, kernel.cubin, 2, 64, 100_000, (source, target)), **changes)
 
 
