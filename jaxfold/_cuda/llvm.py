@@ -6,19 +6,12 @@ from llvmlite import ir
 
 from jaxfold._cuda.routine import F32, F64, Op, PtxType, Routine
 
-# The builder's method, by the operator and then by the letter of the operands' type.
+# The builder's methods, by the letter of the operands' type and then by the operator.
+_INTEGERS = {"+": "add", "-": "sub", "*": "mul", "<<": "shl", "&": "and_", "|": "or_", "^": "xor"}
 _ARITHMETIC = {
-    "+": {"s": "add", "u": "add", "f": "fadd"},
-    "-": {"s": "sub", "u": "sub", "f": "fsub"},
-    "*": {"s": "mul", "u": "mul"},
-    "/": {"f": "fdiv"},
-    "//": {"s": "sdiv", "u": "udiv"},
-    "%": {"s": "srem", "u": "urem"},
-    "<<": {"s": "shl", "u": "shl"},
-    ">>": {"s": "ashr", "u": "lshr"},
-    "&": {"s": "and_", "u": "and_"},
-    "|": {"s": "or_", "u": "or_"},
-    "^": {"s": "xor", "u": "xor"},
+    "s": _INTEGERS | {"//": "sdiv", "%": "srem", ">>": "ashr"},
+    "u": _INTEGERS | {"//": "udiv", "%": "urem", ">>": "lshr"},
+    "f": {"+": "fadd", "-": "fsub", "/": "fdiv"},
 }
 _SHARED_SPACE = 3  # NVVM's number for it.
 _SHARED_ALIGNMENT = 128  # A line of all the banks, which `storage` counts on.
@@ -89,9 +82,8 @@ class _Replay:
             case "call":
                 return self._call(str(op.detail), result, inputs)
             case "shared":
-                memory = ir.GlobalVariable(
-                    builder.module, ir.ArrayType(ir.IntType(8), 0), "shared_memory", _SHARED_SPACE
-                )
+                unsized = ir.ArrayType(ir.IntType(8), 0)
+                memory = ir.GlobalVariable(builder.module, unsized, "shared_memory", _SHARED_SPACE)
                 memory.linkage, memory.align = "external", _SHARED_ALIGNMENT
                 return builder.ptrtoint(memory, _type(result))
             case "cell":
@@ -107,7 +99,7 @@ class _Replay:
                 return builder.bitcast(*inputs, _type(result))
             case "<" | "<=" | ">" | ">=" | "==" | "!=":
                 return self._compare(op.name, source, *inputs)
-        return getattr(builder, _ARITHMETIC[op.name][source.letter])(*inputs)
+        return getattr(builder, _ARITHMETIC[source.letter][op.name])(*inputs)
 
     def _compare(self, relation: str, kind: PtxType, left: ir.Value, right: ir.Value) -> ir.Value:
         builder = self.builder

@@ -42,17 +42,13 @@ _import_lock = threading.Lock()
 
 @dataclasses.dataclass(frozen=True)
 class Binary:
-    """A compiled kernel, and what the assembler says that it uses.
-
-    `shared_bytes` leaves out dynamic shared memory, and may count the 1024 bytes that the driver reserves.
-    """
+    """A compiled kernel, and what the assembler says that it uses."""
 
     ptx: str = dataclasses.field(repr=False)
     cubin: bytes = dataclasses.field(repr=False)
     registers: int
     spill_bytes: int
     local_bytes: int
-    shared_bytes: int
 
 
 @functools.cache
@@ -151,7 +147,6 @@ def assemble(ptx: str, capability: tuple[int, int]) -> Binary:
         registers=max(reported("registers")),
         spill_bytes=max(reported("bytes spill stores")),
         local_bytes=max(reported("(?:bytes )?stack")),
-        shared_bytes=max(reported("bytes smem"), default=0),
     )
 
 
