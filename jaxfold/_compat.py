@@ -1,12 +1,15 @@
 """Everything that differs between the supported JAX versions."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax._src.checkify import check_p, error_checks  # The one table of rules that JAX does not export.
 from jax.experimental.checkify import Error
 from jax.extend.core import JaxprEqn, Primitive
+
+from jaxfold._types import Params
+
+Pruned = tuple[list[bool], JaxprEqn | None]  # The inputs that are still used, and what is left of the equation.
 
 
 def register_checkify_rule(primitive: Primitive, rule: Callable[..., tuple[Sequence[Error], object]]) -> None:
@@ -24,12 +27,12 @@ def register_checkify_rule(primitive: Primitive, rule: Callable[..., tuple[Seque
     error_checks[primitive] = adapted
 
 
-def dce_rule(rule: Callable[[Sequence[bool], JaxprEqn], Any]) -> Callable[..., Any]:
+def dce_rule(rule: Callable[[Sequence[bool], JaxprEqn], Pruned]) -> Callable[..., Pruned]:
     """Adapts `rule(used_outputs, eqn)`; jax 0.12 passes the live inputs between the two."""
     return lambda used_outputs, *rest: rule(used_outputs, rest[-1])
 
 
-def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
+def scan_arity(params: Params) -> tuple[int, int]:
     """The numbers of constants and of carries of a `scan` equation."""
     if "num_consts" in params:
         return params["num_consts"], params["num_carry"]

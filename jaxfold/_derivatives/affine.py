@@ -1,31 +1,31 @@
 """The steps of a backward walk are affine in its state, so a scan's gradient can be parallel along its axis too."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxfold._derivatives.calculus import zeros
+from jaxfold._loop.operands import Views
 from jaxfold._loop.spec import Loop
+from jaxfold._types import Arrays, Shaped
 from jaxfold.reducers._scaled import exponent_of, saturated, shifted
 
 # The state and the work grow with the square of the number of reals in the state.
 _MOST_REALS = 4
+_NO_EXPONENT = -(2**29)  # Below that of any float, and far from overflowing an int32.
 
-Vector = Sequence[jax.Array]
 
-
-def _is_zero(vector: Vector) -> jax.Array:
+def _is_zero(vector: Arrays) -> jax.Array:
     return functools.reduce(jnp.logical_and, [(leaf == 0).all() for leaf in vector])
 
 
-def _normalised(column: Vector, exponent: jax.Array) -> list[jax.Array]:
+def _normalised(column: Arrays, exponent: jax.Array) -> list[jax.Array]:
     """The same column with its largest finite entry just below 1, followed by its new exponent."""
     finite = [jnp.where(jnp.isfinite(leaf), leaf, 0) for leaf in column]
-    largest = functools.reduce(jnp.maximum, [exponent_of(leaf).max(initial=-(2**29)) for leaf in finite])
+    largest = functools.reduce(jnp.maximum, [exponent_of(leaf).max(initial=_NO_EXPONENT) for leaf in finite])
     shift = jnp.where(_is_zero(finite), 0, largest + 1)
     return [*(shifted(leaf, -shift, 2) for leaf in column), saturated(exponent + shift)]
 
@@ -36,7 +36,9 @@ def _weighted(leaf: jax.Array, weight: jax.Array, is_own: jax.Array) -> jax.Arra
     return weight.astype(leaf.dtype) * leaf
 
 
-def composable(walk: Loop, avals: Sequence[Any], transposed: Any) -> Loop:
+def composable(
+    walk: Loop, avals: Sequence[Shaped], transposed: Callable[[Views], Callable[..., Sequence[Arrays]]]
+) -> Loop:
     """Gives a walk with a tiny state a `combine`, by also carrying where its steps take each vector of a basis.
 
     `transposed(views)` is the linear part of a step, as a `pullback` whose second argument is the state.
@@ -58,19 +60,19 @@ def composable(walk: Loop, avals: Sequence[Any], transposed: Any) -> Loop:
             leaves += [*map(jnp.asarray, arrays), jnp.zeros((), np.int32)]
         return leaves
 
-    def columns(state: Vector) -> list[tuple[Vector, jax.Array]]:
+    def columns(state: Arrays) -> list[tuple[Arrays, jax.Array]]:
         return [(state[first : first + count], state[first + count]) for first in range(count, len(state), count + 1)]
 
-    def step(views: Sequence[Any], state: Vector) -> list[jax.Array]:
+    def step(views: Views, state: Arrays) -> list[jax.Array]:
         assert walk.step is not None
         results, linear = walk.step(views, state[:count]), transposed(views)
         moved = [_normalised(linear(list(column))[1], exponent) for column, exponent in columns(state)]
         return [*results[:count], *(leaf for column in moved for leaf in column), *results[count:]]
 
-    def combine(views: Sequence[Any], first: Vector, second: Vector) -> list[jax.Array]:
+    def combine(views: Views, first: Arrays, second: Arrays) -> list[jax.Array]:
         exponents = [exponent for _, exponent in columns(second)]
 
-        def terms(vector: Vector) -> list[Vector]:
+        def terms(vector: Arrays) -> list[Arrays]:
             """Each column of `second`, without its exponent, times its entry of `vector`."""
             weights = [(jnp.real if unit == 1 else jnp.imag)(vector[leaf][index]) for leaf, index, unit in basis]
             return [
@@ -78,7 +80,7 @@ def composable(walk: Loop, avals: Sequence[Any], transposed: Any) -> Loop:
                 for weight, (start, _), (column, _) in zip(weights, columns([*vector, *units()]), columns(second))
             ]
 
-        def total(terms: Sequence[Vector], unit: jax.Array | int) -> list[jax.Array]:
+        def total(terms: Sequence[Arrays], unit: jax.Array | int) -> list[jax.Array]:
             scaled = [[shifted(leaf, exponent - unit) for leaf in term] for term, exponent in zip(terms, exponents)]
             return [functools.reduce(jnp.add, addends) for addends in zip(*scaled)]
 

@@ -1,8 +1,6 @@
 """What becomes of a loop's bounds when its axes are walked in another order."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +8,9 @@ from jax import lax
 
 from jaxfold._loop.dims import clamp, index_dtype, leading
 from jaxfold._loop.grid import tabulate
-from jaxfold._loop.rewrite import search, with_guard
-from jaxfold._loop.spec import Function, Loop, Operand
+from jaxfold._loop.operands import Operand, Views
+from jaxfold._loop.rewrite import search, with_guard, with_reader
+from jaxfold._loop.spec import Function, Loop
 
 
 def with_level_bounds(
@@ -33,42 +32,37 @@ def with_level_bounds(
         elif len(level) == 1 and level[0] in varying and along in known:
             tables = _inverted(loop, [axis for axis in varying if axis in kept], level[0])
         if tables:
-            found[level] = functools.partial(_two_views, len(loop.operands))
-            loop = loop.with_operands(*tables)
+            loop, found[level] = with_reader(loop, tables)
         known.update(level)
+    loop, position = loop.with_operand(loop.counter(along, index_dtype(loop.length)))
 
-    def is_inside(views: Sequence[Any]) -> Any:
+    def is_inside(views: Views) -> jax.Array:
         start, stop = (clamp(bound, loop.length) for bound in bounds(views))
         return (start <= views[position]) & (views[position] < stop)
 
-    position = len(loop.operands)
-    return with_guard(loop.with_operands(loop.counter(along, index_dtype(loop.length))), is_inside), found
+    return with_guard(loop, is_inside), found
 
 
-def overall_bounds(loop: Loop) -> list[Any]:
+def overall_bounds(loop: Loop) -> list[jax.Array]:
     """A start and a stop outside which no point takes a step."""
     return envelope(loop, [])
 
 
-def _two_views(first: int, views: Sequence[Any]) -> Sequence[Any]:
-    return views[first : first + 2]
-
-
-def envelope(loop: Loop, axes: Sequence[int]) -> list[Any]:
+def envelope(loop: Loop, axes: Sequence[int]) -> list[jax.Array]:
     """Tables along `axes` of the lowest start and the highest stop over the other axes. Empty ranges do not count."""
     others = [axis for axis in loop.axes_of(loop.part("bounds")) if axis not in axes]
-    start, stop = (clamp(table, loop.length) for table, _ in tabulate(loop, loop.part("bounds"), [*others, *axes]))
+    start, stop = (clamp(table.array, loop.length) for table in tabulate(loop, loop.part("bounds"), [*others, *axes]))
     reduced = tuple(range(len(others)))
     return [jnp.where(start < stop, start, loop.length).min(reduced), jnp.where(start < stop, stop, 0).max(reduced)]
 
 
 def _inverted(loop: Loop, axes: Sequence[int], walked: int) -> list[Operand]:
     """For each position, a range along grid axis `walked` that holds every point that takes a step there."""
-    positions, setting = jnp.arange(loop.length, dtype=index_dtype(loop.length)), loop.implementation
+    positions = jnp.arange(loop.length, dtype=index_dtype(loop.length))
 
-    def invert(start: Any, stop: Any) -> list[Any]:
+    def invert(start: jax.Array, stop: jax.Array) -> list[jax.Array]:
         ascending = jnp.stack([lax.cummax(stop), lax.cummin(start, reverse=True)])
-        return list(jax.vmap(lambda row: search(row, positions, side="right", implementation=setting))(ascending))
+        return list(jax.vmap(lambda row: search(loop, row, positions, side="right"))(ascending))
 
     for _ in axes:
         invert = jax.vmap(invert)

@@ -7,19 +7,21 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxfold._derivatives.calculus import Terms, pick, pullback, size_in_bytes
 from jaxfold._derivatives.flow import any_result_sources, own_sources
 from jaxfold._derivatives.reads import Read, reads_of
-from jaxfold._derivatives.sums import as_views, derived, index_axes, summed_over
+from jaxfold._derivatives.sums import derived, index_axes, indexed, summed_over
 from jaxfold._derivatives.widening import widely
 from jaxfold._jaxpr.copies import copy_among
 from jaxfold._loop.dims import Dims, clamp, in_range, index_dtype, leading, take, view_dimensions
+from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.rewrite import with_grid_axis, with_guard
-from jaxfold._loop.spec import Function, Loop, Operand
+from jaxfold._loop.spec import Function, Loop
+from jaxfold._types import Arrays
 
 # The cotangents of the slices read from a table are summed and stored first if they take at most this many bytes.
 _STORED_BYTES = 2**24
@@ -33,8 +35,10 @@ def stateless(loop: Loop, function: Function) -> Loop:
 
 def once(loop: Loop) -> Loop:
     """The loop that takes one step at every point of the grid of `loop`, for the functions outside its walk."""
-    unused = Operand(jnp.zeros(()), (None,) * len(loop.extents))
-    return derived(loop, length=1, operands=tuple(o if o.dims[-1] is None else unused for o in loop.operands))
+    unused = jnp.zeros(()), (None,) * len(loop.extents)
+    return derived(
+        loop, length=1, operands=tuple(o if o.dims[-1] is None else o.holding(*unused) for o in loop.operands)
+    )
 
 
 def lacking(loop: Loop, dims: Dims) -> tuple[int, ...]:
@@ -47,7 +51,7 @@ def operand_cotangents(loop: Loop, function: Function, seeds: Function, wanted: 
     if 0 in loop.extents or not wanted:
         return []
     if loop.key:
-        loop, function, seeds = _without_key(loop, function, seeds)
+        loop, (function, seeds) = _without_key(loop, function, seeds)
     loop = stateless(loop, function)
     step = loop.part("step")
     wanted = [number for number in wanted if number in any_result_sources(step) and loop.operands[number].value.size]
@@ -61,7 +65,7 @@ def operand_cotangents(loop: Loop, function: Function, seeds: Function, wanted: 
             if math.prod(read.places) and ~0 in any_result_sources(read.rest, own_sources(1)):
                 terms.append((number, _table_cotangent(loop, number, read, seeds, wanted)))
 
-    def cotangents(group: Sequence[int], are_summed: bool, views: Sequence[Any]) -> list[Any]:
+    def cotangents(group: Sequence[int], are_summed: bool, views: Views) -> list[jax.Array]:
         # Differentiating by all of `wanted` replaces every `custom_vjp` by its rules, which forward mode can follow.
         transposed = pullback(step, [views], [wanted])
         of_group = lambda given: pick(dict(zip(wanted, transposed(given)[0])), group)
@@ -76,65 +80,65 @@ def operand_cotangents(loop: Loop, function: Function, seeds: Function, wanted: 
     return terms
 
 
-def _as_operands(loop: Loop, layouts: Sequence[Dims]) -> list[Any]:
+def _as_operands(loop: Loop, layouts: Sequence[Dims]) -> list[jax.Array]:
     """The results of a stateless loop that only copies operands, which needs no kernel; otherwise nothing."""
     step, arrays = loop.part("step"), []
     for result, dims in zip(step.jaxpr.outvars, layouts):
         source = copy_among(step.jaxpr, result, step.jaxpr.invars)
         if loop.guard or loop.bounds or source is None or loop.operands[step.uses[source]].dims != dims:
             return []
-        arrays.append(loop.operands[step.uses[source]].value)
+        arrays.append(loop.operands[step.uses[source]].array)
     return arrays
 
 
-def _without_key(loop: Loop, *functions: Function) -> tuple[Any, ...]:
+def _without_key(loop: Loop, *functions: Function) -> tuple[Loop, list[Function]]:
     """A loop of the same steps that has no key, and `functions` for it: they index the keyed axes themselves."""
     key, sizes = loop.part("key"), pick(loop.grid, loop.keyed)
     free = [axis for axis in range(len(loop.extents)) if axis not in loop.keyed]
 
-    def at_key(function: Function, views: Sequence[Any]) -> Sequence[Any]:
+    def at_key(function: Function, views: Views) -> Arrays:
         place = [clamp(index, size - 1).astype(index_dtype(max(sizes))) for index, size in zip(key(views), sizes)]
-        return function([view for view, _ in index_axes(as_views(loop.operands, views, free), loop.keyed, place)])
+        return function(Views(index_axes(indexed(loop.operands, views, free), loop.keyed, place)))
 
     whole = loop.replace(
         grid=tuple(1 if axis in loop.keyed else size for axis, size in enumerate(loop.grid)),
         operands=tuple(
-            Operand(value, tuple(dim if axis in free else None for axis, dim in enumerate(dims)))
-            for value, dims in loop.operands
+            operand.along(tuple(dim if axis in free else None for axis, dim in enumerate(operand.dims)))
+            for operand in loop.operands
         ),
         key=None,
         keyed=(),
     )
     guarded = with_guard(whole, lambda views: functools.reduce(jnp.logical_and, map(in_range, key(views), sizes)))
-    return guarded, *(functools.partial(at_key, function) for function in functions)
+    return guarded, [functools.partial(at_key, function) for function in functions]
 
 
-def _table_cotangent(loop: Loop, number: int, read: Read, seeds: Function, wanted: Sequence[int]) -> Any:
+def _table_cotangent(loop: Loop, number: int, read: Read, seeds: Function, wanted: Sequence[int]) -> jax.Array:
     """What one indexed read adds to the cotangent of an operand: a keyed sum of the cotangents of its rows."""
     places, along = math.prod(read.places), len(loop.grid)
     loop = with_grid_axis(loop, places)  # One point for each row that the read takes.
-    operand, count = loop.operands[number], len(loop.operands)
+    loop, place = loop.with_operand(loop.counter(along, index_dtype(places)))
+    operand = loop.operands[number]
     keyed, view = read.keyed_in(operand.view.shape), operand.view.shape
     row = [size for dim, size in enumerate(view) if dim not in keyed]
 
-    def rows(views: Sequence[Any]) -> list[Any]:
+    def rows(views: Views) -> list[jax.Array]:
         transposed = pullback(read.rest, [views, read.value(views)], [wanted, [0]])
         (cotangent,) = widely(lambda given: transposed(given)[1], read.rest.out_avals, seeds(views))
         return [read.as_rows(cotangent).reshape(places, *row)]
 
-    def own(arrays: Sequence[Any], views: Sequence[Any]) -> list[Any]:
-        return [take(array, (0,), [views[count]]) if places > 1 else array.squeeze(0) for array in arrays]
+    def own(arrays: Arrays, views: Views) -> list[jax.Array]:
+        return [take(array, (0,), [views[place]]) if places > 1 else array.squeeze(0) for array in arrays]
 
-    loop = loop.with_operands(loop.counter(along, index_dtype(places)))
     loop = stateless(loop, lambda views: own(read.keys(views), views))
     key, axes = loop.part("step"), lacking(loop, operand.dims)
     same_key = [axis for axis in axes if axis != along and axis not in loop.axes_of(key)]
     others = [axis for axis in range(len(loop.extents)) if axis != along and axis not in same_key]
     size = math.prod(pick(loop.extents, others)) * size_in_bytes(read.value.out_avals)
     if places > 1 or (same_key and size <= _STORED_BYTES):
-        dims, stored = leading(others, len(loop.extents)), len(loop.operands)
+        dims = leading(others, len(loop.extents))
         (array,) = summed_over(stateless(loop, rows), same_key, [dims])
-        loop = loop.with_operands(Operand(array, dims)).replace(guard=None, bounds=None)
+        loop, stored = loop.replace(guard=None, bounds=None).with_operand(Operand(array, dims))
         term = stateless(loop, lambda views: own([views[stored]], views))
         axes = tuple(axis for axis in axes if axis not in same_key)
     else:

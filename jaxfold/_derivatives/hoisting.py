@@ -6,7 +6,6 @@ Otherwise its cotangent would be a whole table at each step.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +23,10 @@ from jaxfold._jaxpr.interpreter import replay
 from jaxfold._loop.dims import leading
 from jaxfold._loop.grid import tabulate
 from jaxfold._loop.inline import equations, has_backward_rule
+from jaxfold._loop.operands import Handle, Operand, Views
 from jaxfold._loop.rewrite import any_step, like
-from jaxfold._loop.spec import Function, Loop, Operand, Part
+from jaxfold._loop.spec import Function, Loop, Part
+from jaxfold._types import Arrays
 
 _WITHOUT_FACTORS = frozenset(
     """add broadcast_in_dim concatenate convert_element_type copy dynamic_slice gather iota neg pad reduce_sum reshape
@@ -72,8 +73,8 @@ def _reads_in_branches(part: Part) -> bool:
     return any(_table_reads(branch) for eqn in part.jaxpr.eqns for branch in _branches(eqn))
 
 
-def _with_early_reads(part: Part, views: Sequence[Any], *states: Sequence[Any]) -> list[Any]:
-    def prepared(branch: Part, inputs: Sequence[Any]) -> Callable[[], list[Any]]:
+def _with_early_reads(part: Part, views: Views, *states: Arrays) -> list[jax.Array]:
+    def prepared(branch: Part, inputs: Arrays) -> Callable[[], list[jax.Array]]:
         cut = [eqn.outvars[0] for eqn in _table_reads(branch) if _keeps_zeros(upstream(branch, eqn.outvars))]
         return functools.partial(downstream(branch, cut), inputs, upstream(branch, cut)(inputs))
 
@@ -95,7 +96,7 @@ def computed_tables(loop: Loop, name: str) -> list[Var]:
 
     def is_computed(table: Var) -> bool:
         source = upstream(part, [table])
-        axes, inputs = loop.axes_of(source), sum(value.size for value in pick(loop.values, source.uses))
+        axes, inputs = loop.axes_of(source), sum(value.size for value in pick(loop.operand_values, source.uses))
         is_small = aval_of(table).size * math.prod(pick(loop.extents, axes)) <= inputs
         may_move = len(loop.grid) not in axes and _may_run_early(source) and not has_backward_rule(source.jaxpr.eqns)
         return may_move and is_small and not all(map(keeps_elements, source.jaxpr.eqns))
@@ -107,13 +108,13 @@ def computed_tables(loop: Loop, name: str) -> list[Var]:
 def with_tables_as_operands(loop: Loop, names: Sequence[str]) -> Loop:
     """Computes the `computed_tables` of some functions beforehand, in plain JAX."""
 
-    def reading(rest: Part, numbers: slice) -> Function:
-        return lambda views, *states: rest(views, *states, views[numbers])
+    def reading(rest: Part, tables: Sequence[Handle]) -> Function:
+        return lambda views, *states: rest(views, *states, views[tables])
 
     for name in names:
-        part, tables, first = loop.part(name), computed_tables(loop, name), len(loop.operands)
-        loop = loop.with_operands(*(_tabulated(loop, upstream(part, [table])) for table in tables))
-        loop = loop.replace(**{name: reading(downstream(part, tables), slice(first, len(loop.operands)))}).traced()
+        part, tables = loop.part(name), computed_tables(loop, name)
+        loop, stored = loop.with_operands([_tabulated(loop, upstream(part, [table])) for table in tables])
+        loop = loop.replace(**{name: reading(downstream(part, tables), stored)}).traced()
     return loop
 
 
@@ -121,15 +122,14 @@ def _tabulated(loop: Loop, source: Part) -> Operand:
     """The table at each point. Where no step reads it, a NaN in what it is made from must reach no gradient."""
     if not (loop.guard or loop.bounds or loop.key) and 0 not in loop.extents:
         return tabulate(loop, source)[0]
-    axes, first = loop.axes_of(source), len(loop.operands)
-    (stepped,) = any_step(loop.with_values([lax.stop_gradient(value) for value in loop.values])).bind()
+    axes = loop.axes_of(source)
+    fixed = loop.with_values([lax.stop_gradient(value) for value in loop.values])
+    (stepped,) = any_step(fixed).replace(derivative=True).bind()
     is_read = stepped.any([axis for axis in range(len(loop.grid)) if axis not in axes])
+    flagged, flag = like(loop).with_operand(Operand(is_read, leading(axes, len(loop.extents))))
 
-    def where_read(views: Sequence[jax.Array], state: Sequence[jax.Array]) -> list[jax.Array]:
-        return source([jnp.where(views[first], view, lax.stop_gradient(view)) for view in views[:first]])
+    def where_read(views: Views, state: Arrays) -> list[jax.Array]:
+        return source({n: jnp.where(views[flag], views[n], lax.stop_gradient(views[n])) for n in source.uses})
 
-    flagged = like(
-        loop, operands=(*loop.operands, Operand(is_read, leading(axes, len(loop.extents)))), leave=where_read
-    )
-    flagged = flagged.traced()
+    flagged = flagged.replace(leave=where_read).traced()
     return tabulate(flagged, flagged.part("leave"), axes)[0]

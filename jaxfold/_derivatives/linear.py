@@ -1,26 +1,32 @@
 """The derivative of a loop at one point, which `tangent` applies and `transpose` applies backwards."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jaxfold._derivatives.flow import flow_of, reached
+from jaxfold._loop.operands import Handle, Views
 from jaxfold._loop.spec import Function, Loop
 
 
 class Linear(NamedTuple):
     """The linear map from the tangents of the operands `moving` to those of the outputs `results`.
 
-    The loop's last operands are outputs of the primal loop, which none of its functions reads.
+    The loop also has outputs of the primal loop as operands, which none of its functions reads. Operands that hold
+    the same array move together, and have one tangent.
     """
 
     loop: Loop
     moving: tuple[int, ...]
     results: tuple[int, ...]
-    totals: tuple[int | None, ...]  # For each state leaf, the operand with its final value, if that is needed.
-    history: tuple[int | None, ...]  # For each state leaf, the operand with its value after each step, if any.
-    rows: tuple[tuple[int, int], ...] = ()  # As in `rows.py`.
+    totals: tuple[Handle | None, ...]  # For each state leaf, the operand with its final value, if that is needed.
+    history: tuple[Handle | None, ...]  # For each state leaf, the operand with its value after each step, if any.
+
+    @property
+    def moving_arrays(self) -> list[int]:
+        """Which of the loop's `values` have tangents."""
+        return sorted({self.loop.array_numbers[number] for number in self.moving})
 
     @property
     def finals(self) -> list[int]:
@@ -36,10 +42,10 @@ class Linear(NamedTuple):
     def moving_leaves(self) -> list[int]:
         return reached(flow_of(self.loop).state, self.moving)
 
-    def total(self, views: Sequence[Any]) -> list[Any]:
+    def total(self, views: Views) -> list[jax.Array]:
         """The final state, with zeros in the leaves that no derivative reads."""
         pairs = zip(self.totals, self.loop.state_avals)
-        return [jnp.zeros(aval.shape, aval.dtype) if number is None else views[number] for number, aval in pairs]
+        return [jnp.zeros(aval.shape, aval.dtype) if saved is None else views[saved] for saved, aval in pairs]
 
     def share_of(self, name: str) -> Function:
         """What the result of `enter` or `lift` contributes to the final state."""

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +13,20 @@ from jaxfold._derivatives.calculus import Terms, added, pick, selected, size_in_
 from jaxfold._derivatives.cotangents import once, operand_cotangents
 from jaxfold._derivatives.prepare import with_forward_rules
 from jaxfold._derivatives.reverse import Backward, backward
-from jaxfold._loop import binding, meshless
-from jaxfold._loop.dims import COUNT, Dims, clamp, index_dtype, leading
-from jaxfold._loop.rewrite import like, with_guard, without_leave
-from jaxfold._loop.spec import Loop, Operand, wide
+from jaxfold._loop import meshless
+from jaxfold._loop.dims import COUNT, Dims, clamp, index_dtype
+from jaxfold._loop.dispatch import dispatch
+from jaxfold._loop.operands import Handle, Operand, Views
+from jaxfold._loop.rewrite import like, resumed, with_guard, with_reader, without_leave
+from jaxfold._loop.spec import Function, Loop, wide
+from jaxfold._types import Arrays
 
-# What one piece may store: this many bytes, or a quarter of what the loop reads along its axis if that is more.
+# What one piece may store: this many bytes, or a part of what the loop reads along its axis if that is more.
 STORED_BYTES = 2**24
+_PARTS_OF_WALKED = 4
+_WALKED_AT_ONCE = 2  # Storing up to this many times what is read costs less than walking the steps again.
 
-Totals = dict[int, Any]
+Totals = dict[int, jax.Array]
 
 
 def backward_in_pieces(problem: Backward) -> Terms:
@@ -30,13 +34,14 @@ def backward_in_pieces(problem: Backward) -> Terms:
     avals, relayed = loop.state_avals, problem.relayed_avals()
     unsaved = [leaf for leaf in needed if problem.history[leaf] is None]
     stored = size_in_bytes(pick(avals, unsaved) + relayed) * math.prod(loop.extents)
-    walked = size_in_bytes(value for value, dims in loop.operands if dims[-1] is not None)
-    budget = max(STORED_BYTES, walked // 4)
-    if loop.key or stored <= max(budget, 2 * walked):
+    walked = size_in_bytes(operand.value for operand in loop.operands if operand.dims[-1] is not None)
+    budget = max(STORED_BYTES, walked // _PARTS_OF_WALKED)
+    if loop.key or stored <= max(budget, _WALKED_AT_ONCE * walked):
         return backward(problem, needed)
 
     problem = problem._replace(history=[None] * len(avals))
     per_step = size_in_bytes(pick(avals, needed) + relayed)
+    # A window takes at most half the budget, which leaves the rest to the checkpoints.
     window = max(math.isqrt(loop.length), budget // (2 * per_step * math.prod(loop.grid)))
     points = budget // (window * per_step + loop.length // window * size_in_bytes(avals))
     block: list[int] = []
@@ -56,52 +61,56 @@ class _Piece:
     A piece that would pass the end of an axis is moved back, and skips what it then shares with its neighbour.
     """
 
-    def __init__(self, problem: Backward, sizes: Sequence[int], firsts: dict[int, Any]) -> None:
+    def __init__(self, problem: Backward, sizes: Sequence[int], firsts: dict[int, jax.Array]) -> None:
         loop, along = problem.loop, len(problem.loop.grid)
         self.sizes = sizes
         self.starts = {axis: jnp.minimum(first, loop.extents[axis] - sizes[axis]) for axis, first in firsts.items()}
         piece = loop.replace(grid=tuple(sizes[:-1]), length=sizes[-1])
-        piece = piece.with_values([self._cut(*operand) for operand in loop.operands])
+        piece = piece.with_operand_values(self._cut(operand.array, operand.dims) for operand in loop.operands)
         final = problem.final
         if loop.bounds and along in firsts:
-            bounds, start = loop.bounds, len(piece.operands)
-            piece = piece.with_operands(piece.shared(self.starts[along]))
+            bounds = loop.bounds
+            piece, start = piece.with_operand(piece.shared(self.starts[along]))
             piece = piece.replace(bounds=lambda views: [clamp(b, loop.length) - views[start] for b in bounds(views)])
         for axis in (axis for axis in firsts if loop.extents[axis] % sizes[axis]):
-            number, counter = len(piece.operands), piece.counter(axis, firsts[axis].dtype)
-            piece = piece.with_operands(Operand(self.starts[axis] - firsts[axis], counter.dims))
-            piece = with_guard(piece, lambda views, number=number: views[number] >= 0)
-            final = final if axis == along else functools.partial(_unless_negative, number, final)
+            counter = piece.counter(axis, firsts[axis].dtype)
+            piece, past_first = piece.with_operand(counter.holding(self.starts[axis] - firsts[axis]))
+            piece = with_guard(piece, functools.partial(_is_own, past_first))
+            final = final if axis == along else functools.partial(_where_own, past_first, final)
         self.problem = problem._replace(loop=piece.traced(), final=final)
 
-    def _box(self, shape: Sequence[int], dims: Dims) -> tuple[list[Any], list[int]]:
-        corner, sizes = list[Any]([0] * len(shape)), list(shape)
+    def _box(self, shape: Sequence[int], dims: Dims) -> tuple[list[jax.Array], list[int]]:
+        corner, sizes = list[jax.Array | int]([0] * len(shape)), list(shape)
         for axis, start in self.starts.items():
             if (dim := dims[axis]) is not None and dim != COUNT:
                 corner[dim], sizes[dim] = start, self.sizes[axis]
         dtype = jnp.result_type(*self.starts.values())
         return [jnp.asarray(index, dtype) for index in corner], sizes
 
-    def _cut(self, value: Any, dims: Dims) -> Any:
+    def _cut(self, value: jax.Array, dims: Dims) -> jax.Array:
         corner, sizes = self._box(value.shape, dims)
         value = value if tuple(sizes) == value.shape else lax.dynamic_slice(value, corner, sizes)
         return sum((start.astype(value.dtype) for axis, start in self.starts.items() if dims[axis] == COUNT), value)
 
     def added_to(self, totals: Totals, terms: Totals) -> Totals:
-        def add(total: Any, term: Any, dims: Dims) -> Any:
+        def add(total: jax.Array, term: jax.Array, dims: Dims) -> jax.Array:
             corner, sizes = self._box(total.shape, dims)
             return lax.dynamic_update_slice(total, lax.dynamic_slice(total, corner, sizes) + term, corner)
 
         return {n: add(total, terms[n], self.problem.loop.operands[n].dims) for n, total in totals.items()}
 
 
-def _unless_negative(number: int, function: Any, views: Sequence[Any]) -> list[Any]:
-    return [jnp.where(views[number] >= 0, result, 0) for result in function(views)]
+def _is_own(past_first: Handle, views: Views) -> jax.Array:
+    return views[past_first] >= 0
+
+
+def _where_own(past_first: Handle, function: Function, views: Views) -> list[jax.Array]:
+    return [jnp.where(_is_own(past_first, views), result, 0) for result in function(views)]
 
 
 def totals_of(loop: Loop, numbers: Sequence[int], terms: Terms) -> Totals:
     """The cotangents of the operands `numbers`, in at least float32, and zero where there is no term."""
-    found, values = added(terms), dict(zip(numbers, pick(loop.values, numbers)))
+    found, values = added(terms), dict(zip(numbers, pick(loop.operand_values, numbers)))
     return {n: (found[n] if n in found else jnp.zeros_like(v)).astype(wide(v.dtype)) for n, v in values.items()}
 
 
@@ -111,7 +120,7 @@ def _by_blocks(problem: Backward, needed: Sequence[int], block: Sequence[int], w
     if not counts:
         return _by_windows(problem, needed, window)
 
-    def visit(totals: Totals, index: Any) -> tuple[Totals, None]:
+    def visit(totals: Totals, index: jax.Array) -> tuple[Totals, None]:
         indices = jnp.unravel_index(index, tuple(counts.values()))
         piece = _Piece(problem, (*block, loop.length), {axis: n * block[axis] for axis, n in zip(counts, indices)})
         terms = totals_of(piece.problem.loop, problem.wanted, _by_windows(piece.problem, needed, window))
@@ -124,28 +133,30 @@ def _by_blocks(problem: Backward, needed: Sequence[int], block: Sequence[int], w
 
 def _by_windows(problem: Backward, needed: Sequence[int], window: int) -> Terms:
     loop, live = problem.loop, problem.live
-    count, dims = len(loop.state_avals), leading(range(len(loop.grid)), len(loop.extents))
+    count, dims = len(loop.state_avals), loop.grid_dims
     stepped = [number for numbers in problem.operands_in("step") for number in numbers]
     start, stop = overall_bounds(loop) if loop.bounds else (0, loop.length)
 
-    def resumed(piece: Loop, state: Sequence[Any], after: Sequence[Any]) -> Loop:
-        first = len(piece.operands)
-        piece = piece.with_operands(*(Operand(leaf, dims) for leaf in (*state, *after)))
-        return piece.replace(enter=lambda views: views[first : first + count]).traced()
+    def stored(leaves: Arrays) -> list[Operand]:
+        return [Operand(leaf, dims) for leaf in leaves]
 
-    def forward(state: list[Any], first: Any) -> tuple[list[Any], list[Any]]:
-        piece = resumed(_Piece(problem, (*loop.grid, window), {len(loop.grid): first}).problem.loop, state, [])
+    def forward(state: list[jax.Array], first: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
+        piece = resumed(
+            _Piece(problem, (*loop.grid, window), {len(loop.grid): first}).problem.loop, stored(state)
+        ).traced()
         piece = with_forward_rules(piece.only([False] * len(piece.out_dims)), problem.wanted)
-        return without_leave(piece).bind(), state
+        return dispatch(without_leave(piece)), state
 
-    def back(carry: tuple[list[Any], Totals], checkpoint: tuple[Any, list[Any]]) -> tuple[Any, None]:
+    def back(
+        carry: tuple[list[jax.Array], Totals], checkpoint: tuple[jax.Array, Arrays]
+    ) -> tuple[tuple[list[jax.Array], Totals], None]:
         (after, totals), (first, state) = carry, checkpoint
         piece = _Piece(problem, (*loop.grid, window), {len(loop.grid): first})
-        number = len(piece.problem.loop.operands)
-        inner, entered = resumed(piece.problem.loop, state, after), [number + leaf for leaf in live]
+        inner, saved = piece.problem.loop.with_operands(stored(state))
+        inner, final = with_reader(inner.replace(enter=lambda views: views[saved]).traced(), stored(after))
+        entered = [inner.number_of(saved[leaf]) for leaf in live]
 
-        def visit() -> tuple[list[Any], Totals]:
-            final = lambda views: views[number + count : number + count + len(live)]
+        def visit() -> tuple[list[jax.Array], Totals]:
             terms = backward(piece.problem._replace(loop=inner, wanted=[*stepped, *entered], final=final), needed)
             earlier = pick(totals_of(inner, entered, terms), entered)
             return [new.astype(old.dtype) for new, old in zip(earlier, after)], totals_of(inner, stepped, terms)
@@ -157,13 +168,12 @@ def _by_windows(problem: Backward, needed: Sequence[int], window: int) -> Terms:
         return (earlier, piece.added_to(totals, terms)), None
 
     firsts = jnp.arange(0, loop.length, window, dtype=index_dtype(loop.length))
-    ends = like(loop, leave=lambda views, _: [*loop.enter(views), *problem.final(views)]).bind()
-    ends = binding.alike(ends, meshless.varying_axes(loop.values))
+    ends = dispatch(like(loop, leave=lambda views, _: [*loop.enter(views), *problem.final(views)]))
+    ends = meshless.alike(ends, meshless.varying_axes(loop.values))
     _, checkpoints = lax.scan(jax.checkpoint(forward, prevent_cse=False), ends[:count], firsts, reverse=loop.reverse)
     carry = ends[count:], totals_of(loop, stepped, [])
     (entered, totals), _ = lax.scan(
         jax.checkpoint(back, prevent_cse=False), carry, (firsts, checkpoints), reverse=not loop.reverse
     )
-    entering = once(loop.with_operands(*(Operand(leaf, dims) for leaf in entered)))
-    seeds = lambda views: views[len(loop.operands) : len(loop.operands) + len(live)]
-    return [*totals.items(), *operand_cotangents(entering, selected(loop.enter, live), seeds, problem.wanted)]
+    entering, seeds = with_reader(loop, stored(entered))
+    return [*totals.items(), *operand_cotangents(once(entering), selected(loop.enter, live), seeds, problem.wanted)]

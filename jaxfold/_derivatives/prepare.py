@@ -10,9 +10,8 @@ from jaxfold._jaxpr.atoms import holds_floats
 from jaxfold._jaxpr.copies import keeps_elements
 from jaxfold._jaxpr.dependencies import through_floats, union
 from jaxfold._loop.inline import has_backward_rule, within
-from jaxfold._loop.peel import peel_flat
 from jaxfold._loop.reach import input_sources
-from jaxfold._loop.spec import Function, Loop, Part, stand_ins
+from jaxfold._loop.spec import Function, Loop, Part
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to"}
 # These give the same floats in every kernel.
@@ -20,15 +19,6 @@ _EXACT = frozenset(
     """abs broadcast_in_dim concatenate dynamic_slice gather max min neg pad reduce_max reduce_min reshape rev select_n
     slice split stack stop_gradient transpose unstack""".split()  # noqa: SIM905
 )
-
-
-def peeled(loop: Loop) -> tuple[Loop, list[int | None]]:
-    """Peels a flat loop, and gives for each new operand the number that it had before, if any."""
-    followed = stand_ins(loop.values)
-    numbers = {id(stand_in): number for number, stand_in in enumerate(followed)}
-    wider = peel_flat(loop.with_values(followed))
-    origins = [numbers.get(id(value)) for value in wider.values]
-    return wider.with_values([v if n is None else loop.values[n] for v, n in zip(wider.values, origins)]), origins
 
 
 def can_use_share(loop: Loop, moving: Sequence[int]) -> bool:

@@ -3,17 +3,17 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxfold._derivatives.cuts import downstream, upstream
-from jaxfold._jaxpr.atoms import variables
+from jaxfold._jaxpr.atoms import aval_of, variables
 from jaxfold._jaxpr.copies import keeps_elements
 from jaxfold._loop.dims import clamp, in_range, index_dtype
+from jaxfold._loop.operands import Views
 from jaxfold._loop.spec import Part
 from jaxfold._types import Shape
 
@@ -45,7 +45,7 @@ class Read:
 
     @property
     def table(self) -> Shape:
-        return self.eqn.invars[0].aval.shape  # type: ignore[attr-defined]
+        return aval_of(self.eqn.invars[0]).shape
 
     @property
     def numbers(self) -> lax.GatherDimensionNumbers:
@@ -82,12 +82,12 @@ class Read:
         """The shape of the slice, with 1 along the dimensions of a row."""
         return tuple(1 if dim in self._row_dims else size for dim, size in enumerate(self.value.out_avals[0].shape))
 
-    def as_rows(self, value: Any) -> Any:
+    def as_rows(self, value: jax.Array) -> jax.Array:
         """Something shaped like the slice, with one row for each place read."""
         last = range(value.ndim - len(self._row_dims), value.ndim)
         return jnp.moveaxis(value, self._row_dims, last).reshape(math.prod(self.places), *self.row)
 
-    def keys(self, views: Sequence[Any]) -> list[Any]:
+    def keys(self, views: Views) -> list[jax.Array]:
         """For each keyed dimension, the index of each place read; -1 where a fill value was read instead."""
         numbers, starts = self.numbers, self.indices(views)
         batch = [dim for dim in range(len(self.places)) if dim not in numbers.offset_dims]
@@ -99,7 +99,7 @@ class Read:
         paired = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims)
         running = self._windows | {dim: batch[source] for dim, source in paired}
 
-        def key(dim: int) -> Any:
+        def key(dim: int) -> jax.Array:
             dtype = index_dtype(self.table[dim])
             index = (
                 lax.broadcasted_iota(dtype, self.places, running[dim])

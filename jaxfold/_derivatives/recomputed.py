@@ -13,6 +13,7 @@ from jaxfold._loop.spec import Loop
 
 _ORDERINGS = {"max", "min", "lt", "le", "gt", "ge"}
 _SUMS = {"dot_general", "reduce_sum", "reduce_prod"}
+_ADDITION = 2  # A sum of two terms.
 
 
 def recomputed_sums(loop: Loop) -> tuple[int, ...]:
@@ -28,4 +29,4 @@ def recomputed_sums(loop: Loop) -> tuple[int, ...]:
     if lengths - {1}:
         # Where one element has all the weight, its sum over a leaf's cotangent then cancels the total's exactly.
         lengths |= {aval.size for aval in loop.state_avals}
-    return tuple(sorted({2, *lengths, *loop.recomputed} - {1}))
+    return tuple(sorted({_ADDITION, *lengths, *loop.recomputed} - {1}))

@@ -1,14 +1,17 @@
 """The backward pass of any loop: stack the state leaves that it needs, then walk the other way."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
+from jax.extend.core import Var
 
 from jaxfold._derivatives.affine import composable
 from jaxfold._derivatives.calculus import (
+    Arguments,
     Terms,
     leaves_read,
     pick,
@@ -24,9 +27,14 @@ from jaxfold._derivatives.cuts import downstream, prologue_results, upstream
 from jaxfold._derivatives.flow import any_result_sources, own_sources
 from jaxfold._derivatives.prepare import with_forward_rules
 from jaxfold._derivatives.widening import widely
-from jaxfold._loop.dims import Dims, index_dtype, leading, take, view_dimensions
+from jaxfold._jaxpr.atoms import aval_of
+from jaxfold._loop.dims import Dims, index_dtype, mapped, take, view_dimensions
+from jaxfold._loop.dispatch import dispatch
 from jaxfold._loop.inline import has_backward_rule
-from jaxfold._loop.spec import Function, Loop, Operand, wide
+from jaxfold._loop.operands import Handle, Operand, Views
+from jaxfold._loop.rewrite import with_reader
+from jaxfold._loop.spec import Function, Loop, wide
+from jaxfold._types import Arrays, Shaped
 
 _LONG_ROW = 32  # A shorter one leaves vectors, or warps, to be filled by the points of the grid.
 
@@ -37,7 +45,7 @@ class Backward(NamedTuple):
     live: Sequence[int]  # The state leaves that have cotangents.
     final: Function  # From the views to the cotangents of those leaves after the last step.
     stacked: Function  # From the views to the cotangents of the stacked outputs.
-    history: Sequence[int | None]  # As in `Linear`.
+    history: Sequence[Handle | None]  # As in `Linear`.
 
     @property
     def results(self) -> list[int]:
@@ -45,12 +53,12 @@ class Backward(NamedTuple):
         count = len(self.loop.state_avals)
         return [*self.live, *range(count, count + len(self.loop.out_dims))]
 
-    def pull(self, views: Sequence[Any], after: Sequence[Any], state: Sequence[Any]) -> Any:
+    def pull(self, views: Views, after: Arrays, state: Arrays) -> Sequence[list[jax.Array]]:
         """The cotangents of the wanted views and of `state`, from those of the state after the step."""
         step = selected(self.loop.part("step"), self.results)
         return pullback(step, [views, state], [self.wanted, self.live])([*after, *self.stacked(views)])
 
-    def relay(self) -> list[Any]:
+    def relay(self) -> list[Var]:
         """The variables of the step whose cotangents are stored for the operands that several steps read.
 
         These are the results of the prologue, unless the state is smaller. Only the walk then compares the state with
@@ -58,17 +66,17 @@ class Backward(NamedTuple):
         """
         step, shared = self.loop.part("step"), self.operands_in("step")[1]
         cut = prologue_results(step, shared)
-        return cut if size_in_bytes(var.aval for var in cut) <= size_in_bytes(self.loop.state_avals) else []
+        return cut if size_in_bytes(map(aval_of, cut)) <= size_in_bytes(self.loop.state_avals) else []
 
-    def relayed_avals(self) -> list[Any]:
+    def relayed_avals(self) -> list[ShapedArray]:
         shared = self.operands_in("step")[1]
-        cut = [ShapedArray(var.aval.shape, wide(var.aval.dtype)) for var in self.relay()]
+        cut = [ShapedArray(aval.shape, wide(aval.dtype)) for aval in map(aval_of, self.relay())]
         return cut or pick(self.loop.state_avals, self.live if shared else [])
 
     def needed(self) -> list[int]:
         """The state leaves that `pull` reads."""
         avals = self.loop.state_avals
-        return leaves_read(self.pull, [operand.view for operand in self.loop.operands], pick(avals, self.live), avals)
+        return leaves_read(self.pull, self.loop, pick(avals, self.live), avals)
 
     def operands_in(self, name: str) -> tuple[list[int], list[int]]:
         """The wanted operands of `enter` or `step`: those whose views are read only once, and the others."""
@@ -102,22 +110,22 @@ def backward(problem: Backward, needed: Sequence[int]) -> Terms:
     cut = problem.relay()
     prologue, rest = upstream(loop.part("step"), cut), selected(downstream(loop.part("step"), cut), problem.results)
 
-    def step(views: Sequence[Any], after: Sequence[Any]) -> list[Any]:
+    def step(views: Views, after: Arrays) -> list[jax.Array]:
         of_views, earlier = problem.pull(views, after, before(views))
         relayed = after if shared_step else []
         if cut:
-            arguments = [views, before(views), primal(prologue, [views], [problem.wanted])]
+            arguments: Arguments = [views, before(views), primal(prologue, [views], [problem.wanted])]
             transposed = pullback(rest, arguments, [problem.wanted, live, range(len(cut))])
             seeds = [*after, *problem.stacked(views)]
             relayed = widely(lambda given: transposed(given)[2], seeds, seeds)
         return [*earlier, *pick(dict(zip(problem.wanted, of_views)), own_step), *relayed]
 
-    def leave(views: Sequence[Any], entered: Sequence[Any]) -> list[Any]:
+    def leave(views: Views, entered: Arrays) -> list[jax.Array]:
         of_views = pullback(enter, [views], [problem.wanted])(list(entered))[0]
         return [*pick(dict(zip(problem.wanted, of_views)), own_enter), *(entered if shared_enter else [])]
 
     avals = pick(loop.state_avals, live)
-    entered_dims = [leading(range(len(loop.grid)), len(loop.extents)) for _ in avals if shared_enter]
+    entered_dims = [loop.grid_dims for _ in avals if shared_enter]
     relayed_dims = [_stacked_dims(loop, aval) for aval in problem.relayed_avals()]
     walk = loop.without_combine().replace(
         enter=problem.final,
@@ -133,29 +141,23 @@ def backward(problem: Backward, needed: Sequence[int]) -> Terms:
         loop_step = problem.loop.part("step")
         linear = lambda v: pullback(selected(loop_step, live), [v, before(v)], [problem.wanted, live])
         walk = composable(walk, avals, linear)
-    outputs = iter(walk.bind())
+    outputs = iter(dispatch(walk))
     terms = list(zip(own_enter, outputs))
-    entering, entered = _with_arrays(loop, [next(outputs) for _ in entered_dims], entered_dims)
+    entering, entered = with_reader(loop, [Operand(next(outputs), dims) for dims in entered_dims])
     terms += zip(own_step, outputs)
     terms += operand_cotangents(once(entering), enter, entered, shared_enter)
-    loop, relayed = _with_arrays(loop, list(outputs), relayed_dims)
+    loop, relayed = with_reader(loop, map(Operand, outputs, relayed_dims))
     if cut:
         return terms + operand_cotangents(loop, prologue, relayed, shared_step)
     return terms + through_steps(loop, relayed, shared_step)
 
 
-def _with_arrays(loop: Loop, arrays: Sequence[Any], dims: Sequence[Dims]) -> tuple[Loop, Function]:
-    first = len(loop.operands)
-    return loop.with_operands(*map(Operand, arrays, dims)), lambda views: views[first : first + len(arrays)]
-
-
-def _stacked_dims(loop: Loop, aval: Any) -> Dims:
+def _stacked_dims(loop: Loop, aval: Shaped) -> Dims:
     """A layout for a state leaf at every step: that of an operand, or else one in which neighbours fill vectors."""
     free = [axis for axis in range(len(loop.extents)) if axis not in loop.keyed]
-    for value, dims in loop.operands:
-        order = [dim for dim in pick(dims, free) if dim is not None and dim >= 0]
-        if aval.ndim == 0 and len(order) == len(free) == value.ndim:
-            return dims
+    for operand in loop.operands:
+        if aval.ndim == 0 and len(mapped(pick(operand.dims, free))) == len(free) == operand.value.ndim:
+            return operand.dims
     first = 1 if aval.ndim and aval.shape[-1] >= _LONG_ROW else 1 + aval.ndim
     grid = [None if axis in loop.keyed else first + free.index(axis) for axis in range(len(loop.grid))]
     return (*grid, 0)
@@ -168,7 +170,7 @@ def _with_states(problem: Backward, needed: Sequence[int]) -> tuple[Loop, Functi
     loop = loop.replace(operands=forward.operands)
     if loop.unique:
         return loop, forward.enter
-    known = {leaf: number for leaf in needed if (number := problem.history[leaf]) is not None}
+    known = {leaf: loop.operand(handle) for leaf in needed if (handle := problem.history[leaf]) is not None}
     missing = [leaf for leaf in needed if leaf not in known]
     dims = tuple(_stacked_dims(loop, aval) for aval in pick(avals, missing))
     stacking = forward.replace(
@@ -176,18 +178,17 @@ def _with_states(problem: Backward, needed: Sequence[int]) -> tuple[Loop, Functi
         stacked_dims=dims,
         deterministic=True,
     )
-    loop, saved = _with_arrays(loop, stacking.bind() if missing else [], dims)
-    arrays = pick(loop.operands, known.values())
-    loop, rows = _with_arrays(loop, [value for value, _ in arrays], [(*dims[:-1], None) for _, dims in arrays])
-    position = len(loop.operands)
+    loop, saved = loop.with_operands(map(Operand, dispatch(stacking) if missing else [], dims))
+    loop, rows = loop.with_operands(output.along((*output.dims[:-1], None)) for output in known.values())
+    loop, position = loop.with_operand(loop.counter(len(loop.grid), index_dtype(loop.length)))
     first, back = (loop.length - 1, 1) if loop.reverse else (0, -1)
 
-    def before(views: Sequence[Any]) -> list[Any]:
-        state, is_first = replaced(zeros(avals), missing, saved(views)), views[position] == first
-        for leaf, row, (value, dims) in zip(known, rows(views), arrays):
-            dim = view_dimensions(value.ndim, dims[:-1]).index(dims[-1] or 0)
+    def before(views: Views) -> list[jax.Array]:
+        state, is_first = replaced(zeros(avals), missing, views[saved]), views[position] == first
+        for (leaf, output), row in zip(known.items(), views[rows]):
+            dim = view_dimensions(output.value.ndim, output.dims[:-1]).index(output.dims[-1] or 0)
             previous = take(row, (dim,), [jnp.where(is_first, first, views[position] + back)])
             state[leaf] = lax.select(is_first, forward.enter(views)[leaf], previous)
         return state
 
-    return loop.with_operands(loop.counter(len(loop.grid), index_dtype(loop.length))), before
+    return loop, before

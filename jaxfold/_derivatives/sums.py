@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +12,11 @@ from jaxfold._derivatives.calculus import pick, size_in_bytes, widen, zeros
 from jaxfold._derivatives.windows import in_any_order
 from jaxfold._errors import UnsupportedError
 from jaxfold._loop.dims import COUNT, Dims, index_dtype, mapped, view_dimensions
+from jaxfold._loop.dispatch import dispatch
+from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.rewrite import like
-from jaxfold._loop.spec import Function, Loop, Operand, Part
-from jaxfold._types import Shape
+from jaxfold._loop.spec import Function, Loop, Part
+from jaxfold._types import Arrays, DType, Shape, Shaped
 
 # The axes that one loop of a nest walks: usually one, several in row-major order, or none for a single step.
 Level = tuple[int, ...]
@@ -23,18 +24,18 @@ Level = tuple[int, ...]
 _PRIVATE_BYTES = 2**22
 
 
-def derived(loop: Loop, **fields: Any) -> Loop:
+def derived(loop: Loop, **fields: object) -> Loop:
     """A new loop with the settings of `loop`, and its grid and operands unless `fields` gives others."""
     return like(loop, deterministic=loop.deterministic, **fields)
 
 
-def as_sum(loop: Loop, term: Function, avals: Sequence[Any]) -> Loop:
+def as_sum(loop: Loop, term: Function, avals: Sequence[Shaped]) -> Loop:
     """Makes `loop` add `term(views)`, of types `avals`, to its state at each step, in float32 at least."""
 
-    def add(views: Sequence[Any], left: Sequence[Any], right: Sequence[Any]) -> list[Any]:
+    def add(views: Views, left: Arrays, right: Arrays) -> list[jax.Array]:
         return [a + b for a, b in zip(left, right, strict=True)]
 
-    def nothing(views: Sequence[Any]) -> list[Any]:
+    def nothing(views: Views) -> list[jax.Array]:
         return widen(zeros(avals))
 
     return loop.replace(
@@ -49,7 +50,7 @@ def as_sum(loop: Loop, term: Function, avals: Sequence[Any]) -> Loop:
 
 def summed_over(
     loop: Loop, axes: Sequence[int], layouts: Sequence[Dims], *, key: Part | None = None, table: Shape = ()
-) -> list[Any]:
+) -> list[jax.Array]:
     """Sums the results of the steps of a stateless loop over `axes`, into arrays with the dims `layouts`.
 
     With `key`, each goes to that place in a table, and a layout has a further entry for each dimension of the table.
@@ -96,7 +97,7 @@ def _nest(
     placed: tuple[Dims, ...],
     key: Function | None,
     table: Shape,
-) -> list[Any]:
+) -> list[jax.Array]:
     """One loop for each level, outermost first, over a grid of the kept axes, the private ones and the table."""
     avals = loop.out_views
     loop, level_bounds = with_level_bounds(loop, kept, private, levels)
@@ -106,13 +107,6 @@ def _nest(
         shape = pick(loop.extents, level)
         walked = level if len(level) == 1 else ()
 
-        def locate(views: Sequence[Any]) -> list[Operand]:
-            located = as_views(operands, views, [*grid, *walked])
-            return located if len(level) < 2 else index_axes(located, level, _unravel(views[len(operands)], shape))
-
-        def at_point(function: Function | None) -> Any:
-            return function and (lambda views, *state: function([operand.value for operand in locate(views)]))
-
         def rearranged(dims: Dims) -> Dims:
             return (*pick(dims, grid), *[None] * len(keyed), dims[walked[0]] if walked else None)
 
@@ -120,37 +114,45 @@ def _nest(
             loop,
             grid=(*pick(loop.extents, grid), *keyed),
             length=math.prod(shape),
-            operands=tuple(Operand(value, rearranged(dims)) for value, dims in operands),
-            bounds=at_point(level_bounds.get(level)),
-            key=at_point(key) if keyed else None,
+            operands=tuple(operand.along(rearranged(operand.dims)) for operand in operands),
             keyed=tuple(range(len(grid), len(grid) + len(keyed))),
         )
         if len(level) > 1:
-            own = own.with_operands(own.counter(len(own.grid), _position_dtype(own.length)))
+            own, position = own.with_operand(own.counter(len(own.grid), _position_dtype(own.length)))
+
+        def locate(views: Views) -> list[Operand]:
+            located = indexed(operands, views, [*grid, *walked])
+            return index_axes(located, level, _unravel(views[position], shape)) if len(level) > 1 else located
+
+        def at_point(function: Function) -> Function:
+            return lambda views, *state: function(Views(locate(views)))
+
+        bounds = level_bounds.get(level)
+        own = own.replace(bounds=bounds and at_point(bounds), key=at_point(key) if key and keyed else None)
         if depth + 1 < len(levels):
-            return as_sum(own, lambda views: build(locate(views), (), depth + 1).bind(), avals)
-        own, term = own.replace(guard=at_point(loop.guard)), at_point(loop.step)
+            return as_sum(own, lambda views: dispatch(build(locate(views), (), depth + 1)), avals)
+        own, term = own.replace(guard=loop.guard and at_point(loop.guard)), at_point(loop.part("step"))
         return as_sum(own, term, avals) if levels or keyed else own.replace(step=term)
 
     outer = build(loop.operands, [*kept, *private], 0)
-    return (outer.replace(final_dims=placed) if outer.combine else outer.replace(stacked_dims=placed)).bind()
+    return dispatch(outer.replace(final_dims=placed) if outer.combine else outer.replace(stacked_dims=placed))
 
 
-def as_views(operands: Sequence[Operand], views: Sequence[Any], axes: Sequence[int]) -> list[Operand]:
-    """Pairs `views`, which are `operands` indexed along `axes`, with their dims along the other axes."""
+def indexed(operands: Sequence[Operand], views: Views, axes: Sequence[int]) -> list[Operand]:
+    """`operands` with their views along `axes` for arrays, and so with dims along the other axes alone."""
 
     def remaining(operand: Operand) -> Dims:
         rest = view_dimensions(operand.value.ndim, tuple(pick(operand.dims, axes)))
         others = (None if axis in axes else dim for axis, dim in enumerate(operand.dims))
         return tuple(dim if dim is None or dim == COUNT else rest.index(dim) for dim in others)
 
-    return [Operand(view, remaining(operand)) for operand, view in zip(operands, views)]
+    return [operand.holding(views[operand.handle], remaining(operand)) for operand in operands]
 
 
-def index_axes(operands: Sequence[Operand], axes: Sequence[int], indices: Sequence[Any]) -> list[Operand]:
+def index_axes(operands: Sequence[Operand], axes: Sequence[int], indices: Arrays) -> list[Operand]:
     """Indexes the operands along `axes`, each with a single `dynamic_slice`. The indices have one dtype."""
 
-    def view(value: Any, dims: Dims) -> Any:
+    def view(value: jax.Array, dims: Dims) -> jax.Array:
         starts = {dim: index for dim, index in zip(pick(dims, axes), indices) if dim is not None and dim != COUNT}
         if starts:
             corner = [starts.get(dim, jnp.zeros_like(indices[0])) for dim in range(value.ndim)]
@@ -159,16 +161,16 @@ def index_axes(operands: Sequence[Operand], axes: Sequence[int], indices: Sequen
         counted = [index.astype(value.dtype) for dim, index in zip(pick(dims, axes), indices) if dim == COUNT]
         return sum(counted, value)
 
-    return as_views(operands, [view(*operand) for operand in operands], axes)
+    return indexed(operands, Views(operands, [view(operand.array, operand.dims) for operand in operands]), axes)
 
 
-def _unravel(position: Any, shape: Sequence[int]) -> list[Any]:
+def _unravel(position: jax.Array, shape: Sequence[int]) -> list[jax.Array]:
     number = position.dtype.type
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     return [lax.rem(lax.div(position, number(stride)), number(size)) for stride, size in zip(strides, shape)]
 
 
-def _position_dtype(length: int) -> Any:
+def _position_dtype(length: int) -> DType:
     dtype = index_dtype(length)
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise UnsupportedError(

@@ -1,8 +1,8 @@
 """Reverse mode: back through `leave`, then through the steps and `enter`."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxfold._derivatives.calculus import Terms, pick, pullback, selected
@@ -11,18 +11,22 @@ from jaxfold._derivatives.flow import flow_of, own_sources, result_sources
 from jaxfold._derivatives.linear import Linear
 from jaxfold._derivatives.offsets import backward_by_offsets
 from jaxfold._derivatives.reverse import Backward
-from jaxfold._derivatives.rows import row_cotangents
+from jaxfold._derivatives.rows import row_cotangents, rows_of
 from jaxfold._derivatives.sums import derived
 from jaxfold._jaxpr.copies import keeps_elements
-from jaxfold._loop.dims import index_dtype, leading
+from jaxfold._jaxpr.dependencies import union
+from jaxfold._loop.dims import index_dtype
+from jaxfold._loop.dispatch import dispatch
 from jaxfold._loop.inline import equations
-from jaxfold._loop.spec import Function, Loop, Operand, Part
+from jaxfold._loop.operands import Operand, Views
+from jaxfold._loop.spec import Function, Loop, Part
+from jaxfold._types import Arrays
 
 _COPYING = {"broadcast_in_dim", "convert_element_type", "reshape", "transpose"}
 _CHEAP = _COPYING | {"add", "add_any", "div", "eq", "jit", "max", "mul", "neg", "select_n"}
 
 
-def operand_terms(linear: Linear, cotangents: Sequence[Any]) -> Terms:
+def operand_terms(linear: Linear, cotangents: Arrays) -> Terms:
     """The cotangents of the moving operands, from one for each of the results."""
     loop, moving, finals = linear.loop, linear.moving, linear.finals
     if 0 in loop.grid:
@@ -31,12 +35,12 @@ def operand_terms(linear: Linear, cotangents: Sequence[Any]) -> Terms:
     loop, given_stacked = _with_cotangents(loop, linear.results[len(finals) :], cotangents[len(finals) :])
     leave = selected(loop.leave, finals)
     results = lambda views: leave(views, linear.total(views))
-    rows = [row for row in linear.rows if set(row) <= set(moving)]
+    rows = rows_of(loop, moving)
     others = [number for number in moving if not any(number in row for row in rows)]
     terms = operand_cotangents(once(loop), results, given_finals, others)
 
     left = result_sources(loop.part("leave"), own_sources(len(loop.state_avals)))
-    sources = frozenset().union(*(pick(left, finals) if loop.share else pick(flow_of(loop).outputs, linear.results)))
+    sources = union(pick(left, finals) if loop.share else pick(flow_of(loop).outputs, linear.results))
     live = [leaf for leaf in linear.moving_leaves if ~leaf in sources]
     loop, final = _prepared(
         loop, lambda views: pullback(leave, [views, linear.total(views)], [moving, live])(list(given_finals(views)))[1]
@@ -50,18 +54,18 @@ def operand_terms(linear: Linear, cotangents: Sequence[Any]) -> Terms:
     return terms + backward_by_offsets(Backward(stacked, moving, live, final, given_stacked, linear.history))
 
 
-def _with_cotangents(loop: Loop, outputs: Sequence[int], cotangents: Sequence[Any]) -> tuple[Loop, Function]:
+def _with_cotangents(loop: Loop, outputs: Sequence[int], cotangents: Arrays) -> tuple[Loop, Function]:
     """Adds the cotangents of some outputs as operands, with a function that reads them."""
     readers = []
     for output, cotangent in zip(outputs, cotangents, strict=True):
-        dims, first = loop.out_dims[output], len(loop.operands)
+        dims = loop.out_dims[output]
         # Where several points agree on an output, the first one answers for it.
         agreeing = [axis for axis in lacking(loop, dims) if axis < len(loop.grid) and axis not in loop.keyed]
         counters = [loop.counter(axis, index_dtype(loop.grid[axis])) for axis in agreeing]
-        loop = loop.with_operands(Operand(cotangent, dims), *counters)
-        readers.append(slice(first, len(loop.operands)))
+        loop, handles = loop.with_operands([Operand(cotangent, dims), *counters])
+        readers.append(handles)
 
-    def read(cotangent: Any, *indices: Any) -> Any:
+    def read(cotangent: jax.Array, *indices: jax.Array) -> jax.Array:
         for index in indices:
             cotangent = jnp.where(index == 0, cotangent, 0)
         return cotangent
@@ -75,14 +79,16 @@ def _prepared(loop: Loop, function: Function) -> tuple[Loop, Function]:
     part, count = points.part("leave"), points.final_count
     leaves = [part.only([number == leaf for number in range(count)]) for leaf in range(count)]
     is_stored = list(map(_is_worth_storing, leaves))
-    arrays = points.only(is_stored).bind() if any(is_stored) else []
-    dims = leading(range(len(loop.grid)), len(loop.extents))
+    arrays = dispatch(points.only(is_stored)) if any(is_stored) else []
+    loop, saved = loop.replace(operands=points.operands).with_operands(
+        Operand(array, loop.grid_dims) for array in arrays
+    )
 
-    def read(views: Sequence[Any]) -> list[Any]:
-        stored = iter(views[len(points.operands) :])
+    def read(views: Views) -> list[jax.Array]:
+        stored = iter(views[saved])
         return [next(stored) if keep else leaf(views)[0] for leaf, keep in zip(leaves, is_stored)]
 
-    return loop.replace(operands=points.operands).with_operands(*(Operand(array, dims) for array in arrays)), read
+    return loop, read
 
 
 def _is_worth_storing(leaf: Part) -> bool:

@@ -8,11 +8,11 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxfold._frontend.arguments import static_int, taking
-from jaxfold._frontend.draft import Views
 from jaxfold._frontend.names import call_name
 from jaxfold._frontend.reduction import Reduction
 from jaxfold._frontend.tracing import Traced
 from jaxfold._frontend.walk import Walk, stacked_at
+from jaxfold._loop.operands import Views
 from jaxfold._loop.spec import Loop
 from jaxfold._types import Arrays, Implementation, Tree
 from jaxfold._validation import check_flags, check_function

@@ -1,22 +1,22 @@
 """Collects the operands of a loop whose positions run, in row-major order, through a shape."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.tree_util import PyTreeDef
+from jax.typing import DTypeLike
 
 from jaxfold._frontend.arguments import check_implementation
 from jaxfold._loop.dims import index_dtype, is_symbolic, take
-from jaxfold._loop.spec import Loop, Operand
-from jaxfold._types import Implementation, Shape
+from jaxfold._loop.operands import Operand, Views
+from jaxfold._loop.spec import Loop
+from jaxfold._types import Implementation, Shape, Tree
 
-Views = Sequence[Any]
-Reader = Callable[[Views], Any]  # Picks one argument's view out of all the views.
+Reader = Callable[[Views], Tree]  # Picks one of the user's arguments out of all the views.
 
 
 class Draft:
@@ -28,7 +28,7 @@ class Draft:
     def add(self, array: jax.Array, *, grid: Sequence[int] = (), walked: Sequence[int] = ()) -> Reader:
         """Adds an array whose dimensions `grid` follow the grid and `walked` the positions.
 
-        Any of them may have size 1 instead; nothing is broadcast in memory.
+        jax.Array of them may have size 1 instead; nothing is broadcast in memory.
         """
         sizes = array.shape
         extents = dict(zip(grid, self.loop.grid)) | dict(zip(walked, self.positions))
@@ -52,8 +52,8 @@ class Draft:
         """Reads a view that has only some of the dimensions of the positions, at the current position."""
         position = self.position(index_dtype(self.loop.length))
 
-        def read_at_position(views: Views) -> Any:
-            view, rest, coordinates = read(views), position(views), list[Any]()
+        def read_at_position(views: Views) -> jax.Array:
+            view, rest, coordinates = read(views), position(views), list[jax.Array]()
             if self.loop.length == 0:
                 return jnp.zeros([size for dim, size in enumerate(view.shape) if dim not in dims], view.dtype)
             for size in (jnp.asarray(size, rest.dtype) for size in reversed(self.positions)):
@@ -63,7 +63,7 @@ class Draft:
 
         return read_at_position
 
-    def position(self, dtype: Any) -> Reader:
+    def position(self, dtype: DTypeLike) -> Reader:
         dtype = jax.dtypes.canonicalize_dtype(dtype)
         if not is_symbolic(self.loop.length) and self.loop.length > np.iinfo(dtype).max:
             raise ValueError(
@@ -73,9 +73,9 @@ class Draft:
         return self._append(self.loop.counter(len(self.loop.grid), dtype))
 
     def _append(self, operand: Operand) -> Reader:
-        self.loop = self.loop.with_operands(operand)
-        return operator.itemgetter(len(self.loop.operands) - 1)
+        self.loop, handle = self.loop.with_operand(operand)
+        return lambda views: views[handle]
 
 
-def tree_reader(structure: Any, readers: Sequence[Reader]) -> Reader:
-    return lambda views: structure.unflatten([read(views) for read in readers])
+def tree_reader(structure: PyTreeDef, readers: Sequence[Reader]) -> Reader:
+    return lambda views: jax.tree.unflatten(structure, [read(views) for read in readers])

@@ -1,58 +1,73 @@
 """Fuses an epilogue that takes the results of all the points of a loop: all segments, or all masked rows."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection
 
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxfold._derivatives.calculus import jvp_of
 from jaxfold._frontend.tracing import Flattener, applied
-from jaxfold._loop.binding import needs_plain_jax
-from jaxfold._loop.dims import leading
+from jaxfold._loop import meshless
+from jaxfold._loop.dispatch import dispatch, needs_plain_jax
 from jaxfold._loop.inline import flatten, has_backward_rule
+from jaxfold._loop.operands import ArrayId, Views
 from jaxfold._loop.peel import peel_axis
-from jaxfold._loop.spec import Loop, Operand, stand_ins
-from jaxfold._types import Shape
+from jaxfold._loop.spec import Loop
+from jaxfold._types import Arrays, Shape, Tree
+
+OfArrays = Callable[[Arrays], Arrays]
 
 
-def bind_with_epilogue(loop: Loop, epilogue: Callable[[Sequence[Any]], Any]) -> Any:
-    """`epilogue(loop.bind())`, as one loop if each point's share of the epilogue needs only that point's results."""
-    loop = loop.traced().pruned()
-    outputs, results = Flattener(), stand_ins(loop.out_avals)
-    whole = Loop(
-        grid=(),
-        length=0,
-        operands=tuple(Operand(result, (None,)) for result in results),
-        leave=lambda views, state: outputs.flatten("epilogue", applied("epilogue", epilogue, views[: len(results)])),
-    ).traced()
-    split = None if loop.effects or needs_plain_jax(loop) else _per_point(whole, loop.grid, results)
+def bind_with_epilogue(loop: Loop, epilogue: Callable[[Arrays], Tree]) -> Tree:
+    """`epilogue(dispatch(loop))`, as one loop if each point's share of the epilogue needs only that point's results."""
+    loop, outputs = loop.traced().pruned(), Flattener()
+    whole = Loop(grid=(), length=0, operands=(), implementation="xla")
+    whole, results = whole.with_operands(map(whole.shared, loop.out_avals))
+    leave = lambda views, state: outputs.flatten("epilogue", applied("epilogue", epilogue, views[results]))
+    whole = whole.replace(leave=leave).traced()
+    result_numbers = {whole.operand(result).array_id: number for number, result in enumerate(results)}
+    captured = [operand.array for operand in whole.operands if operand.handle not in results]
+    arrays = {id(array): array for array in (*loop.operand_values, *captured)}
 
-    def apart(values: Sequence[Any], captured: Sequence[Any]) -> list[Any]:
-        return list(whole.leave([*loop.with_values(values).bind(), *captured], []))
+    def on(given: Arrays, each: Loop) -> Loop:
+        """`each`, with `given` in place of `arrays`."""
+        current = dict(zip(arrays, given))
+        return each.with_operand_values(current.get(id(value), value) for value in each.operand_values)
 
-    arguments = loop.values, whole.values[len(results) :]
+    def apart(given: Arrays) -> Arrays:
+        finals, after = dict(zip(results, dispatch(on(given, loop)))), on(given, whole)
+        after = after.with_operand_values(finals.get(operand.handle, operand.value) for operand in after.operands)
+        views = Views(after.operands)
+        return (
+            after.leave(views, []) if meshless.can_evaluate(after.part("leave").arguments(views)) else dispatch(after)
+        )
+
+    split = None
+    if not loop.effects and not needs_plain_jax(loop):
+        split = _per_point(whole.replace(implementation=None), loop.grid, result_numbers)
     if split is None:
-        return outputs.unflatten(apart(*arguments))
+        return outputs.unflatten(apart(list(arrays.values())))
 
-    def fused(values: Sequence[Any], captured: Sequence[Any]) -> list[Any]:
-        current = dict(zip(map(id, arguments[1]), captured))
-        extra = [Operand(current.get(id(value), value), dims) for value, dims in split.operands]
-        numbers = {id(result): number for number, result in enumerate(results)}
-        arrays = [operand for operand in extra if id(operand.value) not in numbers]
+    def fused(given: Arrays) -> Arrays:
+        others = [operand for operand in split.operands if operand.array_id not in result_numbers]
+        wider, handles = loop.with_operands(others)
 
-        def leave(views: Sequence[Any], state: Sequence[Any]) -> Sequence[Any]:
-            finals, rest = loop.leave(views, state), iter(views[len(values) :])
-            return split.leave([finals[numbers[id(v)]] if id(v) in numbers else next(rest) for v, _ in extra], [])
+        def leave(views: Views, state: Arrays) -> Arrays:
+            finals, rest = loop.leave(views, state), iter(views[handles])
+            numbers = (result_numbers.get(operand.array_id) for operand in split.operands)
+            return split.leave([next(rest) if number is None else finals[number] for number in numbers], [])
 
-        return loop.with_values(values).with_operands(*arrays).replace(leave=leave, final_dims=split.final_dims).bind()
+        return dispatch(on(given, wider).replace(leave=leave, final_dims=split.final_dims))
 
-    return outputs.unflatten(_with_derivative_of(apart, fused)(*arguments))
+    return outputs.unflatten(_with_derivative_of(apart, fused)(list(arrays.values())))
 
 
-def _per_point(whole: Loop, grid: Shape, results: Sequence[Any]) -> Loop | None:
+def _per_point(whole: Loop, grid: Shape, results: Collection[ArrayId]) -> Loop | None:
     """The epilogue as a loop over `grid`, which must lead in all its outputs, or None if it mixes points."""
+    if whole.effects or not whole.final_count or needs_plain_jax(whole):
+        return None
     # The fused form has a forward-mode rule, which a `custom_vjp` cannot follow.
-    if whole.effects or not whole.final_count or has_backward_rule(whole.part("leave").jaxpr.eqns):
+    if has_backward_rule(whole.part("leave").jaxpr.eqns):
         return None
     split = flatten(whole, primal=True)
     for extent in grid:
@@ -61,22 +76,15 @@ def _per_point(whole: Loop, grid: Shape, results: Sequence[Any]) -> Loop | None:
         if (wider := peel_axis(split, extent, [], [0] * split.final_count)) is None:
             return None
         split = wider
-    own = leading(range(len(grid)), len(grid) + 1)
-    return split if all(dims == own for value, dims in split.operands if any(value is r for r in results)) else None
+    return split if all(o.dims == split.grid_dims for o in split.operands if o.array_id in results) else None
 
 
-def _with_derivative_of(reference: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_derivative_of(reference: OfArrays, function: OfArrays) -> OfArrays:
     """Splitting drops the epilogue's custom derivative rules, so derivatives go through the unsplit `reference`."""
 
-    def jvp(primals: Any, tangents: Any) -> Any:
-        (leaves, structure), directions = jax.tree.flatten(primals), jax.tree.leaves(tangents)
-        moving = [number for number, tangent in enumerate(directions) if not isinstance(tangent, SymbolicZero)]
-
-        def of_moving(*values: Any) -> Any:
-            moved = dict(zip(moving, values))
-            return reference(*jax.tree.unflatten(structure, [moved.get(n, leaf) for n, leaf in enumerate(leaves)]))
-
-        return jax.jvp(of_moving, [leaves[n] for n in moving], [directions[n] for n in moving])
+    def jvp(primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[Arrays, Arrays]:
+        moving = {n: tangent for n, tangent in enumerate(*tangents) if not isinstance(tangent, SymbolicZero)}
+        return jvp_of(reference, *primals, moving)
 
     wrapped = jax.custom_jvp(function)
     wrapped.defjvp(jvp, symbolic_zeros=True)

@@ -9,10 +9,12 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxfold._frontend.arguments import Axes, as_arrays, resolve_axes, static_int, static_size, taking
-from jaxfold._frontend.draft import Draft, Reader, Views
+from jaxfold._frontend.draft import Draft, Reader
 from jaxfold._frontend.names import call_name
 from jaxfold._frontend.tracing import Flattener, Traced, Type, applied, fit, leaves_like, next_state, type_of
 from jaxfold._frontend.walk import Walk, stacked_at
+from jaxfold._loop.dispatch import dispatch
+from jaxfold._loop.operands import Views
 from jaxfold._loop.spec import Function, is_ref
 from jaxfold._types import Arrays, Implementation, Tree
 from jaxfold._validation import check_flags, check_function
@@ -65,7 +67,7 @@ def fold(
     loop = walk.loop.replace(
         enter=enter, step=advance, bounds=bounds, guard=walk.guard, leave=leave, reverse=bool(reverse)
     )
-    return result.unflatten(loop.bind())
+    return result.unflatten(dispatch(loop))
 
 
 def scan(
@@ -115,7 +117,7 @@ def scan(
     ys = body.traced.result[1]
     enter, step = body.functions(draft, element)
     loop = draft.loop.replace(enter=enter, step=step, reverse=bool(reverse))
-    results, count = loop.replace(stacked_dims=stacked_at(axis, (), "f", ys)).bind(), len(body.init)
+    results, count = dispatch(loop.replace(stacked_dims=stacked_at(axis, (), "f", ys))), len(body.init)
     carry = jax.tree.unflatten(body.structure, results[:count])
     return carry, jax.tree.unflatten(jax.tree.structure(ys), results[count:])
 

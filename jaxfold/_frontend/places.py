@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +20,14 @@ from jaxfold._frontend.arguments import (
 from jaxfold._frontend.draft import Draft, Reader
 from jaxfold._loop import meshless
 from jaxfold._loop.dims import clamp, in_range, is_symbolic, view_shape
-from jaxfold._types import Shape
+from jaxfold._loop.grouping import sorted_into_runs
+from jaxfold._types import Arrays, Shape, Shaped
 
-_FEW_PLACES = 64
+_FEW_PLACES = 64  # Going through this many costs less than comparing any positions.
 
 
 class Places:
-    def __init__(self, leaves: Sequence[jax.Array], indices: Any, axis: Any, where: Any) -> None:
+    def __init__(self, leaves: Arrays, indices: object, axis: int | Sequence[int], where: object) -> None:
         self._given = indices if isinstance(indices, tuple) else (indices,)
         if not self._given:
             raise ValueError("indices must be an int array or a tuple of them, got an empty tuple")
@@ -53,10 +53,10 @@ class Places:
         # Whether comparing all pairs of positions costs less than going through the places.
         self.are_few = not self.is_symbolic and self.length > 0 and self.count > max(_FEW_PLACES, self.length**2)
 
-    def slice_shape(self, leaf: Any) -> Shape:
+    def slice_shape(self, leaf: Shaped) -> Shape:
         return view_shape(leaf.shape, self.axes)
 
-    def read_shape(self, leaf: Any, positions: Shape | None = None) -> Shape:
+    def read_shape(self, leaf: Shaped, positions: Shape | None = None) -> Shape:
         """The shape that NumPy gives for reading these places of `leaf`."""
         rest = self.slice_shape(leaf)
         return rest[: self.first] + (self.positions if positions is None else positions) + rest[self.first :]
@@ -80,7 +80,7 @@ class Places:
         hit[tuple(index[valid].astype(np.intp) for index in indices)] = True
         return bool(hit.all())
 
-    def _index(self, rank: int, indices: Sequence[jax.Array]) -> tuple[jax.Array | slice, ...]:
+    def _index(self, rank: int, indices: Arrays) -> tuple[jax.Array | slice, ...]:
         return tuple(dict(zip(self.axes, indices)).get(dim, slice(None)) for dim in range(rank))
 
     def _nearest(self) -> list[jax.Array]:
@@ -108,21 +108,19 @@ class Places:
         for index, size in zip(self.indices, self.grid):
             live = live & in_range(index, size)
         keys = [jnp.where(live, clamp(index, size), -1).ravel() for index, size in zip(self.indices, self.grid)]
-        numbers = jnp.arange(self.length)
         if meshless.in_body() and self.are_few:  # A kernel cannot sort.
             return jnp.where(live, _are_same(keys).argmax(1).reshape(self.positions), -1)
-        *keys, order = lax.sort([*keys, numbers], num_keys=len(keys))
-        changes = jnp.stack([key != jnp.roll(key, 1) for key in keys]).any(0)
-        leaders = order[lax.cummax(jnp.where(changes, numbers, 0))]
+        _, numbers, order, starts = sorted_into_runs(keys)
+        leaders = order[lax.cummax(jnp.where(starts, numbers, 0))]
         return jnp.where(live, numbers.at[order].set(leaders, unique_indices=True).reshape(self.positions), -1)
 
 
-def _are_same(indices: Sequence[jax.Array]) -> jax.Array:
+def _are_same(indices: Arrays) -> jax.Array:
     """For each pair of positions, whether all their indices are equal."""
     return functools.reduce(jnp.logical_and, [index[:, None] == index for index in indices])
 
 
-def _axes(axis: Any, count: int, leaves: Sequence[jax.Array]) -> tuple[int, ...]:
+def _axes(axis: int | Sequence[int], count: int, leaves: Arrays) -> tuple[int, ...]:
     if isinstance(axis, tuple | list):
         if len(axis) != count:
             raise ValueError(f"axis={axis} must name one axis for each of the {count} arrays in indices")

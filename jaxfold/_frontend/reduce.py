@@ -6,12 +6,12 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxfold._frontend.arguments import Axes, index_array, static_size, taking
-from jaxfold._frontend.draft import Views
 from jaxfold._frontend.epilogue import bind_with_epilogue
 from jaxfold._frontend.names import call_name
 from jaxfold._frontend.reduction import Reduction
 from jaxfold._frontend.tracing import Flattener, applied
 from jaxfold._frontend.walk import Walk
+from jaxfold._loop.operands import Views
 from jaxfold._loop.spec import Loop
 from jaxfold._types import Arrays, Implementation, Tree
 from jaxfold._validation import check_flags, check_function

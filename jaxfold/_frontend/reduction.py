@@ -5,11 +5,13 @@ from collections.abc import Callable, Hashable
 import jax
 
 from jaxfold._frontend.arguments import as_array_for, broadcasts_to, taking
-from jaxfold._frontend.draft import Reader, Views
+from jaxfold._frontend.draft import Reader
 from jaxfold._frontend.mesh import bind_split
 from jaxfold._frontend.reducer import TracedReducer
 from jaxfold._frontend.tracing import Traced, Type, fit, leaves_like
 from jaxfold._frontend.walk import Walk
+from jaxfold._loop.dispatch import dispatch
+from jaxfold._loop.operands import Views
 from jaxfold._loop.spec import Loop
 from jaxfold._types import Arrays, Tree
 from jaxfold._validation import check_function
@@ -76,7 +78,7 @@ class Reduction:
     def bind(self, loop: Loop, axis_name: Hashable | None) -> list[jax.Array]:
         """Runs `loop`, whose loop axis is split over the mesh axis `axis_name` unless that is None."""
         if axis_name is None:
-            return loop.bind()
+            return dispatch(loop)
         if len(self.walk.axes) != 1:
             raise ValueError(f"axis_name needs a single axis, got axis={self.walk.axes}")
         return bind_split(loop, axis_name)

@@ -16,13 +16,15 @@ from jaxfold._frontend.combiners import (
     is_narrow_float,
     named_combiner,
 )
-from jaxfold._frontend.draft import Draft, Reader, Views, tree_reader
+from jaxfold._frontend.draft import Draft, Reader, tree_reader
 from jaxfold._frontend.names import call_name
 from jaxfold._frontend.places import Places
 from jaxfold._frontend.reducer import TracedReducer
 from jaxfold._frontend.tracing import Traced, Type, describe, fit, leaves_like, type_of
 from jaxfold._loop import meshless
 from jaxfold._loop.dims import view_shape
+from jaxfold._loop.dispatch import dispatch
+from jaxfold._loop.operands import Views
 from jaxfold._loop.spec import Loop
 from jaxfold._reducer import Reducer
 from jaxfold._types import Arrays, Implementation, Tree
@@ -135,9 +137,10 @@ class _Scatter:
         step = Traced("combine", fitted, self.slices, update_type)
         covers = not any(step.reads()[: len(self.leaves)]) and self.places.covers(self.unique and self.in_bounds)
         blank = lambda views: [jnp.zeros(piece.shape, piece.dtype) for piece in self.slices]
-        return loop.replace(
+        loop = loop.replace(
             enter=blank if covers else old, step=lambda views, state: step(state, update(views)), covers=covers
-        ).bind()
+        )
+        return dispatch(loop)
 
     def with_name(self, name: str, updates: list[jax.Array]) -> list[jax.Array]:
         if not all(is_associative(name, *pair) for pair in zip(self.leaves, updates)):
@@ -185,9 +188,10 @@ class _Scatter:
                 identity=lambda views: reducer.identity(),
                 combine=lambda views, first, second: reducer.combine(first, second),
             )
-        return loop.replace(
+        loop = loop.replace(
             enter=enter, step=lambda views, state: reducer.update(state, update(views), None), leave=leave
-        ).bind()
+        )
+        return dispatch(loop)
 
     def _with_casts(self, name: str, updates: list[jax.Array]) -> list[jax.Array]:
         """Applies the operation, then the cast, one update at a time, to the leaves that need such care."""

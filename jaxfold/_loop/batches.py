@@ -6,15 +6,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxfold._loop.dims import after_insert
-from jaxfold._loop.spec import Loop, Operand
+from jaxfold._loop.spec import Loop
+from jaxfold._types import Arrays
 
 
-def with_batch_axis(loop: Loop, values: Sequence[jax.Array], batch_dims: Sequence[int | None]) -> Loop:
+def with_batch_axis(loop: Loop, values: Arrays, batch_dims: Sequence[int | None]) -> Loop:
     """Adds a first grid axis, which leads in every output. The functions are not touched."""
     size = next(value.shape[dim] for value, dim in zip(values, batch_dims) if dim is not None)
     operands = tuple(
-        Operand(value, (dim, *(dims if dim is None else after_insert(dims, dim))))
-        for (value, dims), dim in zip(loop.with_values(values).operands, batch_dims, strict=True)
+        operand.along((dim, *(operand.dims if dim is None else after_insert(operand.dims, dim))))
+        for operand, dim in zip(loop.with_values(values).operands, loop.per_operand(batch_dims))
     )
     return loop.replace(
         grid=(size, *loop.grid),
@@ -26,9 +27,9 @@ def with_batch_axis(loop: Loop, values: Sequence[jax.Array], batch_dims: Sequenc
 
 
 def batched_where_reached(
-    run: Callable[[Sequence[bool], Sequence[jax.Array], bool], list[jax.Array]],
+    run: Callable[[Sequence[bool], Arrays, bool], list[jax.Array]],
     varies: Sequence[bool],
-    values: Sequence[jax.Array],
+    values: Arrays,
     dims: Sequence[int | None],
 ) -> tuple[list[jax.Array], list[int | None]]:
     """The result of a batching rule. `run(kept, values, is_batched)` gives some outputs, with any batch leading."""

@@ -1,14 +1,13 @@
 """How the axes of a loop map to the dimensions of an array."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxfold._types import Shape
+from jaxfold._types import DType, Shape
 
 # One entry for each grid axis, then one for the loop axis: a dimension, None (shared along that axis), or COUNT.
 Dims = tuple[int | None, ...]
@@ -60,7 +59,7 @@ def after_remove(dims: Dims, gone: int | None) -> Dims:
     return tuple(None if dim == gone else dim - 1 if dim is not None and dim > gone else dim for dim in dims)
 
 
-def take(array: Any, dims: Dims, indices: Sequence[Any]) -> Any:
+def take(array: jax.Array, dims: Dims, indices: Sequence[jax.Array | int]) -> jax.Array:
     """Indexes `array` at one index for each entry of `dims`. The indices must be in range."""
     starts = {dim: index for dim, index in zip(dims, indices) if dim is not None and dim != COUNT}
     for dim in sorted(starts, reverse=True):
@@ -71,21 +70,21 @@ def take(array: Any, dims: Dims, indices: Sequence[Any]) -> Any:
     return array
 
 
-def index_dtype(extent: int) -> np.dtype[Any]:
+def index_dtype(extent: int) -> DType:
     """The narrower of int32 and int64 that holds `extent`."""
     return np.dtype(jax.dtypes.canonicalize_dtype(int) if is_symbolic(extent) else "i4" if extent < 2**31 else "i8")
 
 
-def in_range(index: Any, extent: int) -> Any:
+def in_range(index: jax.Array, extent: int) -> jax.Array:
     """`0 <= index < extent` for any integer type, without narrowing either."""
     if is_symbolic(extent):
         return (index >= 0) & (clamp(index, extent) < extent)
     return (index >= 0) & (index < index.dtype.type(extent)) if extent <= np.iinfo(index.dtype).max else index >= 0
 
 
-def clamp(index: Any, extent: int) -> Any:
+def clamp(index: jax.Array, extent: int) -> jax.Array:
     """The nearest of `0, ..., extent` to an index of any integer type."""
     if is_symbolic(extent):
-        return jnp.minimum(clamp(index, np.iinfo(index_dtype(extent)).max).astype(index_dtype(extent)), extent)
+        return jnp.minimum(clamp(index, jnp.iinfo(index_dtype(extent)).max).astype(index_dtype(extent)), extent)
     highest = min(extent, np.iinfo(index.dtype).max)
     return jnp.clip(index, index.dtype.type(0), index.dtype.type(highest)).astype(index_dtype(extent))

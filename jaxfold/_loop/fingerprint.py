@@ -1,15 +1,19 @@
-"""A digest of everything that a traced loop computes, equal for loops made from equal fresh lambdas."""
+"""A digest of everything that a traced loop computes, equal for loops made from equal fresh lambdas.
+
+Which operands hold the same array changes neither a result nor a schedule, so it does not count.
+"""
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
-from jaxfold._loop.inline import EXPANSIONS, expansion
+from jaxfold._jaxpr.atoms import Atom
+from jaxfold._loop.inline import EXPANSIONS, expansion, unshared
+from jaxfold._loop.operands import Operand
 from jaxfold._loop.spec import Loop, Part
 
 # Names change no value. Nor do derivative rules, once each primitive that stands for a derivative is expanded.
@@ -20,9 +24,9 @@ def fingerprint(loop: Loop) -> str:
     return hashlib.sha256("\0".join(_words(loop)).encode()).hexdigest()
 
 
-def _words(item: Any) -> Iterator[str]:
+def _words(item: object) -> Iterator[str]:
     yield type(item).__name__
-    if isinstance(item, Loop | Part):
+    if isinstance(item, Loop | Part | Operand):
         yield from _words([getattr(item, field.name) for field in dataclasses.fields(item) if field.compare])
     elif isinstance(item, Jaxpr | ClosedJaxpr):
         yield from _words(list(getattr(item, "consts", ())))
@@ -43,9 +47,9 @@ def _words(item: Any) -> Iterator[str]:
 
 
 def _jaxpr_words(jaxpr: Jaxpr) -> Iterator[str]:
-    numbers: dict[Any, int] = {}
+    numbers: dict[Var, int] = {}
 
-    def atoms(variables: Any) -> Iterator[str]:
+    def atoms(variables: Sequence[Atom]) -> Iterator[str]:
         for atom in variables:
             if isinstance(atom, Literal):
                 yield from _words(np.asarray(atom.val))
@@ -55,7 +59,7 @@ def _jaxpr_words(jaxpr: Jaxpr) -> Iterator[str]:
         yield ";"
 
     yield from atoms([*jaxpr.constvars, *jaxpr.invars])
-    for eqn in jaxpr.eqns:
+    for eqn in map(unshared, jaxpr.eqns):
         yield eqn.primitive.name
         if eqn.primitive in EXPANSIONS:
             yield from _words(expansion(eqn))

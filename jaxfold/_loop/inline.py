@@ -1,8 +1,7 @@
 """Brings the functions of a loop to a flat form: no calls, and every counted loop a nested `Loop`."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +12,13 @@ from jaxfold._compat import scan_arity
 from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._jaxpr.equations import CALLS, at_line_of, callee_of, rebind
 from jaxfold._jaxpr.interpreter import replay
-from jaxfold._loop.spec import L, Loop, Operand, fold_p, scatter_p, wide
+from jaxfold._loop.operands import Operand, Views
+from jaxfold._loop.spec import Function, L, Loop, Part, fold_p, scatter_p, wide
+from jaxfold._types import Arrays, Params
 
 _CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
 _NO_OPERATION = {"stop_gradient", "copy", "name", "optimization_barrier", "stage", "device_put"}
-_RUNNING: dict[str, Any] = {
+_RUNNING: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "cumsum": lax.add,
     "cumprod": lax.mul,
     "cummax": lax.max,
@@ -26,10 +27,10 @@ _RUNNING: dict[str, Any] = {
 }
 _WORTH_A_BRANCH = {"while", "scan", "dot_general", fold_p.name, scatter_p.name}
 
-Bind = Callable[[JaxprEqn, Sequence[jax.Array]], list[jax.Array]]
+Bind = Callable[[JaxprEqn, Arrays], list[jax.Array]]
 
 # Primitives that stand for a function of loops, with that function. It takes the inputs and the parameters.
-EXPANSIONS: dict[Primitive, Callable[..., Any]] = {}
+EXPANSIONS: dict[Primitive, Callable[..., Arrays]] = {}
 
 
 def flatten(
@@ -41,7 +42,7 @@ def flatten(
     """
     inliner = _Inliner(loop, primal, nested or functools.partial(flatten, primal=primal, bind=bind), bind or rebind)
 
-    def flat(part: Any) -> Callable[..., list[Any]]:
+    def flat(part: Part) -> Function:
         return lambda views, *states: inliner.call(part.jaxpr, *part.arguments(views, *states))
 
     return loop.replace(**{name: flat(part) for name, part in loop.functions()}).traced()
@@ -50,6 +51,13 @@ def flatten(
 def expansion(eqn: JaxprEqn) -> ClosedJaxpr:
     """What an equation of one of the `EXPANSIONS` stands for."""
     return jax.make_jaxpr(functools.partial(EXPANSIONS[eqn.primitive], **eqn.params))(*map(aval_of, eqn.invars))
+
+
+def unshared(eqn: JaxprEqn) -> JaxprEqn:
+    """The same equation. If it is a loop, it takes one input for each operand."""
+    if eqn.primitive not in (fold_p, scatter_p) or len(eqn.invars) == len((loop := eqn.params["loop"]).operands):
+        return eqn
+    return eqn.replace(invars=loop.per_operand(eqn.invars), params={"loop": loop.unshared()})
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -89,7 +97,7 @@ class _Inliner:
             return replay(callee.jaxpr, callee.consts, arguments, apply)
         return replay(callee, (), arguments, apply)
 
-    def apply(self, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+    def apply(self, eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array]:
         name, params = eqn.primitive.name, eqn.params
         if name in CALLS or (self.primal and name in _CUSTOM_RULES):
             return self.call(callee_of(eqn), *inputs)
@@ -109,33 +117,27 @@ class _Inliner:
             return self.cond(eqn, inputs[0], inputs[1:])
         return self.bind(eqn, inputs)
 
-    def loop(self, loop: Loop) -> list[Any]:
+    def loop(self, loop: Loop) -> list[jax.Array]:
         return self.nested(loop.replace(implementation=self.implementation or loop.implementation).traced()).bind()
 
-    def scan(self, inputs: list[Any], params: dict[str, Any]) -> list[Any]:
+    def scan(self, inputs: list[jax.Array], params: Params) -> list[jax.Array]:
         constants, carries = scan_arity(params)
         walked = constants + carries
-        loop = Loop(
-            grid=(),
-            length=params["length"],
-            operands=tuple(Operand(value, (0 if n >= walked else None,)) for n, value in enumerate(inputs)),
-            enter=lambda views: views[constants:walked],
-            step=lambda views, state: self.call(
-                params["jaxpr"], *views[:constants], *state, *views[walked : len(inputs)]
-            ),
-            reverse=params["reverse"],
-        )
-        return self.loop(loop)
+        loop = Loop(grid=(), length=params["length"], operands=(), reverse=params["reverse"])
+        loop, shared = loop.with_operands(map(loop.shared, inputs[:constants]))
+        loop, init = loop.with_operands(map(loop.shared, inputs[constants:walked]))
+        loop, xs = loop.with_operands(Operand(value, (0,)) for value in inputs[walked:])
+        step = lambda views, state: self.call(params["jaxpr"], *views[shared], *state, *views[xs])
+        return self.loop(loop.replace(enter=lambda views: views[init], step=step))
 
-    def running(self, combine: Callable[..., Any], array: Any, axis: int, reverse: bool) -> list[Any]:
-        dtype = wide(array.dtype)
+    def running(self, combine: Callable[..., jax.Array], array: jax.Array, axis: int, reverse: bool) -> list[jax.Array]:
+        dtype, element = wide(array.dtype), Operand(jnp.asarray(array), (axis,))
 
-        def step(views: Sequence[Any], state: Sequence[Any]) -> list[Any]:
-            latest = views[0].astype(dtype)
+        def step(views: Views, state: Arrays) -> list[jax.Array]:
+            latest = views[element.handle].astype(dtype)
             total = lax.select(state[1], combine(state[0], latest), latest)
             return [total, jnp.ones((), bool), total.astype(array.dtype)]
 
-        element = Operand(jnp.asarray(array), (axis,))
         loop = Loop(
             grid=(),
             length=array.shape[axis],
@@ -148,13 +150,13 @@ class _Inliner:
         )
         return self.loop(loop)
 
-    def while_(self, inputs: list[Any], params: dict[str, Any]) -> list[Any]:
+    def while_(self, inputs: list[jax.Array], params: Params) -> list[jax.Array]:
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
-        def goes_on(carry: list[Any]) -> Any:
+        def goes_on(carry: list[jax.Array]) -> jax.Array:
             return self.call(params["cond_jaxpr"], *inputs[:first], *carry)[0]
 
-        def body(carry: list[Any]) -> list[Any]:
+        def body(carry: list[jax.Array]) -> list[jax.Array]:
             # `vmap` leaves a predicate with one entry for each row, and finished rows must stay as they are.
             following = self.call(params["body_jaxpr"], *inputs[first:second], *carry)
             if params["cond_jaxpr"].out_avals[0].ndim == 0:
@@ -165,7 +167,7 @@ class _Inliner:
 
         return lax.while_loop(lambda carry: goes_on(carry).any(), body, inputs[second:])
 
-    def cond(self, eqn: JaxprEqn, index: Any, inputs: list[Any]) -> list[Any]:
+    def cond(self, eqn: JaxprEqn, index: jax.Array, inputs: list[jax.Array]) -> list[jax.Array]:
         branches = eqn.params["branches"]
         names = {inner.primitive.name for branch in branches for inner in equations(branch.jaxpr)}
         # Running both branches is sound without effects, loops or derivatives: a select lets no NaN through.

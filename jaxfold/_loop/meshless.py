@@ -1,21 +1,28 @@
 """Keeps meshes out of the functions of a loop.
 
 A body describes one point on one device, so its types say nothing about sharding or varying axes. Those belong to the
-operands (see `binding`). Otherwise the derivative of a body would sum a replicated capture over devices at each step.
+operands (see `dispatch`). Otherwise the derivative of a body would sum a replicated capture over devices at each step.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import cast
 
 import jax
 from jax import lax
-from jax.core import ShapedArray
+from jax.core import AbstractValue, ShapedArray
 from jax.extend import core, linear_util
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, get_abstract_mesh, use_abstract_mesh
 
+from jaxfold._jaxpr.atoms import Atom, aval_of, variables
+from jaxfold._types import Arrays, Shaped, Tree
+
 NO_MESH = AbstractMesh((), ())
+
+AxisName = Hashable
+Typed = Shaped | AbstractValue  # An array, a ref, or the type of anything in a jaxpr.
+LoweringRule = Callable[..., Sequence[mlir.ir.Value]]
 
 # Gives a value the sharding and varying axes of `like`, without moving data. That is sound only inside a body.
 retype_p = core.Primitive("jaxfold_retype")
@@ -34,53 +41,67 @@ def as_body() -> contextlib.AbstractContextManager[object]:
     return _in_body(True)
 
 
-def mesh_of(values: Iterable[Any]) -> AbstractMesh | None:
+def mesh_of(values: Iterable[Typed]) -> AbstractMesh | None:
     """The mesh in the types of these arrays or avals, if any."""
     meshes = (_type(value).sharding.mesh for value in values if isinstance(_type(value), ShapedArray))
     return next((mesh for mesh in meshes if not mesh.empty), None)
 
 
-def varying_axes(values: Iterable[Any]) -> frozenset[Any]:
+def varying_axes(values: Iterable[Typed]) -> frozenset[AxisName]:
     return frozenset(axis for value in values for axis in _type(value).manual_axis_type.varying)
 
 
-def sharded_dims(value: Any) -> dict[int, tuple[Any, ...]]:
+def sharded_dims(value: Typed) -> dict[int, tuple[AxisName, ...]]:
     """The Explicit mesh axes over which each sharded dimension is split."""
     spec = _type(value).sharding.spec
     return {dim: names if isinstance(names, tuple) else (names,) for dim, names in enumerate(spec) if names is not None}
 
 
-def is_split(value: Any) -> bool:
+def is_split(value: Typed) -> bool:
     """Whether its type says that devices hold different data."""
     return bool(mesh_of([value]) and (sharded_dims(value) or varying_axes([value])))
 
 
-def collective_axes(effects: Iterable[Any]) -> frozenset[Any]:
-    return frozenset(effect.name for effect in effects if type(effect).__name__ == "NamedAxisEffect")
+def collective_axes(effects: Iterable[core.Effect]) -> frozenset[AxisName]:
+    return frozenset(getattr(effect, "name", None) for effect in effects if type(effect).__name__ == "NamedAxisEffect")
 
 
-def vary(value: Any, axes: Iterable[Any]) -> Any:
+def vary(value: jax.Array, axes: Iterable[AxisName]) -> jax.Array:
     """`value`, typed as varying along those of `axes` that are manual."""
     wanted = frozenset(axes) - varying_axes([value])
     missing = tuple(axis for axis in get_abstract_mesh().manual_axes if axis in wanted)
     return lax.pcast(value, missing, to="varying") if missing else value
 
 
-def forget(value: Any) -> Any:
+def alike(values: Arrays, axes: frozenset[AxisName] = frozenset()) -> list[jax.Array]:
+    """The values, each cast to vary along the mesh axes of all, and along `axes`."""
+    axes |= varying_axes(values)
+    return [vary(value, axes) for value in values] if axes else list(values)
+
+
+def result_types(results: Sequence[ShapedArray], operands: Sequence[ShapedArray]) -> list[ShapedArray]:
+    """`results`, on the mesh of the operands and varying as they do."""
+    if (mesh := mesh_of(operands)) is None:
+        return list(results)
+    varying = jax.sharding.ManualAxisType(varying=varying_axes(operands))
+    return [aval.update(sharding=NamedSharding(mesh, PartitionSpec()), manual_axis_type=varying) for aval in results]
+
+
+def forget(value: jax.Array) -> jax.Array:
     """`value` without a mesh in its type."""
-    return retype(value, _bare(_type(value))) if mesh_of([value]) else value
+    return retype(value, ShapedArray(value.shape, value.dtype)) if mesh_of([value]) else value
 
 
-def trace(function: Callable[..., Any], *examples: Any) -> tuple[core.ClosedJaxpr, Any]:
+def trace(function: Callable[..., Tree], *examples: Tree) -> tuple[core.ClosedJaxpr, Tree]:
     """`jax.make_jaxpr` with `return_shape`, for a body. Only the captured values keep their types."""
     with _in_body(True):
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
     closed = _hoist_axis_indices(closed)
     has_mesh = not get_abstract_mesh().empty or mesh_of(closed.consts)
-    return _strip(closed) if has_mesh else closed, shapes
+    return _strip_closed(closed) if has_mesh else closed, shapes
 
 
-def trace_user(function: Callable[..., Any], *examples: Any) -> tuple[core.ClosedJaxpr, Any]:
+def trace_user(function: Callable[..., Tree], *examples: Tree) -> tuple[core.ClosedJaxpr, Tree]:
     """`trace` for code that may depend on types: a `jax.grad` in it would sum over the axes that an argument lacks."""
     axes = get_abstract_mesh().manual_axes
     if not axes:
@@ -95,16 +116,20 @@ def trace_user(function: Callable[..., Any], *examples: Any) -> tuple[core.Close
         return closed, shapes
 
 
-def evaluate(jaxpr: core.Jaxpr, consts: Sequence[Any], *arguments: Any) -> list[Any]:
-    """`eval_jaxpr` of a body. Outside another body, no value may be `is_split`."""
+def can_evaluate(arguments: Iterable[Typed]) -> bool:
+    return in_body() or not any(map(is_split, arguments))
+
+
+def evaluate(jaxpr: core.Jaxpr, consts: Arrays, *arguments: jax.Array) -> list[jax.Array]:
+    """`eval_jaxpr` of a body, if one `can_evaluate` it on these values."""
     return jax.core.eval_jaxpr(jaxpr, list(map(forget, consts)), *map(forget, arguments))
 
 
-def lower_fun(function: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
+def lower_fun(function: Callable[..., Arrays]) -> LoweringRule:
     """`mlir.lower_fun` for a function of one device's arrays, which it sees without a mesh."""
     lower = mlir.lower_fun(function, multiple_results=True)
 
-    def rule(context: Any, *operands: Any, **params: Any) -> Any:
+    def rule(context: mlir.LoweringRuleContext, *operands: mlir.ir.Value, **params: object) -> Sequence[mlir.ir.Value]:
         bare = context.replace(avals_in=[_bare(aval) for aval in context.avals_in])
         with use_abstract_mesh(NO_MESH):
             results = lower(bare, *operands, **params)
@@ -114,19 +139,21 @@ def lower_fun(function: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
     return rule
 
 
-def _type(value: Any) -> Any:
-    return value if isinstance(value, jax.core.AbstractValue) else jax.typeof(value)
+def _type(value: Typed) -> ShapedArray:
+    return cast(ShapedArray, value) if isinstance(value, AbstractValue) else jax.typeof(value)
 
 
-def _bare(aval: Any) -> Any:
+def _bare(aval: AbstractValue) -> AbstractValue:
     return ShapedArray(aval.shape, aval.dtype, aval.weak_type) if isinstance(aval, ShapedArray) else aval
 
 
-def retype(value: Any, like: Any) -> Any:
+def retype(value: jax.Array, like: ShapedArray) -> jax.Array:
     return retype_p.bind(value, sharding=like.sharding, manual_axis_type=like.manual_axis_type)
 
 
-def _retype_batch(values: Sequence[Any], dims: Sequence[int], *, sharding: Any, **params: Any) -> tuple[Any, int]:
+def _retype_batch(
+    values: Arrays, dims: Sequence[int], *, sharding: NamedSharding, **params: object
+) -> tuple[jax.Array, int]:
     spec = PartitionSpec(*sharding.spec[: dims[0]], None, *sharding.spec[dims[0] :])
     return retype_p.bind(*values, sharding=NamedSharding(sharding.mesh, spec), **params), dims[0]
 
@@ -138,12 +165,15 @@ batching.primitive_batchers[retype_p] = _retype_batch
 mlir.register_lowering(retype_p, lambda context, value, **params: [value])
 
 
-def _strip(callee: Any) -> Any:
-    """A jaxpr, closed or not, without mesh types and the casts between them."""
-    jaxpr = getattr(callee, "jaxpr", callee)
-    renamed: dict[Any, Any] = {}
+def _strip_closed(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    return core.ClosedJaxpr(_strip(closed.jaxpr), closed.consts)
 
-    def rename(atom: Any) -> Any:
+
+def _strip(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """Without mesh types and the casts between them."""
+    renamed: dict[core.Var, Atom] = {}
+
+    def rename(atom: Atom) -> Atom:
         if isinstance(atom, core.Literal):
             return core.Literal(atom.val, _bare(atom.aval))
         if atom not in renamed:
@@ -157,19 +187,18 @@ def _strip(callee: Any) -> Any:
             renamed.update(zip(eqn.outvars, inputs))
         elif _needs_mesh(eqn):
             island = _island(eqn)
-            given: dict[Any, Any] = dict(zip(island.invars, inputs))
+            given: dict[Atom, Atom] = dict(zip(island.invars, inputs))
             for inner in island.eqns:
                 effects = eqn.effects if _takes_ref(inner) else inner.effects  # They name the ref's variable.
                 eqns.append(inner.replace(invars=[given.get(var, var) for var in inner.invars], effects=effects))
             renamed.update(zip(eqn.outvars, island.outvars))
         else:
             params = {name: _strip_param(name, value, eqn) for name, value in eqn.params.items()}
-            outputs = list(map(rename, eqn.outvars))
+            outputs = variables(map(rename, eqn.outvars))
             with eqn.ctx.manager, use_abstract_mesh(NO_MESH):
                 eqns.append(core.new_jaxpr_eqn(inputs, outputs, eqn.primitive, params, eqn.effects, eqn.source_info))
     constvars, invars, outvars = (list(map(rename, atoms)) for atoms in (jaxpr.constvars, jaxpr.invars, jaxpr.outvars))
-    stripped = core.Jaxpr(constvars, invars, outvars, eqns, jaxpr.effects, jaxpr.debug_info)
-    return core.ClosedJaxpr(stripped, callee.consts) if isinstance(callee, core.ClosedJaxpr) else stripped
+    return core.Jaxpr(variables(constvars), variables(invars), outvars, eqns, jaxpr.effects, jaxpr.debug_info)
 
 
 def _needs_mesh(eqn: core.JaxprEqn) -> bool:
@@ -188,8 +217,8 @@ def _island(eqn: core.JaxprEqn) -> core.Jaxpr:
     Its results count as varying, like all else in a body.
     """
 
-    def apply(*arguments: Any) -> list[Any]:
-        typed = [x if isinstance(x, jax.Ref) else retype(x, atom.aval) for x, atom in zip(arguments, eqn.invars)]
+    def apply(*arguments: jax.Array) -> list[jax.Array]:
+        typed = [x if isinstance(x, jax.Ref) else retype(x, aval_of(atom)) for x, atom in zip(arguments, eqn.invars)]
         results = eqn.primitive.bind(*typed, **eqn.primitive.get_bind_params(eqn.params))
         return [forget(vary(result, collective_axes(eqn.effects))) for result in jax.tree.leaves(results)]
 
@@ -197,16 +226,18 @@ def _island(eqn: core.JaxprEqn) -> core.Jaxpr:
         return jax.make_jaxpr(apply)(*(_bare(atom.aval) for atom in eqn.invars)).jaxpr
 
 
-def _strip_param(name: str, value: Any, eqn: core.JaxprEqn) -> Any:
+def _strip_param(name: str, value: object, eqn: core.JaxprEqn) -> object:
     if isinstance(value, NamedSharding):
         return None
-    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+    if isinstance(value, core.ClosedJaxpr):
+        return _strip_closed(value)
+    if isinstance(value, core.Jaxpr):
         return _strip(value)
     if name == "branches":
-        return tuple(map(_strip, value))
+        return tuple(map(_strip_closed, eqn.params[name]))
     if name in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd"):
-        wrap = _bare_backward if name == "bwd" else _bare_thunk
-        return linear_util.wrap_init(lambda *arguments: wrap(value, eqn, arguments), debug_info=value.debug_info)
+        wrap, rule = _bare_backward if name == "bwd" else _bare_thunk, eqn.params[name]
+        return linear_util.wrap_init(lambda *arguments: wrap(rule, eqn, arguments), debug_info=rule.debug_info)
     return value
 
 
@@ -216,16 +247,18 @@ def _as_when_traced(eqn: core.JaxprEqn) -> Iterator[None]:
         yield
 
 
-def _bare_thunk(thunk: Any, eqn: core.JaxprEqn, arguments: Sequence[Any]) -> tuple[Any, ...]:
+def _bare_thunk(thunk: linear_util.WrappedFun, eqn: core.JaxprEqn, arguments: Sequence[object]) -> tuple[object, ...]:
     """Custom derivative rules are traced at their first use, with the types of the original call."""
     with _as_when_traced(eqn):
         jaxpr, consts, *rest = thunk.call_wrapped(*arguments)
         return _strip(jaxpr), list(map(forget, consts)), *rest
 
 
-def _bare_backward(backward: Any, eqn: core.JaxprEqn, arguments: Sequence[Any]) -> Any:
+def _bare_backward(
+    backward: linear_util.WrappedFun, eqn: core.JaxprEqn, arguments: Sequence[object]
+) -> Sequence[object]:
     """The backward rule of a `custom_vjp` must return the types of the original call."""
-    types: list[Any] = [atom.aval for atom in eqn.invars[eqn.params["num_consts"] :]]
+    types = [aval_of(atom) for atom in eqn.invars[eqn.params["num_consts"] :]]
     axes = varying_axes(types)
     if any(varying_axes([aval]) != axes for aval in types if jax.dtypes.issubdtype(aval.dtype, jax.numpy.inexact)):
         raise ValueError(
@@ -233,7 +266,7 @@ def _bare_backward(backward: Any, eqn: core.JaxprEqn, arguments: Sequence[Any]) 
             f"{', '.join(map(str, types))}; cast the replicated ones with jax.lax.pcast(..., to='varying')"
         )
 
-    def on_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
+    def on_arrays(function: Callable[[jax.Array], jax.Array], tree: Sequence[object]) -> Sequence[object]:
         return jax.tree.map(lambda leaf: function(leaf) if isinstance(leaf, jax.Array) else leaf, tree)
 
     with _as_when_traced(eqn):

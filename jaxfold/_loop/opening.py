@@ -8,22 +8,24 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
+from jaxfold._jaxpr.atoms import holds_floats
 from jaxfold._jaxpr.equations import rebind
 from jaxfold._jaxpr.interpreter import replay
 from jaxfold._loop.dims import index_dtype
 from jaxfold._loop.inline import flatten
+from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.peel import peel_flat
 from jaxfold._loop.slicing import Dim, Entangled, Slice
-from jaxfold._loop.spec import Function, Loop, Operand, Part, plain
-from jaxfold._types import Shape
+from jaxfold._loop.spec import Function, Loop, Part, plain
+from jaxfold._types import Arrays, Shape
 
 
 def peel_through_calls(loop: Loop) -> Loop:
@@ -49,7 +51,7 @@ def _as_loop_if_possible(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Arr
 class _Callee(NamedTuple):
     """A function of arguments that are shaped like the call's inputs numbered `owners`, and then of grid indices."""
 
-    function: Callable[..., Sequence[Any]]
+    function: Callable[..., Arrays]
     owners: Sequence[int]
 
 
@@ -66,8 +68,8 @@ class _Cut:
     def apply(self, callee: _Callee, prepare: Callable[[Loop], Loop]) -> _Callee:
         """The function that gives one slice of the results, at one more index. Adds what it needs to `dims`."""
         operands = tuple(Operand(aval, (None,)) for aval in (*(self.inputs[n] for n in callee.owners), *self.indices))
-        count = len(operands)
-        loop = Loop(grid=(), length=0, operands=operands, leave=lambda views, _: callee.function(*views[:count]))
+        count, given = len(operands), [operand.handle for operand in operands]
+        loop = Loop(grid=(), length=0, operands=operands, leave=lambda views, _: callee.function(*views[given]))
         loop = prepare(loop.traced())
         part = loop.part("leave")
         work = Slice(part.jaxpr, dict.fromkeys(range(loop.final_count), self.dim))
@@ -76,8 +78,8 @@ class _Cut:
             if any(dim != (self.dims.setdefault(callee.owners[number], dim) if is_input else None) for dim in needed):
                 raise Entangled
 
-        def function(*arguments: Any) -> list[Any]:
-            values = [*arguments[:count], *loop.values[count:]]
+        def function(*arguments: jax.Array) -> list[jax.Array]:
+            values = [*arguments[:count], *loop.operand_values[count:]]
             return work(lambda number, dim: values[part.uses[number]], arguments[count])
 
         return _Callee(function, callee.owners)
@@ -91,7 +93,7 @@ class _Cut:
 
 
 def _cut(
-    callees: list[_Callee], inputs: Sequence[Any], shape: Shape, prepare: Callable[[Loop], Loop]
+    callees: list[_Callee], inputs: Arrays, shape: Shape, prepare: Callable[[Loop], Loop]
 ) -> tuple[list[_Callee], list[_Cut]]:
     """Cuts functions whose results all have `shape` along each dimension that all of them allow."""
     cuts: list[_Cut] = []
@@ -105,35 +107,35 @@ def _cut(
     return callees, cuts
 
 
-def _over_cuts(function: Callable[..., Any], inputs: Sequence[Any], cuts: Sequence[_Cut], count: int) -> list[Any]:
+def _over_cuts(
+    function: Callable[[Arrays, Arrays], Arrays], inputs: Arrays, cuts: Sequence[_Cut], count: int
+) -> list[jax.Array]:
     """The `count` results of the loop that calls `function(slices of the inputs, indices)` at each point."""
     if not cuts:
         return list(function(inputs, []))
     dims = [cut.dim for cut in cuts]
-
-    def leave(views: Sequence[Any], state: Sequence[Any]) -> list[Any]:
-        slices = [view.reshape(aval.shape) for view, aval in zip(views, cuts[-1].slices)]
-        return [lax.squeeze(result, dims) for result in function(slices, views[len(inputs) :])]
-
-    loop = Loop(
-        grid=tuple(cut.extent for cut in cuts),
-        length=0,
-        operands=tuple(Operand(value, (*(cut.dims.get(n) for cut in cuts), None)) for n, value in enumerate(inputs)),
-        leave=leave,
-        final_dims=((*dims, None),) * count,
+    loop = Loop(grid=tuple(cut.extent for cut in cuts), length=0, operands=(), final_dims=((*dims, None),) * count)
+    loop, given = loop.with_operands(
+        Operand(value, (*(cut.dims.get(n) for cut in cuts), None)) for n, value in enumerate(inputs)
     )
-    return loop.with_operands(*(loop.counter(axis, index_dtype(n)) for axis, n in enumerate(loop.grid))).bind()
+    loop, indices = loop.with_operands(loop.counter(axis, index_dtype(n)) for axis, n in enumerate(loop.grid))
+
+    def leave(views: Views, state: Arrays) -> list[jax.Array]:
+        slices = [view.reshape(aval.shape) for view, aval in zip(views[given], cuts[-1].slices)]
+        return [lax.squeeze(result, dims) for result in function(slices, views[indices])]
+
+    return loop.replace(leave=leave).bind()
 
 
-def _open_cond(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+def _open_cond(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array]:
     """Makes one loop for the results of each shape."""
     branches = eqn.params["branches"]
     shapes = [aval.shape for aval in branches[0].out_avals]
     if eqn.params.get("branches_platforms") is not None or all(size == 1 for shape in shapes for size in shape):
         raise Entangled
 
-    def results_of(shape: Shape) -> list[Any]:
-        def chosen(branch: Any) -> _Callee:
+    def results_of(shape: Shape) -> list[jax.Array]:
+        def chosen(branch: ClosedJaxpr) -> _Callee:
             function = lambda *values: [r for r in jaxpr_as_fun(branch)(*values) if jnp.shape(r) == shape]
             return _Callee(function, range(1, len(inputs)))
 
@@ -145,15 +147,15 @@ def _open_cond(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
     return [next(groups[shape]) for shape in shapes]
 
 
-def _open_custom_jvp(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+def _open_custom_jvp(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array]:
     outputs, count = eqn.params["call_jaxpr"].out_avals, len(inputs)
     # Looking into the rule of a call that was made here would make another such call, without end.
     is_done = eqn.params["call_jaxpr"].jaxpr.debug_info.func_name == "jaxfold_slice"
-    if is_done or len({aval.shape for aval in outputs}) != 1 or not all(map(_is_inexact, outputs)):
+    if is_done or len({aval.shape for aval in outputs}) != 1 or not all(map(holds_floats, eqn.outvars)):
         raise Entangled
-    moving = [n for n in range(eqn.params["num_consts"], count) if _is_inexact(inputs[n])]
+    moving = [n for n in range(eqn.params["num_consts"], count) if holds_floats(eqn.invars[n])]
 
-    def with_tangents(*values: Any) -> list[Any]:
+    def with_tangents(*values: jax.Array) -> list[jax.Array]:
         of_moving = lambda *moved: rebind(eqn, [dict(zip(moving, moved)).get(n, values[n]) for n in range(count)])
         results, tangents = jax.jvp(of_moving, tuple(values[n] for n in moving), values[count:])
         return [*results, *tangents]
@@ -167,21 +169,17 @@ def _open_custom_jvp(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
         raise Entangled
 
     @jax.custom_jvp
-    def jaxfold_slice(values: Sequence[Any], indices: Sequence[Any]) -> Sequence[Any]:
+    def jaxfold_slice(values: Arrays, indices: Arrays) -> Arrays:
         return call.function(*values, *indices)
 
     @jaxfold_slice.defjvp
-    def _rule(primals: Any, tangents: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+    def _rule(primals: Sequence[Arrays], tangents: Sequence[Arrays]) -> tuple[Arrays, Arrays]:
         # Cut again, keeping the rules inside the rule, for higher derivatives.
         kept = functools.reduce(lambda callee, cut: cut.apply(callee, _opened), cuts, rule)
         results = kept.function(*primals[0], *(tangents[0][n] for n in moving), *primals[1])
         return results[: len(outputs)], results[len(outputs) :]
 
     return _over_cuts(jaxfold_slice, inputs, cuts, len(outputs))
-
-
-def _is_inexact(aval: Any) -> bool:
-    return jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
 _OPENERS = {"cond": _open_cond, "custom_jvp_call": _open_custom_jvp}

@@ -10,9 +10,10 @@ from jax.extend.core import JaxprEqn
 from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._jaxpr.equations import rebind, reduced_size
 from jaxfold._loop.spec import wide
+from jaxfold._types import Arrays
 
 
-def in_fixed_order(lengths: Collection[int], eqn: JaxprEqn, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+def in_fixed_order(lengths: Collection[int], eqn: JaxprEqn, inputs: Arrays) -> list[jax.Array]:
     """`rebind`, with no product fused into a sum, and with the sums of these lengths as trees."""
     name, length = eqn.primitive.name, reduced_size(eqn)
     if len(eqn.outvars) != 1 or not jnp.issubdtype(dtype := aval_of(eqn.outvars[0]).dtype, jnp.floating):

@@ -1,15 +1,33 @@
-"""Finds the dimensions that a loop's functions treat independently and makes them grid axes."""
+"""Finds the dimensions that a loop's functions treat independently and makes them grid axes.
 
+Take a running mean of rows, whose state is `(total: f32[8], count: i32[])` and whose step adds a row `x: f32[8]`:
+
+1. The seed is `total`, the floating leaf of the highest rank. Try its dimension 0, of extent 8.
+2. Element `i` of the new `total` needs element `i` of the old one and of `x`, so nothing is entangled.
+3. `count` has no dimension of extent 8. It is a counter, so each point may keep a copy of it.
+4. Element `i` of the output `total / count` needs just those parts of the state.
+
+The result is a grid axis of 8 points, each with the state `(f32[], i32[])`. Had the step added `x * total.sum()`,
+step 2 would have needed all of `total`, and the loop would stay as it is.
+"""
+
+import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxfold._loop.dims import Dims, index_dtype, view_dimensions
 from jaxfold._loop.inline import flatten
+from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.slicing import Dim, Entangled, Slice
-from jaxfold._loop.spec import L, Loop, Operand
+from jaxfold._loop.spec import Function, L, Loop
+from jaxfold._types import Arrays, Shaped
+
+T = TypeVar("T")
 
 _MAKE_STATES = ("enter", "step", "identity", "combine", "lift", "share")
 
@@ -47,44 +65,66 @@ def peel_axis(loop: L, extent: int, state_dims: list[Dim], out_dims: list[Dim]) 
 
 def _candidates(loop: Loop) -> Iterator[tuple[int, list[Dim], list[Dim]]]:
     """Yields an extent with the dimension that has it in each state leaf and in each output."""
-    states, outputs = loop.state_avals, loop.out_views
-    # Flags and counters may be shared along the axis, but a keyed state is updated in place by one point at a time.
-    optional = [not loop.keyed and not jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in states]
-    seeds = states or outputs
-    if not outputs:
+    if not loop.out_views:
         return
-    seed = max(range(len(seeds)), key=lambda n: (not (states and optional[n]), seeds[n].ndim))
-    for dim, extent in enumerate(seeds[seed].shape):
+    seed = _seed(loop)
+    for dim, extent in enumerate((loop.state_avals or loop.out_views)[seed].shape):
         if extent <= 1:
             continue
-
-        def options(aval: Any, may_lack: bool, extent: int = extent) -> list[Dim]:
-            return [*(d for d, size in enumerate(aval.shape) if size == extent), *[None] * may_lack]
-
         try:
-            known: dict[int, Dim] = _propagate(loop, {}, seed, dim) if states else {}
-            for leaf, aval in enumerate(states):
-                if leaf not in known:
-                    known = _first(options(aval, optional[leaf]), _propagate, loop, known, leaf)
-                if known[leaf] is None and not optional[leaf]:
-                    raise Entangled
-            out_dims = [
-                _first(options(aval, bool(states) and not loop.keyed and aval.ndim == 0), _check_output, loop, known, n)
-                if states or n != seed
-                else _check_output(loop, known, n, dim)
-                for n, aval in enumerate(outputs)
-            ]
+            state = _state_dims(loop, seed, dim) if loop.state_avals else {}
+            outputs = _output_dims(loop, extent, state, {} if state else {seed: dim})
         except Entangled:
             continue
-        yield extent, [known[leaf] for leaf in range(len(states))], out_dims
+        yield extent, [state[leaf] for leaf in sorted(state)], outputs
 
 
-def _first(options: Sequence[Dim], attempt: Callable[..., Any], *arguments: Any) -> Any:
+def _seed(loop: Loop) -> int:
+    """The state leaf whose dimensions are tried, or the output if there is no state."""
+    ranks = [(not _may_copy_leaf(loop, aval), aval.ndim) for aval in loop.state_avals]
+    ranks = ranks or [(True, view.ndim) for view in loop.out_views]
+    return ranks.index(max(ranks))
+
+
+def _may_copy_leaf(loop: Loop, leaf: Shaped) -> bool:
+    """Each point may have its own flags and counters, but a keyed state is updated in place by one point at a time."""
+    return not loop.keyed and not jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def _may_agree_on_output(loop: Loop, output: Shaped) -> bool:
+    """All points may write one scalar, which they compute from their copies of the state."""
+    return bool(loop.state_avals) and not loop.keyed and output.ndim == 0
+
+
+def _options(aval: Shaped, extent: int, may_stay_whole: bool) -> list[Dim]:
+    return [*(dim for dim, size in enumerate(aval.shape) if size == extent), *[None] * may_stay_whole]
+
+
+def _state_dims(loop: Loop, seed: int, dim: int) -> dict[int, Dim]:
+    """Slices leaf `seed` along `dim`. A leaf that this leaves open takes the first of its options that fits."""
+    known, extent = _propagate(loop, {}, seed, dim), loop.state_avals[seed].shape[dim]
+    for leaf, aval in enumerate(loop.state_avals):
+        may_copy = _may_copy_leaf(loop, aval)
+        if leaf not in known:
+            known = _first(_options(aval, extent, may_copy), functools.partial(_propagate, loop, known, leaf))
+        if known[leaf] is None and not may_copy:
+            raise Entangled
+    return known
+
+
+def _output_dims(loop: Loop, extent: int, state: dict[int, Dim], fixed: dict[int, Dim]) -> list[Dim]:
+    """For each output that is not `fixed`, the first of its options that needs only these slices of the state."""
+    found = []
+    for output, view in enumerate(loop.out_views):
+        options = [fixed[output]] if output in fixed else _options(view, extent, _may_agree_on_output(loop, view))
+        found.append(_first(options, functools.partial(_check_output, loop, state, output)))
+    return found
+
+
+def _first(options: Sequence[Dim], attempt: Callable[[Dim], T]) -> T:
     for option in options:
-        try:
-            return attempt(*arguments, option)
-        except Entangled:
-            continue
+        with contextlib.suppress(Entangled):
+            return attempt(option)
     raise Entangled
 
 
@@ -126,37 +166,37 @@ def _sliced(loop: L, extent: int, state_dims: list[Dim], out_dims: list[Dim], sl
     def extend(dims: Dims, rank: int, view_dim: Dim) -> Dims:
         return (*dims[:-1], None if view_dim is None else view_dimensions(rank, dims)[view_dim], dims[-1])
 
-    # An operand that is used both whole and sliced, or sliced along two dimensions, is passed once for each use.
-    operands = [Operand(value, extend(dims, value.ndim, None)) for value, dims in loop.operands]
-    numbers: dict[tuple[int, Dim], int] = {(number, None): number for number in range(len(operands))}
+    # An array that is used both whole and sliced, or sliced along two dimensions, is an operand for each use.
+    operands: dict[tuple[int, Dim], Operand] = {
+        (number, None): o.along(extend(o.dims, o.value.ndim, None)) for number, o in enumerate(loop.operands)
+    }
     for name, work in slices.items():
         for number, view_dims in zip(loop.part(name).uses, work.inputs):
-            value, dims = loop.operands[number]
+            whole = loop.operands[number]
             for dim in view_dims:
-                if numbers.setdefault((number, dim), len(operands)) == len(operands):
-                    operands.append(Operand(value, extend(dims, value.ndim, dim)))
+                operands.setdefault((number, dim), whole.also_along(extend(whole.dims, whole.value.ndim, dim)))
+    placed = [extend(dims, aval.ndim, dim) for dims, aval, dim in zip(loop.out_dims, loop.out_avals, out_dims)]
+    wider = loop.replace(
+        grid=(*loop.grid, extent),
+        operands=tuple(operands.values()),
+        final_dims=tuple(placed[: loop.final_count]),
+        stacked_dims=tuple(placed[loop.final_count :]),
+    )
+    wider, index = wider.with_operand(wider.counter(len(loop.grid), index_dtype(extent)))
 
-    def sliced(name: str) -> Callable[..., list[Any]]:
+    def sliced(name: str) -> Function:
         uses = loop.part(name).uses
 
-        def function(views: Sequence[Any], *states: Sequence[Any]) -> list[Any]:
+        def function(views: Views, *states: Arrays) -> list[jax.Array]:
             leaves = [leaf for state in states for leaf in state]
 
-            def argument(number: int, dim: Dim) -> Any:
-                value = views[numbers[uses[number], dim]] if number < len(uses) else leaves[number - len(uses)]
+            def argument(number: int, dim: Dim) -> jax.Array:
+                value = views[operands[uses[number], dim].handle] if number < len(uses) else leaves[number - len(uses)]
                 return value if dim is None else lax.expand_dims(value, [dim])
 
-            results = zip(slices[name](argument, views[len(operands)]), slices[name].wanted.values())
+            results = zip(slices[name](argument, views[index]), slices[name].wanted.values())
             return [value if dim is None else lax.squeeze(value, [dim]) for value, dim in results]
 
         return function
 
-    placed = [extend(dims, aval.ndim, dim) for dims, aval, dim in zip(loop.out_dims, loop.out_avals, out_dims)]
-    wider = loop.replace(
-        grid=(*loop.grid, extent),
-        operands=tuple(operands),
-        final_dims=tuple(placed[: loop.final_count]),
-        stacked_dims=tuple(placed[loop.final_count :]),
-        **{name: sliced(name) for name in slices if getattr(loop, name)},
-    )
-    return wider.with_operands(wider.counter(len(loop.grid), index_dtype(extent))).traced().pruned()
+    return wider.replace(**{name: sliced(name) for name in slices if getattr(loop, name)}).traced().pruned()

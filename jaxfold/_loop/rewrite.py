@@ -1,20 +1,22 @@
 """Small rewrites of traced loops that keep their outputs."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
 
+import jax
 import jax.numpy as jnp
 
 from jaxfold._jaxpr.dependencies import fixed_point
-from jaxfold._loop.dims import COUNT, Dims, index_dtype, leading, take, view_dimensions
-from jaxfold._loop.spec import Function, L, Loop, Operand, Part, keep_state
+from jaxfold._loop.dims import COUNT, Dims, index_dtype, take, view_dimensions
+from jaxfold._loop.operands import Operand, Views
+from jaxfold._loop.spec import Function, L, Loop, Part, keep_state
+from jaxfold._types import Arrays
 
 
-def like(loop: Loop, **fields: Any) -> Loop:
+def like(loop: Loop, **fields: object) -> Loop:
     """A new loop with the name and settings of `loop`, and its grid and operands unless `fields` gives others."""
     names = "grid", "operands", "implementation", "name", "derivative", "tuning", "recomputed"
     kept = {name: getattr(loop, name) for name in names}
-    return Loop(**{**kept, "length": 0, **fields})
+    return Loop(length=0, **kept).replace(**fields)
 
 
 def without_leave(loop: L) -> L:
@@ -22,15 +24,29 @@ def without_leave(loop: L) -> L:
     return loop.replace(leave=keep_state, final_dims=None).traced()
 
 
-def leave_of(loop: Loop, state: Sequence[Any]) -> Loop:
+def leave_of(loop: Loop, state: Arrays) -> Loop:
     """The loop of no steps that turns the finals of `without_leave(loop)` into those of `loop`."""
-    count, dims = len(loop.operands), leading(range(len(loop.grid)), len(loop.extents))
-    return like(
-        loop,
-        operands=(*loop.operands, *(Operand(leaf, dims) for leaf in state)),
-        leave=lambda views, _: loop.leave(views, views[count : count + len(state)]),
-        final_dims=loop.final_dims,
-    ).traced()
+    leaving, saved = like(loop).with_operands(Operand(leaf, loop.grid_dims) for leaf in state)
+    return leaving.replace(leave=lambda views, _: loop.leave(views, views[saved]), final_dims=loop.final_dims).traced()
+
+
+def with_reader(loop: L, operands: Iterable[Operand]) -> tuple[L, Function]:
+    """Appends operands, and gives the function that returns their views."""
+    loop, handles = loop.with_operands(operands)
+    return loop, lambda views: views[handles]
+
+
+def resumed(loop: L, state: Iterable[Operand]) -> L:
+    """The loop that starts from a stored state."""
+    loop, saved = with_reader(loop, state)
+    return loop.replace(enter=saved)
+
+
+def shifted(loop: L, axis: int, offset: jax.Array) -> L:
+    """The loop whose counters along `axis` start from `offset`."""
+    return loop.with_operand_values(
+        o.array + offset.astype(o.value.dtype) if o.dims[axis] == COUNT else o.value for o in loop.operands
+    )
 
 
 def without_printing(loop: Loop) -> Loop:
@@ -56,7 +72,7 @@ def any_step(loop: Loop) -> Loop:
     )
 
 
-def with_guard(loop: L, condition: Any) -> L:
+def with_guard(loop: L, condition: Callable[[Views], jax.Array]) -> L:
     """Also skips the steps at which `condition(views)` is false."""
     return loop.replace(guard=lambda views: [condition(views) & (loop.guard(views)[0] if loop.guard else True)])
 
@@ -69,32 +85,30 @@ def with_grid_axis(loop: L, extent: int) -> L:
 
     return loop.replace(
         grid=(*loop.grid, extent),
-        operands=tuple(Operand(value, extend(dims)) for value, dims in loop.operands),
+        operands=tuple(operand.along(extend(operand.dims)) for operand in loop.operands),
         final_dims=tuple(map(extend, loop.final_dims or ())),
         stacked_dims=tuple(map(extend, loop.stacked_dims or ())),
     )
 
 
-def reindexed(loop: L, axis: int, locate: Callable[[Sequence[Any]], Any], *extra: Operand) -> L:
-    """Reads the operands along `axis` at `locate(views of extra)`, not at the point's own index. Outputs stay."""
-    count = len(loop.operands)
-    whole = tuple(Operand(value, (*dims[:axis], None, *dims[axis + 1 :])) for value, dims in loop.operands)
+def reindexed(loop: L, axis: int, locate: Callable[..., jax.Array], *extra: Operand) -> L:
+    """Reads the operands along `axis` at `locate(*views of extra)`, not at the point's own index. Outputs stay."""
+    whole = tuple(o.along((*o.dims[:axis], None, *o.dims[axis + 1 :])) for o in loop.operands)
+    wider, given = loop.replace(operands=whole).with_operands(extra)
 
     def view_dim(number: int) -> int | None:
         dim = loop.operands[number].dims[axis]
         return dim if dim in (None, COUNT) else view_dimensions(whole[number].value.ndim, whole[number].dims).index(dim)
 
     def moved(part: Part) -> Function:
-        def function(views: Sequence[Any], *states: Sequence[Any]) -> list[Any]:
-            index, views = locate(views[count:]), list(views)
-            for number in set(part.uses):
-                views[number] = take(views[number], (view_dim(number),), [index])
-            return part(views, *states)
+        def function(views: Views, *states: Arrays) -> list[jax.Array]:
+            index = locate(*views[given])
+            return part({n: take(views[n], (view_dim(n),), [index]) for n in set(part.uses)}, *states)
 
         return function
 
     changed = {name: moved(part) for name, part in loop.functions() if axis in loop.axes_of(part)}
-    return loop.replace(operands=whole + extra, **changed).traced()
+    return wider.replace(**changed).traced()
 
 
 def without_dead_state(loop: L) -> L:
@@ -116,7 +130,7 @@ def without_dead_state(loop: L) -> L:
         return loop
 
     def narrowed(name: str, part: Part) -> Function:
-        def function(views: Sequence[Any], *states: Sequence[Any]) -> list[Any]:
+        def function(views: Views, *states: Arrays) -> list[jax.Array]:
             whole = [
                 [next(leaves) if keep else jnp.zeros(aval.shape, aval.dtype) for aval, keep in zip(avals, live)]
                 for leaves in map(iter, states)
@@ -132,26 +146,27 @@ def without_dead_state(loop: L) -> L:
     return loop.replace(**{name: narrowed(name, part) for name, part in stateful.items()}).traced()
 
 
-def search(ascending: Any, queries: Any, *, side: str = "left", implementation: Any = None) -> Any:
-    """`jnp.searchsorted` of two 1-D arrays, as a loop. The result lies in `0, ..., len(ascending)` for any input."""
+def search(loop: Loop, ascending: jax.Array, queries: jax.Array, *, side: str = "left") -> jax.Array:
+    """`jnp.searchsorted` of two 1-D arrays, on behalf of `loop`. No input gives more than `len(ascending)`."""
     size = len(ascending)
-    dtype = index_dtype(2 * size)
+    dtype, query = index_dtype(2 * size), Operand(queries, (0, None))
 
-    def step(views: Sequence[Any], state: Sequence[Any]) -> list[Any]:
+    def step(views: Views, state: Arrays) -> list[jax.Array]:
         count, stride = state
         probe = take(ascending, (0,), [jnp.minimum(count + stride, size) - 1])
-        before = probe < views[0] if side == "left" else probe <= views[0]
+        before = probe < views[query.handle] if side == "left" else probe <= views[query.handle]
         return [jnp.where(before & (count + stride <= size), count + stride, count), stride >> 1]
 
     if size == 0:
         return jnp.zeros(queries.shape, dtype)
-    return Loop(
+    return like(
+        loop,
         grid=queries.shape,
         length=size.bit_length(),
-        operands=(Operand(queries, (0, None)),),
+        operands=(query,),
         enter=lambda views: [jnp.zeros((), dtype), jnp.asarray(1 << (size.bit_length() - 1), dtype)],
         step=step,
         leave=lambda views, state: state[:1],
-        implementation=implementation,
+        recomputed=(),
         name="search",
     ).bind()[0]

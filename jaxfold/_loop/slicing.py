@@ -6,17 +6,19 @@ A sliced value keeps its rank, with size 1 in that dimension, so only parameters
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from jaxfold._jaxpr.atoms import aval_of
+from jaxfold._jaxpr.atoms import Atom, aval_of
 from jaxfold._jaxpr.equations import rebind
 from jaxfold._loop.dims import COUNT
-from jaxfold._loop.inline import has_backward_rule
+from jaxfold._loop.inline import has_backward_rule, unshared
+from jaxfold._loop.rewrite import shifted
 from jaxfold._loop.spec import fold_p, scatter_p
+from jaxfold._types import Params, Shape
 
 Dim = int | None  # None stands for the whole value.
 # The sliced dimension of each input and of each output of one use of an equation.
@@ -44,10 +46,10 @@ class Slice:
 
     def __init__(self, jaxpr: Jaxpr, wanted: dict[int, Dim]) -> None:
         self.jaxpr, self.wanted = jaxpr, wanted
-        needs: dict[Any, dict[Dim, None]] = defaultdict(dict)  # Ordered sets, so that the result is repeatable.
+        needs: dict[Var, dict[Dim, None]] = defaultdict(dict)  # Ordered sets, so that the result is repeatable.
         self.uses: list[tuple[JaxprEqn, Variant]] = []
 
-        def need(atom: Any, dim: Dim) -> None:
+        def need(atom: Atom, dim: Dim) -> None:
             if not isinstance(atom, Literal):
                 needs[atom][dim] = None
             elif dim is not None:
@@ -55,7 +57,7 @@ class Slice:
 
         for number, dim in wanted.items():
             need(jaxpr.outvars[number], dim)
-        for eqn in reversed(jaxpr.eqns):
+        for eqn in map(unshared, reversed(jaxpr.eqns)):
             variants = [_variant(eqn, n, dim) for n, var in enumerate(eqn.outvars) for dim in needs[var]]
             for variant in dict.fromkeys(variants):
                 self.uses.append((eqn, variant))
@@ -73,11 +75,11 @@ class Slice:
         """Whether every slice would redo a reduction that they all share."""
         return any(eqn.primitive.name in _COSTLY and set(dims) == {None} for eqn, (_, dims) in self.uses)
 
-    def __call__(self, argument: Callable[[int, Dim], Any], index: Any) -> list[Any]:
+    def __call__(self, argument: Callable[[int, Dim], jax.Array], index: jax.Array) -> list[jax.Array]:
         """Computes slice `index`. `argument(number, dim)` supplies the same slice of an input."""
         values = {(var, dim): argument(n, dim) for n, var in enumerate(self.jaxpr.invars) for dim in self.inputs[n]}
 
-        def read(atom: Any, dim: Dim) -> Any:
+        def read(atom: Atom, dim: Dim) -> jax.Array:
             return atom.val if isinstance(atom, Literal) else values[atom, dim]
 
         for eqn, (in_dims, out_dims) in self.uses:
@@ -109,7 +111,7 @@ def _without(rank: int, removed: Sequence[int]) -> list[int]:
     return [dim for dim in range(rank) if dim not in removed]
 
 
-def _input_dims(name: str, params: dict[str, Any], shapes: list[Any], out: Any, dim: int) -> Sequence[Dim]:
+def _input_dims(name: str, params: Params, shapes: list[Shape], out: Shape, dim: int) -> Sequence[Dim]:
     """The dimension of each leading input that feeds dimension `dim` of the output."""
     same = [dim] * len(shapes)
     match name:
@@ -161,19 +163,17 @@ def _input_dims(name: str, params: dict[str, Any], shapes: list[Any], out: Any, 
     raise Entangled
 
 
-def _apply(eqn: JaxprEqn, inputs: list[Any], in_dims: Sequence[Dim], out_dims: Sequence[Dim], index: Any) -> list[Any]:
+def _apply(
+    eqn: JaxprEqn, inputs: list[jax.Array], in_dims: Sequence[Dim], out_dims: Sequence[Dim], index: jax.Array
+) -> list[jax.Array]:
     params, dim = eqn.params, next((dim for dim in out_dims if dim is not None), None)
     if dim is None:
         return rebind(eqn, inputs)
     if eqn.primitive in (fold_p, scatter_p):
         loop = params["loop"]
         axis = next(a for a in range(len(loop.grid)) if [dims[a] for dims in loop.out_dims] == list(out_dims))
-        inputs = [
-            value + index.astype(operand.value.dtype) if operand.dims[axis] == COUNT else value
-            for value, operand in zip(inputs, loop.operands)
-        ]
-        return loop.replace(grid=_unit(loop.grid, axis)).with_values([jnp.asarray(v) for v in inputs]).bind()
-    changes: dict[str, Any] = {
+        return shifted(loop.replace(grid=_unit(loop.grid, axis)).with_values(inputs), axis, index).bind()
+    changes: dict[str, Shape] = {
         key: _unit(params[key], dim) for key in ("shape", "new_sizes", "limit_indices") if key in params
     }
     if "slice_sizes" in params and in_dims[0] is not None:

@@ -13,35 +13,39 @@ A loop with a key is a scatter: each step visits the one point that its key name
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive
+from jax.extend.core import Effect, Jaxpr, JaxprEqn, Primitive, Var
 from jax.interpreters import partial_eval as pe
+from jax.typing import DTypeLike
 
 from jaxfold._config.tuning import Tuning, entered
+from jaxfold._jaxpr.atoms import Atom, aval_of
 from jaxfold._jaxpr.dependencies import Dependencies, dependents, inputs_read
 from jaxfold._loop import meshless
-from jaxfold._loop.dims import COUNT, Dims, full_shape, leading, view_shape
-from jaxfold._types import Shape
+from jaxfold._loop.dims import COUNT, Dims, full_shape, leading
+from jaxfold._loop.operands import ArrayId, Handle, Numbered, Operand, Views
+from jaxfold._types import Arrays, DType, Implementation, Shape, Shaped
 
 fold_p = Primitive("jaxfold_fold")
 scatter_p = Primitive("jaxfold_scatter")
 fold_p.multiple_results = scatter_p.multiple_results = True
 
-# `function(views, *states)` returns a flat sequence of arrays; `views` and each state are flat sequences too.
+# `function(views, *states)` returns a flat sequence of arrays; each state is a flat sequence too.
 # It may be any JAX function until the loop is traced, and is a `Part` from then on.
-Function = Callable[..., Sequence[Any]]
+Function = Callable[..., Arrays]
 
 T = TypeVar("T")
 
-_LONGEST_NAME = 80
+_LONGEST_NAME = 80  # A title fits on a line.
 
 # How many states each function takes.
 STATE_COUNTS = dict(enter=0, bounds=0, guard=0, key=0, step=1, leave=1, identity=0, combine=2, lift=0, share=2)
@@ -54,12 +58,12 @@ class Part:
     jaxpr: Jaxpr
     uses: tuple[int, ...]
 
-    def arguments(self, views: Sequence[T] | Mapping[int, T], *states: Sequence[T]) -> list[T]:
+    def arguments(self, views: Numbered[T], *states: Sequence[T]) -> list[T]:
         return [views[number] for number in self.uses] + [leaf for state in states for leaf in state]
 
-    def __call__(self, views: Sequence[Any], *states: Sequence[Any]) -> list[Any]:
+    def __call__(self, views: Numbered[jax.Array], *states: Arrays) -> list[jax.Array]:
         arguments = self.arguments(views, *states)
-        if meshless.in_body() or not any(map(meshless.is_split, arguments)):
+        if meshless.can_evaluate(arguments):
             return [jnp.asarray(result) for result in meshless.evaluate(self.jaxpr, (), *arguments)]
         # The jaxpr knows no mesh, but a loop of no steps gives its results their types.
         operands = tuple(Operand(jnp.asarray(argument), (None,)) for argument in arguments)
@@ -68,7 +72,7 @@ class Part:
 
     @property
     def out_avals(self) -> list[ShapedArray]:
-        return [plain(var.aval) for var in self.jaxpr.outvars]
+        return [plain(aval_of(var)) for var in self.jaxpr.outvars]
 
     @functools.cached_property
     def stateful(self) -> Dependencies:
@@ -82,7 +86,7 @@ class Part:
         jaxpr, used = pe.dce_jaxpr(self.jaxpr, list(kept), instantiate=is_state)
         return Part(jaxpr, tuple(number for number, is_used in zip(self.uses, used) if is_used))
 
-    def rebuilt(self, inputs: Sequence[Any], results: Sequence[Any], eqns: Sequence[JaxprEqn]) -> Part:
+    def rebuilt(self, inputs: Sequence[Var], results: Sequence[Atom], eqns: Sequence[JaxprEqn]) -> Part:
         effects = {effect for eqn in eqns for effect in eqn.effects}
         jaxpr = Jaxpr([], inputs, results, eqns, effects, self.jaxpr.debug_info.with_unknown_names())
         return Part(jaxpr, self.uses).only([True] * len(results))
@@ -101,20 +105,11 @@ class Part:
         return inputs_read(self.jaxpr, results)[len(self.uses) :]
 
 
-class Operand(NamedTuple):
-    value: Any  # An array; only its type once the loop is a primitive's parameter.
-    dims: Dims
-
-    @property
-    def view(self) -> ShapedArray:
-        return ShapedArray(view_shape(self.value.shape, self.dims), self.value.dtype)
-
-
-def no_state(views: Sequence[Any]) -> list[Any]:
+def no_state(views: Views) -> list[jax.Array]:
     return []
 
 
-def keep_state(views: Sequence[Any], state: Sequence[Any]) -> list[Any]:
+def keep_state(views: Views, state: Arrays) -> list[jax.Array]:
     return list(state)
 
 
@@ -163,27 +158,74 @@ class Loop:
     covers: bool = False  # Every point is visited and `step` ignores the entered state.
     deterministic: bool = True
 
-    implementation: Literal["kernel", "xla"] | None = None
+    implementation: Implementation = None
     name: str = ""  # For people. It holds the user's text.
     derivative: bool = False  # For people too.
     tuning: Tuning | None = dataclasses.field(default_factory=entered, compare=False)  # That it was traced under.
 
-    # Set only while binding, and lost with any change: each operand that is the same array as a walked one, with it.
-    twins: tuple[tuple[int, int], ...] = ()
-
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         if self.step is None and "step" not in changes and changes.get("lift", self.lift) is None:
             changes["step"] = self.part("step")
-        return dataclasses.replace(self, **{"twins": (), **changes})
+        with_fields: Callable[..., Self] = dataclasses.replace
+        return with_fields(self, **changes)
 
-    def with_values(self, values: Sequence[Any]) -> Self:
+    def with_operands(self, operands: Iterable[Operand]) -> tuple[Self, list[Handle]]:
+        """Appends operands, under new handles. Parts that are already traced stay valid."""
+        new = [Operand(operand.value, operand.dims) for operand in operands]
+        return self.replace(operands=(*self.operands, *new)), [operand.handle for operand in new]
+
+    def with_operand(self, operand: Operand) -> tuple[Self, Handle]:
+        loop, (handle,) = self.with_operands([operand])
+        return loop, handle
+
+    def number_of(self, handle: Handle) -> int:
+        return [operand.handle for operand in self.operands].index(handle)
+
+    def operand(self, handle: Handle) -> Operand:
+        return self.operands[self.number_of(handle)]
+
+    @property
+    def operand_values(self) -> list[jax.Array]:
+        return [operand.array for operand in self.operands]
+
+    def with_operand_values(self, values: Iterable[Shaped]) -> Self:
+        return self.replace(operands=tuple(o.holding(value) for o, value in zip(self.operands, values, strict=True)))
+
+    # Several operands may hold one array, as when an epilogue reads what the steps walk. A primitive takes it once.
+
+    @functools.cached_property
+    def array_numbers(self) -> tuple[int, ...]:
+        """For each operand, which of `values` it holds."""
+        numbers: dict[ArrayId, int] = {}
+        return tuple(numbers.setdefault(operand.array_id, len(numbers)) for operand in self.operands)
+
+    def per_operand(self, per_array: Sequence[T]) -> list[T]:
+        return [per_array[number] for number in self.array_numbers]
+
+    def per_array(self, per_operand: Iterable[T]) -> list[T]:
+        return list(dict(zip(self.array_numbers, per_operand, strict=True)).values())
+
+    @property
+    def values(self) -> list[jax.Array]:
+        """What the primitive takes."""
+        return self.per_array(self.operand_values)
+
+    def with_values(self, values: Sequence[Shaped]) -> Self:
         # A jaxpr's literal reaches the rules as a Python number.
         arrays = [value if hasattr(value, "shape") else jnp.asarray(value) for value in values]
-        return self.replace(operands=tuple(Operand(a, o.dims) for a, o in zip(arrays, self.operands, strict=True)))
+        assert len(arrays) == len(set(self.array_numbers))
+        pairs = zip(self.operands, self.per_operand(arrays))
+        return self.replace(operands=tuple(Operand(array, o.dims, o.handle, o.array_id) for o, array in pairs))
 
-    def with_operands(self, *operands: Operand) -> Self:
-        """Appends operands. Parts that are already traced stay valid."""
-        return self.replace(operands=self.operands + operands)
+    def sharing(self, keys: Iterable[Hashable]) -> Self:
+        """The operands with equal keys, which must hold equal values, count as one array, and no others do."""
+        ids = collections.defaultdict[Hashable, ArrayId](ArrayId)
+        pairs = zip(self.operands, keys, strict=True)
+        return self.replace(operands=tuple(Operand(o.value, o.dims, o.handle, ids[key]) for o, key in pairs))
+
+    def unshared(self) -> Self:
+        """With one of `values` for each operand."""
+        return self.sharing(range(len(self.operands)))
 
     def without_combine(self) -> Self:
         return self.replace(identity=None, combine=None, lift=None, share=None)
@@ -191,11 +233,11 @@ class Loop:
     def without_key(self) -> Self:
         return self.replace(key=None, keyed=(), sorted=False, unique=False, covers=False)
 
-    def counter(self, axis: int, dtype: Any) -> Operand:
+    def counter(self, axis: int, dtype: DTypeLike) -> Operand:
         """An operand whose view is the index along `axis`; `len(grid)` is the loop axis."""
         return Operand(jnp.zeros((), dtype), tuple(COUNT if a == axis else None for a in range(len(self.extents))))
 
-    def shared(self, value: Any) -> Operand:
+    def shared(self, value: Shaped) -> Operand:
         return Operand(value, (None,) * len(self.extents))
 
     @property
@@ -203,18 +245,19 @@ class Loop:
         return (*self.grid, self.length)
 
     @property
-    def values(self) -> list[Any]:
-        return [operand.value for operand in self.operands]
+    def grid_dims(self) -> Dims:
+        """Those of an array that has a part for each point, and whose first dimensions are the grid."""
+        return leading(range(len(self.grid)), len(self.extents))
 
     @property
     def abstract(self) -> Self:
         """The loop as a primitive's parameter: it holds no arrays."""
         return self.with_values([plain(value) for value in self.values])
 
-    def functions(self) -> Iterator[tuple[str, Any]]:
-        return ((name, getattr(self, name)) for name in STATE_COUNTS if getattr(self, name) is not None)
-
     # What follows, up to `traced`, needs a traced loop.
+
+    def functions(self) -> Iterator[tuple[str, Part]]:
+        return ((name, self.part(name)) for name in STATE_COUNTS if getattr(self, name) is not None)
 
     def part(self, name: str) -> Part:
         part = self._combining_step if name == "step" and self.step is None else getattr(self, name)
@@ -254,7 +297,12 @@ class Loop:
         return [ShapedArray(full_shape(view.shape, dims, self.extents), view.dtype) for view, dims in pairs]
 
     @property
-    def effects(self) -> frozenset[Any]:
+    def array_types(self) -> list[Shaped]:
+        """Of all that it takes and gives."""
+        return [*self.values, *self.out_avals]
+
+    @property
+    def effects(self) -> frozenset[Effect]:
         return frozenset(effect for _, part in self.functions() for effect in part.jaxpr.effects)
 
     def only(self, kept: Sequence[bool]) -> Self:
@@ -280,13 +328,12 @@ class Loop:
     def traced(self) -> Self:
         """Turns every function into a `Part`. What they capture is appended to the operands."""
         loop = self
-        for name, function in self.functions():
-            if not isinstance(function, Part):
-                states = [loop.state_avals for _ in range(STATE_COUNTS[name])]
-                loop = loop._trace(name, function, states)
+        for name, states in STATE_COUNTS.items():
+            if not isinstance(function := getattr(self, name), Part | None):
+                loop = loop._trace(name, function, [loop.state_avals for _ in range(states)])
         count = len(loop.extents)
         if loop.final_dims is None:
-            loop = loop.replace(final_dims=(leading(range(count - 1), count),) * loop.final_count)
+            loop = loop.replace(final_dims=(loop.grid_dims,) * loop.final_count)
         if loop.stacked_dims is None:
             dims = leading([axis for axis in range(count) if axis not in loop.keyed], count)
             loop = loop.replace(stacked_dims=(dims,) * (len(loop.out_views) - loop.final_count))
@@ -296,8 +343,9 @@ class Loop:
         # A ref cannot be an example, so it is captured each time.
         views = {number: operand.view for number, operand in enumerate(self.operands) if not is_ref(operand.value)}
 
-        def of_arrays(given: dict[int, jax.Array], *states: Sequence[jax.Array]) -> list[jax.Array]:
-            return list(function([given.get(number, value) for number, value in enumerate(self.values)], *states))
+        def of_arrays(given: dict[int, jax.Array], *states: Arrays) -> list[jax.Array]:
+            arrays = [given.get(number, value) for number, value in enumerate(self.operand_values)]
+            return list(function(Views(self.operands, arrays), *states))
 
         closed, _ = meshless.trace(of_arrays, views, *states)
         jaxpr, loop, captured = closed.jaxpr, self, []
@@ -305,7 +353,7 @@ class Loop:
             known = (n for n, o in enumerate(loop.operands) if o.value is value and o.dims == loop.shared(value).dims)
             captured.append(next(known, len(loop.operands)))
             if captured[-1] == len(loop.operands):
-                loop = loop.with_operands(loop.shared(value))
+                loop, _ = loop.with_operand(loop.shared(value))
         inputs = [*jaxpr.constvars, *jaxpr.invars]
         info = jaxpr.debug_info.with_unknown_names()
         opened = Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info)
@@ -316,11 +364,23 @@ class Loop:
     def primitive(self) -> Primitive:
         return scatter_p if self.key is not None else fold_p
 
-    def bind(self) -> list[Any]:
-        """Applies the loop to its operands and returns the finals, then the stacked outputs."""
-        from jaxfold._loop import binding  # It needs the rewrites, which bind nested loops.
+    def bindable(self) -> Self:
+        """Traced, with only the operands that it reads, and with each of their arrays once among `values`."""
+        loop = self.traced().pruned()
+        return loop.sharing(map(id, loop.operand_values))
 
-        return binding.bind(self.traced().pruned())
+    def bind(self) -> list[jax.Array]:
+        """The finals, then the stacked outputs, from one device's arrays. `dispatch` takes any arrays.
+
+        Inside `shard_map`, the operands are cast to vary along the same axes; the transposes of those casts sum the
+        gradients of replicated values, once.
+        """
+        loop = self.bindable()
+        values = loop.values
+        if meshless.in_body() and any(map(meshless.sharded_dims, values)):
+            values = list(map(meshless.forget, values))
+        values = meshless.alike(values, meshless.collective_axes(loop.effects))
+        return list(loop.primitive.bind(*values, loop=loop.abstract))
 
     @property
     def title(self) -> str:
@@ -334,20 +394,15 @@ class Loop:
 L = TypeVar("L", bound=Loop)  # A rewrite keeps the kind of loop that it is given.
 
 
-def wide(dtype: np.dtype[np.generic]) -> np.dtype[np.generic]:
+def wide(dtype: DType) -> DType:
     """The dtype in which values of `dtype` are summed."""
     return np.dtype(np.float32) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
-
-
-def stand_ins(arrays: Iterable[ShapedArray]) -> list[jax.ShapeDtypeStruct]:
-    """A new object for each, to follow operands through a rewrite by `id`. Equal types may be one object."""
-    return [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
 
 
 def is_ref(value: object) -> bool:
     return isinstance(value, jax.Ref)
 
 
-def plain(array: Any) -> ShapedArray:
+def plain(array: Shaped) -> ShapedArray:
     """The shape and dtype of an array or of its type, without weakness or sharding."""
     return ShapedArray(array.shape, array.dtype)

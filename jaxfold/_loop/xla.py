@@ -2,19 +2,21 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxfold._loop.dims import Dims, after_remove, clamp, in_range, index_dtype, leading, mapped, take
 from jaxfold._loop.grid import over_axes
 from jaxfold._loop.inline import flatten
+from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.ordering import in_fixed_order
-from jaxfold._loop.spec import Loop, Operand
+from jaxfold._loop.spec import Loop
+from jaxfold._types import Arrays
 
 
-def run(loop: Loop, *, transformable: bool = False) -> list[Any]:
+def run(loop: Loop, *, transformable: bool = False) -> list[jax.Array]:
     """The outputs of a traced loop. If `transformable`, JAX may differentiate it, and skipped steps have no effects."""
     if 0 in loop.grid and not loop.keyed:
         return [jnp.zeros(aval.shape, aval.dtype) for aval in loop.out_avals]
@@ -26,25 +28,24 @@ def run(loop: Loop, *, transformable: bool = False) -> list[Any]:
     return [_place(*output) for output in zip(results, layouts, loop.out_dims, strict=True)]
 
 
-def _place(array: Any, axes: Sequence[int], dims: Dims) -> Any:
+def _place(array: jax.Array, axes: Sequence[int], dims: Dims) -> jax.Array:
     """Moves the leading dimensions of `array`, which run along `axes`, to where `dims` wants them."""
     array = array[tuple(0 if dims[axis] is None else slice(None) for axis in axes)]
     targets = mapped([dims[axis] for axis in axes])
     return jnp.moveaxis(array, range(len(targets)), targets)
 
 
-def _point(loop: Loop, transformable: bool, operands: Sequence[Operand]) -> list[Any]:
+def _point(loop: Loop, transformable: bool, operands: Sequence[Operand]) -> list[jax.Array]:
     """Walks the loop axis at one point of the axes that are not keyed. The state leads with the keyed axes."""
     count = len(loop.state_avals)
-    values = [operand.value for operand in operands]
-    state = over_axes(lambda at: loop.enter([o.value for o in at]), operands, loop.keyed, loop.grid)
+    state = over_axes(lambda at: loop.enter(Views(at)), operands, loop.keyed, loop.grid)
     # XLA widens 16-bit floats even to move them, which changes NaNs, so tables are held as bits.
     narrow = [bool(loop.key) and not transformable and leaf.dtype in (jnp.float16, jnp.bfloat16) for leaf in state]
 
-    def as_bits(leaves: Sequence[Any]) -> list[Any]:
+    def as_bits(leaves: Arrays) -> list[jax.Array]:
         return [*(x.view(jnp.uint16) if is_narrow else x for x, is_narrow in zip(leaves, narrow)), *leaves[count:]]
 
-    def from_bits(leaves: Sequence[Any]) -> list[Any]:
+    def from_bits(leaves: Arrays) -> list[jax.Array]:
         return [x.view(aval.dtype) if x.dtype != aval.dtype else x for x, aval in zip(leaves, loop.state_avals)]
 
     state = as_bits(state)
@@ -54,8 +55,8 @@ def _point(loop: Loop, transformable: bool, operands: Sequence[Operand]) -> list
     conditional = [part for name, part in loop.functions() if name in ("bounds", "guard", "key")]
     branches = transformable or all(axis == len(loop.grid) for part in conditional for axis in loop.axes_of(part))
 
-    def visit(state: list[Any], position: Any) -> tuple[list[Any], list[Any]]:
-        views = [take(o.value, o.dims[-1:], [position]) for o in operands]
+    def visit(state: list[jax.Array], position: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
+        views = [take(o.array, o.dims[-1:], [position]) for o in operands]
         live = [(start <= position) & (position < stop)] if loop.bounds and visits_all else []
         live += loop.guard(views) if loop.guard else []
         place, old = [], state
@@ -73,7 +74,9 @@ def _point(loop: Loop, transformable: bool, operands: Sequence[Operand]) -> list
         return results[:count], results[count:]
 
     dtype = index_dtype(loop.length)
-    start, stop = (clamp(bound, loop.length) for bound in loop.bounds(values)) if loop.bounds else (0, loop.length)
+    start, stop = (
+        (clamp(bound, loop.length) for bound in loop.bounds(Views(operands))) if loop.bounds else (0, loop.length)
+    )
     if 0 not in loop.extents and visits_all:
         state, stacked = lax.scan(visit, state, jnp.arange(loop.length, dtype=dtype), reverse=loop.reverse)
     elif 0 not in loop.extents:
@@ -83,16 +86,16 @@ def _point(loop: Loop, transformable: bool, operands: Sequence[Operand]) -> list
 
     tables = [Operand(leaf, leading(loop.keyed, len(loop.extents))) for leaf in from_bits(state)]
 
-    def leave(at: Sequence[Operand]) -> Sequence[Any]:
-        views = [operand.value for operand in at]
-        return loop.leave(views, views[len(operands) :])
+    def leave(at: Sequence[Operand]) -> Arrays:
+        views = Views(at)
+        return loop.leave(views, views[[table.handle for table in tables]])
 
     return over_axes(leave, [*operands, *tables], loop.keyed, loop.grid) + stacked
 
 
 def _when(
-    conditions: Sequence[Any], compute: Callable[[], list[Any]], otherwise: list[Any], branches: bool
-) -> list[Any]:
+    conditions: Arrays, compute: Callable[[], list[jax.Array]], otherwise: list[jax.Array], branches: bool
+) -> list[jax.Array]:
     if not conditions:
         return compute()
     live = functools.reduce(jnp.logical_and, conditions)

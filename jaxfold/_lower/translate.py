@@ -76,7 +76,7 @@ class Translator:
         name, params = eqn.primitive.name, eqn.params
         if not eqn.effects:
             if eqn.primitive in (fold_p, scatter_p):
-                return self.nested(params["loop"], inputs)
+                return self.nested(params["loop"], params["loop"].per_operand(inputs))
             if name == "while":
                 return self._while(params, inputs)
             if name == "cond":

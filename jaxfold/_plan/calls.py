@@ -24,8 +24,8 @@ call_p = core.Primitive("jaxfold_call")
 
 
 def as_kernel(loop: Planned) -> list[jax.Array]:
-    loop = loop.traced().pruned()
-    return list(kernel_p.bind(*(operand.value for operand in loop.operands), loop=loop.abstract, config=None))
+    loop = loop.traced().pruned().unshared()
+    return list(kernel_p.bind(*loop.values, loop=loop.abstract, config=None))
 
 
 class Source(NamedTuple):

@@ -11,13 +11,13 @@ from jaxfold._lower.translate import dtype_name
 from jaxfold._schedule.features import read_by_step
 from jaxfold._schedule.planned import Planned
 
-MOST_OPERATIONS = 10_000
+MOST_OPERATIONS = 10_000  # These two keep the time to compile a kernel within reason.
 MOST_NESTING = 8
-_LONG_ROW = 8
+_LONG_ROW = 8  # Elements. Fewer are coordinates or weights, and no dot that a tile would share.
 
 
 def check_limits(loop: Loop) -> None:
-    for aval in (*loop.values, *loop.out_avals):
+    for aval in loop.array_types:
         dtype_name(aval)
     if loop.effects:
         raise UnsupportedError(f"its functions have the side effects {sorted(map(str, loop.effects))}")

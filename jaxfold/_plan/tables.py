@@ -2,60 +2,54 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxfold._loop.dims import Dims, in_range, leading, mapped
-from jaxfold._loop.rewrite import like, with_guard, without_dead_state
-from jaxfold._loop.spec import Loop, Operand, keep_state
+from jaxfold._loop.operands import Operand, Views
+from jaxfold._loop.rewrite import like, resumed, with_guard, without_dead_state
+from jaxfold._loop.spec import Loop, keep_state
 from jaxfold._plan.calls import as_kernel
 from jaxfold._plan.split import in_chunks
 from jaxfold._schedule.features import passed_on, table_operand
 from jaxfold._schedule.planned import Planned
 
 
-def in_tables(loop: Planned, spread: Callable[[Planned], Planned] | None = None) -> list[Any]:
+def in_tables(loop: Planned, spread: Callable[[Planned], Planned] | None = None) -> list[jax.Array]:
     """Takes the steps in order, unless `spread` adds a grid axis whose points share them out and share the tables."""
     loop = without_dead_state(loop.without_combine().traced())
-    first, count = len(loop.operands), len(loop.state_avals)
+    count = len(loop.state_avals)
     layouts = [_layout(loop, leaf) for leaf in range(count)]
     entered = [] if loop.covers else _tabulated(like(loop, leave=lambda views, _: loop.enter(views)), layouts)
-    walk = loop.with_operands(*map(Operand, entered, layouts))
-    walk = walk.replace(leave=keep_state, final_dims=tuple(layouts), in_place=True)
-    if entered:
-        walk = walk.replace(enter=lambda views: views[first : first + count])
-    walk = walk.traced()
+    walk = resumed(loop, map(Operand, entered, layouts)) if entered else loop
+    walk = walk.replace(leave=keep_state, final_dims=tuple(layouts), in_place=True).traced()
     results = as_kernel(walk if spread is None else spread(walk))
-    leaving = like(
-        loop,
-        operands=(*loop.operands, *map(Operand, results, layouts)),
-        leave=lambda views, _: loop.leave(views, views[first : first + count]),
-    )
+    leaving, tables = like(loop).with_operands(map(Operand, results, layouts))
+    leaving = leaving.replace(leave=lambda views, _: loop.leave(views, views[tables]))
     return _tabulated(leaving, loop.final_dims or ()) + results[count:]
 
 
-def in_shared_tables(loop: Planned, chunk: int) -> list[Any]:
+def in_shared_tables(loop: Planned, chunk: int) -> list[jax.Array]:
     """Pieces of `chunk` steps run at once, which needs `unique` or `atomic`."""
     return in_tables(loop, lambda walk: in_chunks(walk, chunk))
 
 
-def in_local_tables(loop: Planned) -> list[Any]:
+def in_local_tables(loop: Planned) -> list[jax.Array]:
     """Each task owns some places, and keeps their tables in its own memory."""
     return as_kernel(without_dead_state(loop.without_combine()))
 
 
-def as_guard(loop: Loop) -> list[Any]:
+def as_guard(loop: Loop) -> list[jax.Array]:
     """For very few places, which need no tables: each goes through all the steps, and skips those of the others."""
-    first, key = len(loop.operands), loop.part("key")
+    counted, place = loop.with_operands(loop.counter(axis, jnp.int32) for axis in loop.keyed)
 
-    def is_own(views: Sequence[Any]) -> Any:
-        triples = zip(key(views), views[first:], loop.keyed)
+    def is_own(views: Views) -> jax.Array:
+        triples = zip(loop.part("key")(views), views[place], loop.keyed)
         tests = [in_range(index, loop.grid[axis]) & (index.astype(own.dtype) == own) for index, own, axis in triples]
         return functools.reduce(jnp.logical_and, tests)
 
-    guarded = with_guard(loop.with_operands(*(loop.counter(axis, jnp.int32) for axis in loop.keyed)), is_own)
-    return guarded.without_key().bind()
+    return with_guard(counted, is_own).without_key().bind()
 
 
 def _layout(loop: Planned, leaf: int) -> Dims:
@@ -71,14 +65,14 @@ def _layout(loop: Planned, leaf: int) -> Dims:
     return leading(axes[-1:] + axes[:-1] if loop.chunk else axes, len(loop.extents))
 
 
-def _tabulated(loop: Loop, layouts: Sequence[Dims]) -> list[Any]:
+def _tabulated(loop: Loop, layouts: Sequence[Dims]) -> list[jax.Array]:
     """The finals of a loop of no steps. One that only repeats an operand is that operand, not a copy."""
     loop = loop.replace(final_dims=tuple(layouts)).traced()
     leave, results = loop.part("leave"), []
     for number, dims in enumerate(layouts):
         argument = passed_on(leave, number)
         operand = None if argument is None else loop.operands[leave.uses[argument]]
-        results.append(operand.value if operand is not None and operand.dims == dims else None)
+        results.append(operand.array if operand is not None and operand.dims == dims else None)
     missing = [result is None for result in results]
     computed = iter(loop.only(missing).bind() if any(missing) else ())
     return [next(computed) if result is None else result for result in results]

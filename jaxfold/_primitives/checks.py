@@ -2,21 +2,22 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import checkify
 from jax.experimental.checkify import Error
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 
 from jaxfold._compat import register_checkify_rule
-from jaxfold._loop.binding import sharded_p
-from jaxfold._loop.dims import leading
+from jaxfold._derivatives.jvp import linear_p
+from jaxfold._loop.dispatch import dispatch, sharded_p
+from jaxfold._loop.inline import EXPANSIONS
+from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.rewrite import like
-from jaxfold._loop.spec import STATE_COUNTS, Loop, Operand, fold_p, scatter_p
+from jaxfold._loop.spec import STATE_COUNTS, Loop, fold_p, scatter_p
+from jaxfold._types import Arrays
 
-Arrays = Sequence[jax.Array]
 Kinds = frozenset[checkify.ErrorCategory]
 
 
@@ -31,7 +32,7 @@ class _Checked:
         self.types = jax.tree.leaves(error)
         self.error = functools.partial(jax.tree.unflatten, jax.tree.structure(error))
 
-    def __call__(self, views: Arrays, *states: Arrays) -> tuple[Arrays, Arrays]:
+    def __call__(self, views: Views, *states: Arrays) -> tuple[Arrays, Arrays]:
         results = [jnp.asarray(leaf) for leaf in jaxpr_as_fun(self._closed)(*self.part.arguments(views, *states))]
         return results[: len(self.types)], results[len(self.types) :]
 
@@ -49,9 +50,11 @@ class _Checked:
         """The first of the errors that the points of `loop` left."""
         if loop.grid and leaves:
             points = math.prod(loop.grid)
-            rows = tuple(Operand(x.reshape(points, *kind.shape), (0,)) for x, kind in zip(leaves, self.types))
-            step = lambda views, state: self.first(state, views[: len(rows)])
-            leaves = like(loop, grid=(), length=points, operands=rows, enter=lambda _: self.none(), step=step).bind()
+            walk = like(loop, grid=(), length=points, operands=(), enter=lambda _: self.none())
+            walk, rows = walk.with_operands(
+                Operand(x.reshape(points, *t.shape), (0,)) for x, t in zip(leaves, self.types)
+            )
+            leaves = dispatch(walk.replace(step=lambda views, state: self.first(state, views[rows])))
         return self.error(leaves)
 
 
@@ -60,7 +63,7 @@ def _loop_rule(kinds: Kinds, *values: jax.Array, loop: Loop, **_: object) -> tup
     serial = loop.without_combine()
     checked = {name: _Checked(serial, name, kinds) for name, _ in serial.functions()}
     if 0 in loop.grid or not any(function.types for function in checked.values()):
-        return [], loop.bind()
+        return [], dispatch(loop)
     quiet = serial.replace(**{name: lambda *given, f=f: f(*given)[1] for name, f in checked.items()}).traced()
     step, leave, count, errors = checked["step"], checked["leave"], len(loop.state_avals), []
 
@@ -72,37 +75,34 @@ def _loop_rule(kinds: Kinds, *values: jax.Array, loop: Loop, **_: object) -> tup
             enter=lambda views: guard.none(),
             step=lambda views, state: guard.first(state, guard(views)[0]),
         )
-        errors.append(guard.among_points(loop, found.bind()))
+        errors.append(guard.among_points(loop, dispatch(found)))
 
-    def checked_step(views: Arrays, state: Arrays) -> Arrays:
+    def checked_step(views: Views, state: Arrays) -> Arrays:
         failed, results = step(views, state[:count])
         return [*results[:count], *step.first(state[count:], failed), *results[count:]]
 
-    def checked_leave(views: Arrays, state: Arrays) -> Arrays:
+    def checked_leave(views: Views, state: Arrays) -> Arrays:
         failed, finals = leave(views, state[:count])
         return [*state[count:], *failed, *finals]
 
     middle, end = len(step.types), len(step.types) + len(leave.types)
-    outputs = quiet.replace(
+    carrying = quiet.replace(
         enter=lambda views: [*quiet.enter(views), *step.none()],
         step=checked_step,
         leave=checked_leave,
-        final_dims=(leading(range(len(loop.grid)), len(loop.extents)),) * end + loop.out_dims[: loop.final_count],
+        final_dims=(loop.grid_dims,) * end + loop.out_dims[: loop.final_count],
         covers=False,
-    ).bind()
+    )
+    outputs = dispatch(carrying)
     errors += [step.among_points(loop, outputs[:middle]), leave.among_points(loop, outputs[middle:end])]
     return errors, outputs[end:]
 
 
-def check_as(primitive: Primitive, expand: Callable[..., Arrays]) -> None:
-    """Checks a primitive that stands for a function of loops."""
-
-    def rule(kinds: Kinds, *values: jax.Array, **params: object) -> tuple[list[Error], Arrays]:
-        found, outputs = checkify.checkify(functools.partial(expand, **params), kinds)(*values)
-        return [found], outputs
-
-    register_checkify_rule(primitive, rule)
+def _linear_rule(kinds: Kinds, *values: jax.Array, **params: object) -> tuple[list[Error], Arrays]:
+    found, outputs = checkify.checkify(functools.partial(EXPANSIONS[linear_p], **params), kinds)(*values)
+    return [found], outputs
 
 
+register_checkify_rule(linear_p, _linear_rule)
 for _primitive in (fold_p, scatter_p, sharded_p):
     register_checkify_rule(_primitive, _loop_rule)

@@ -2,42 +2,43 @@
 
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import Effect, JaxprEqn, Primitive
 from jax.interpreters import batching
 from jax.interpreters import partial_eval as pe
 
-from jaxfold._compat import dce_rule
-from jaxfold._loop import binding, meshless
+from jaxfold._compat import Pruned, dce_rule
+from jaxfold._loop import meshless
 from jaxfold._loop.batches import batched_where_reached, with_batch_axis
+from jaxfold._loop.dispatch import dispatch
 from jaxfold._loop.fingerprint import fingerprint
 from jaxfold._loop.reach import varying_outputs
 from jaxfold._loop.rewrite import without_printing
 from jaxfold._loop.spec import Loop, fold_p, scatter_p
 from jaxfold._primitives.sharding import sharded_p
+from jaxfold._types import Arrays
 
 
-def _abstract_eval(*operands: ShapedArray, loop: Loop) -> tuple[list[ShapedArray], frozenset[Any]]:
-    return binding.result_types(loop.out_avals, operands), loop.effects
+def _abstract_eval(*operands: ShapedArray, loop: Loop) -> tuple[list[ShapedArray], frozenset[Effect]]:
+    return meshless.result_types(loop.out_avals, operands), loop.effects
 
 
 class _ByStructure:
     """Makes loops that compute the same thing one cache key."""
 
     def __init__(self, loop: Loop) -> None:
-        self.loop, self.digest = loop, fingerprint(loop)
+        self.loop, self.key = loop, (fingerprint(loop), loop.array_numbers)
         self.traceback = source_info_util.current().traceback  # `jit` hides the frames around it.
 
     def __hash__(self) -> int:
-        return hash(self.digest)
+        return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByStructure) and (self.digest, self.loop.tuning) == (other.digest, other.loop.tuning)
+        return isinstance(other, _ByStructure) and (self.key, self.loop.tuning) == (other.key, other.loop.tuning)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -48,7 +49,7 @@ def _jaxfold_call(
         return primitive.bind(*operands, loop=key.loop, **dict(params))
 
 
-def _impl(primitive: Primitive, *operands: Any, loop: Loop, **params: Any) -> Any:
+def _impl(primitive: Primitive, *operands: jax.Array, loop: Loop, **params: Hashable) -> list[jax.Array]:
     # Each of these settings would make `jit` run the primitive eagerly, which is this function again.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         results = _jaxfold_call(primitive, _ByStructure(loop), tuple(params.items()), *operands)
@@ -60,33 +61,33 @@ def _impl(primitive: Primitive, *operands: Any, loop: Loop, **params: Any) -> An
 
 
 def _batch(
-    values: Sequence[Any], batch_dims: Sequence[int | None], *, loop: Loop, **_: Any
+    values: Arrays, batch_dims: Sequence[int | None], *, loop: Loop, **_: object
 ) -> tuple[list[jax.Array], list[int | None]]:
-    def run(kept: Sequence[bool], values: Sequence[jax.Array], is_batched: bool) -> list[jax.Array]:
+    def run(kept: Sequence[bool], values: Arrays, is_batched: bool) -> list[jax.Array]:
         if is_batched:
-            return with_batch_axis(loop if all(kept) else loop.only(kept), values, batch_dims).bind()
-        return without_printing(loop).only(kept).with_values(values).bind()
+            return dispatch(with_batch_axis(loop if all(kept) else loop.only(kept), values, batch_dims))
+        return dispatch(without_printing(loop).only(kept).with_values(values))
 
-    varies = varying_outputs(loop, [number for number, dim in enumerate(batch_dims) if dim is not None])
+    varies = varying_outputs(loop, [n for n, dim in enumerate(loop.per_operand(batch_dims)) if dim is not None])
     return batched_where_reached(run, varies, values, batch_dims)
 
 
-def _dce(used_outputs: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _dce(used_outputs: Sequence[bool], eqn: JaxprEqn) -> Pruned:
     if not any(used_outputs) and not eqn.effects:
         return [False] * len(eqn.invars), None
     if all(used_outputs):
         return [True] * len(eqn.invars), eqn
     loop = eqn.params["loop"].only(used_outputs)
-    used = loop.used_operands
+    smaller = loop.pruned()
+    used = smaller.per_array(loop.array_numbers[number] for number in loop.used_operands)
     types = [atom.aval for atom in eqn.invars]
     if any(map(meshless.is_split, types)) and not any(meshless.is_split(types[number]) for number in used):
         return [True] * len(eqn.invars), eqn  # The outputs take their types from the operands that would go.
-    smaller = eqn.replace(
+    return [number in used for number in range(len(eqn.invars))], eqn.replace(
         invars=[eqn.invars[number] for number in used],
         outvars=[var for var, is_used in zip(eqn.outvars, used_outputs) if is_used],
-        params={**eqn.params, "loop": loop.pruned()},
+        params={**eqn.params, "loop": smaller},
     )
-    return [number in used for number in range(len(eqn.invars))], smaller
 
 
 for _primitive in (fold_p, scatter_p):

@@ -8,7 +8,8 @@ from jaxfold._jaxpr.copies import source
 from jaxfold._loop.blocks import is_costly, looked_up
 from jaxfold._loop.dims import mapped
 from jaxfold._loop.inline import equations
-from jaxfold._loop.spec import Loop, Operand, Part
+from jaxfold._loop.operands import Operand
+from jaxfold._loop.spec import Loop, Part
 from jaxfold._schedule.planned import Planned
 
 _SHORTEST_DOT = 16  # Elements. Fewer are unrolled, and are no more than elementwise work.

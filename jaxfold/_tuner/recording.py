@@ -33,7 +33,7 @@ def record(fn: Callable[..., object], args: Sequence[Tree]) -> list[Recording]:
 
     def observe(loop: Loop, platform: str) -> None:
         recording = recordings.setdefault(fingerprint(loop.abstract), Recording(loop.abstract, platform))
-        jax.debug.callback(recording.note, *loop.values)
+        jax.debug.callback(recording.note, *recording.loop.per_array(loop.operand_values))
 
     token = observer.set(observe)
     try:
