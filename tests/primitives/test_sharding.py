@@ -147,6 +147,13 @@ def test_explicit_batch_with_a_shared_weight():
     assert weight.sharding.is_fully_replicated
 
 
+def test_explicit_array_that_is_both_the_rows_and_what_each_row_walks():
+    ours = lambda xs: jax.vmap(lambda p: jf.reduce(reducers.sum, xs, prologue=lambda q: jnp.sin(p @ q), **KERNEL))(xs)
+    reference = lambda xs: jnp.sin(xs @ xs.T).sum(1)
+    result = check(ours, reference, mesh(AxisType.Explicit), [P("x")], [normal(29, (8, 3))], gathers=True)[1]
+    assert result.sharding.spec == P("x")
+
+
 def test_explicit_axes_that_only_the_body_shows_to_be_parallel():
     def ours(xs, bias):
         ramp = lambda total: total + bias * jnp.arange(8)
