@@ -3,13 +3,13 @@
 import contextlib
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
 from jaxfold._config.tuning import Tuning
 from jaxfold._tuner.clock import Clock, OutOfTime
-from jaxfold._tuner.recording import record
+from jaxfold._tuner.recording import Recording, record
 from jaxfold._tuner.search import Search
 from jaxfold._types import Tree
 
@@ -28,37 +28,37 @@ def autotune(fn: Callable[..., object], *args: Tree, seconds: float = 60) -> Tun
     from tqdm.auto import tqdm  # Slow to import, and needed nowhere else.
 
     _check(fn, args, seconds)
-    clock, searches = Clock(seconds), list[Search]()
-    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
-    with (
-        jax.disable_jit(False),
-        tqdm(desc="jaxfold.autotune", total=seconds, bar_format=layout) as bar,
-        contextlib.suppress(OutOfTime),
-    ):
-        for recording in record(fn, args):
-            clock.require(0)
-            searches.append(Search(recording, _device(recording.platform, args), clock))
-        # Each call gets time in proportion to what it costs the function.
-        spent, tried = dict.fromkeys(searches, 0.0), 0
-        while spent:
-            search, before = min(spent, key=lambda s: spent[s] / (s.runs * s.seconds)), clock.elapsed
-            if _advanced(search):
-                spent[search], tried = spent[search] + clock.elapsed - before, tried + 1
-            else:
-                del spent[search]
-            gain = sum(s.runs * s.default_seconds for s in searches) / sum(s.runs * s.seconds for s in searches)
-            bar.n = min(clock.elapsed, seconds)
-            bar.set_postfix_str(f"{tried} schedules tried, {gain:.2f}x as fast")
+    clock, layout = Clock(seconds), "{desc}: {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+    with jax.disable_jit(False), tqdm(desc="jaxfold.autotune", total=seconds, bar_format=layout) as bar:
+        recordings = record(fn, args)
+        with jax.set_mesh(None):  # A recorded call is one device's part.
+            searches = list(_started(recordings, args, clock))
+            for tried, _ in enumerate(_in_turn(searches, clock), start=1):
+                gain = sum(s.runs * s.default_seconds for s in searches) / sum(s.runs * s.seconds for s in searches)
+                bar.n = min(clock.elapsed, seconds)
+                bar.set_postfix_str(f"{tried} schedules tried, {gain:.2f}x as fast")
         bar.n = seconds
     return Tuning(search.entry for search in searches)
 
 
-def _advanced(search: Search) -> bool:
-    """A slow call runs out of time sooner than a quick one."""
-    try:
-        return search.advance()
-    except OutOfTime:
-        return False
+def _started(recordings: Sequence[Recording], args: Sequence[Tree], clock: Clock) -> Iterator[Search]:
+    with contextlib.suppress(OutOfTime):
+        for recording in recordings:
+            clock.require(0)
+            yield Search(recording, _device(recording.platform, args), clock)
+
+
+def _in_turn(searches: Sequence[Search], clock: Clock) -> Iterator[None]:
+    """Yields after each candidate. Each call gets time in proportion to what it costs the function."""
+    spent = dict.fromkeys(searches, 0.0)
+    while spent:
+        search, before = min(spent, key=lambda s: spent[s] / (s.runs * s.seconds)), clock.elapsed
+        with contextlib.suppress(OutOfTime):  # A quicker call may still have time.
+            if search.advance():
+                spent[search] += clock.elapsed - before
+                yield
+                continue
+        del spent[search]
 
 
 def _check(fn: object, args: Sequence[Tree], seconds: object) -> None:

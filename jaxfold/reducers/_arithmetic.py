@@ -11,7 +11,7 @@ from jaxfold import Reducer
 from jaxfold._types import Arrays, Tree
 from jaxfold.reducers._checks import pair, real
 from jaxfold.reducers._elements import inexact, leafwise, widened, zeros
-from jaxfold.reducers._scaled import Gain, Product
+from jaxfold.reducers._scaled import Gain, ScaledProduct
 
 
 class _Sum(NamedTuple):
@@ -50,24 +50,24 @@ sum = leafwise(
 """The sum, which does not drift. 0 when empty."""
 
 
-Number = TypeVar("Number", jax.Array, Product)
+Number = TypeVar("Number", jax.Array, ScaledProduct)
 
 
 class _Value(NamedTuple, Generic[Number]):
     value: Number
 
 
-def _lift_product(x: jax.Array) -> _Value[Product] | _Value[jax.Array]:
-    return _Value(Product.of(inexact(x))) if jnp.issubdtype(x.dtype, jnp.inexact) else _Value(widened(x))
+def _lift_product(x: jax.Array) -> _Value[ScaledProduct] | _Value[jax.Array]:
+    return _Value(ScaledProduct.of(inexact(x))) if jnp.issubdtype(x.dtype, jnp.inexact) else _Value(widened(x))
 
 
-# Sound in any grouping: integers wrap round, and no `Product` leaves its range.
+# Sound in any grouping: integers wrap round, and no `ScaledProduct` leaves its range.
 prod = leafwise(
     _Value,
-    lambda a, b: _Value(a.value.times(b.value) if isinstance(a.value, Product) else a.value * b.value),
-    lambda state: _Value._make([state.value.unit() if isinstance(state.value, Product) else 1]),
+    lambda a, b: _Value(a.value.times(b.value) if isinstance(a.value, ScaledProduct) else a.value * b.value),
+    lambda state: _Value._make([state.value.unit() if isinstance(state.value, ScaledProduct) else 1]),
     _lift_product,
-    lambda state: state.value.value() if isinstance(state.value, Product) else state.value,
+    lambda state: state.value.value() if isinstance(state.value, ScaledProduct) else state.value,
 )
 """The product, which overflows or underflows only if the result does, with exact gradients at zeros. 1 when empty."""
 

@@ -131,7 +131,7 @@ def _as_product_jvp(primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.A
     return _as_product(*primals), term(tangents[1], b) + term(tangents[2], a)
 
 
-class Product(NamedTuple):
+class ScaledProduct(NamedTuple):
     """`zeros * mantissa * 2**exponent`, which never overflows or underflows.
 
     The cotangent of a mantissa is about the whole result, which may be out of range where the gradient is not. So
@@ -147,13 +147,13 @@ class Product(NamedTuple):
     is_flat: jax.Array
 
     @staticmethod
-    def of(x: jax.Array) -> "Product":
+    def of(x: jax.Array) -> "ScaledProduct":
         rest, _, zeros, is_flat = Gain.of(x)
         reach = lax.clamp(np.int32(_reach(x)), abs(exponent_of(rest)), np.int32(_format(x)[0].maxexp - 1))
-        return Product(*_split(lax.stop_gradient(rest)), rest, reach, zeros, is_flat)
+        return ScaledProduct(*_split(lax.stop_gradient(rest)), rest, reach, zeros, is_flat)
 
-    def unit(self) -> "Product":
-        return Product.of(jnp.ones(self.zeros.shape, self.zeros.dtype))
+    def unit(self) -> "ScaledProduct":
+        return ScaledProduct.of(jnp.ones(self.zeros.shape, self.zeros.dtype))
 
     def _clamp(self) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The value of `clamped`, and the factor and the exponent that make the product of it.
@@ -169,11 +169,11 @@ class Product(NamedTuple):
         factor = jnp.where(excess == 0, 1, jnp.where(excess > 0, size * half, size)).astype(mantissa.dtype)
         return _times_power(mantissa / factor, kept), factor, excess
 
-    def times(self, other: "Product") -> "Product":
+    def times(self, other: "ScaledProduct") -> "ScaledProduct":
         mantissa, carry = _split(lax.stop_gradient(self.mantissa * other.mantissa))
         exponent, reach = saturated(self.exponent + other.exponent + carry), lax.max(self.reach, other.reach)
         is_flat = self.is_flat | other.is_flat | ((self.zeros == 0) & (other.zeros == 0))
-        result = Product(mantissa, exponent, self.clamped, reach, self.zeros * other.zeros, is_flat)
+        result = ScaledProduct(mantissa, exponent, self.clamped, reach, self.zeros * other.zeros, is_flat)
         value, factor, excess = result._clamp()
         (_, own_factor, own_excess), (_, other_factor, other_excess) = self._clamp(), other._clamp()
         scale = own_factor * other_factor / factor, own_excess + other_excess - excess

@@ -1,5 +1,8 @@
 """`jf.explain` and `python -m jaxfold`."""
 
+import itertools
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,6 +31,34 @@ def test_explain_reports_each_call_that_runs():
     assert "plain XLA, because the operation `sort`" in sort
     assert 'plain XLA, because implementation="xla"' in asked
     assert len(report.code.splitlines()) > 20
+
+
+@pytest.mark.parametrize("mode", ["reverse", "forward"])
+def test_explain_tells_derivatives_from_forward_calls_at_the_users_line(mode):
+    def smooth_maximum(x):
+        return jf.reduce(jf.reducers.logsumexp, x).sum()
+
+    both = jax.value_and_grad(smooth_maximum) if mode == "reverse" else lambda x: jax.jvp(smooth_maximum, (x,), (x,))
+    titles = [title for title, _ in jf.explain(both, X).calls]
+    assert "(forward)" in titles[0] and titles[1:] and all("(derivative)" in title for title in titles[1:])
+    assert all(f"test_tools.py:{smooth_maximum.__code__.co_firstlineno + 1}:" in title for title in titles)
+
+
+def test_explain_says_when_and_why_most_of_the_device_is_idle(monkeypatch):
+    monkeypatch.setattr("jaxfold._cpu.configs.threads", lambda: 4)
+    x, ids = jax.ShapeDtypeStruct((10**6,), jnp.float32), jax.ShapeDtypeStruct((10**6,), jnp.int32)
+    serial = str(jf.explain(lambda x: jf.fold(lambda h, x: jnp.tanh(h + x), 0.0, x), x))
+    assert "idle: it has work for only 1 of 4 threads" in serial and "its steps must run in order" in serial
+    ordered = jax.grad(lambda x, ids: jf.scatter(x[:99], ids, x, lambda old, new: jnp.tanh(old + new)).sum())
+    assert "may hit any place" in str(jf.explain(ordered, x, ids))
+    assert "idle:" not in str(jf.explain(lambda x: jf.reduce(jf.reducers.sum, x), x))
+
+
+def test_explain_prints_the_ir_after_each_pass():
+    report = jf.explain(lambda x: jf.reduce(jf.reducers.logsumexp, x), X)
+    stages = dict(itertools.pairwise(re.split(r"after (\w+):", report.ir)))
+    assert re.findall(r"after (\w+):", report.ir) == ["lower", "cut_at_seams", "unmask", "vectorise", "expand_maths"]
+    assert "exp(" in stages["lower"] and "exp(" not in stages["expand_maths"] and "0x" not in report.ir
 
 
 def test_explain_on_a_platform_without_kernels():
