@@ -13,14 +13,17 @@ def main():
     parser.add_argument("--chart", metavar="PNG", help="also draw the ratios")
     parser.add_argument("--sweep", action="store_true", help="instead: the default against JAX on many shapes")
     parser.add_argument("--costs", action="store_true", help="instead: memory, growth, donation, first and small calls")
+    parser.add_argument("--tune", type=float, metavar="SECONDS", help="instead: what jf.autotune gains on each row")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as directory:
         os.environ["JAXFOLD_CACHE_DIR"] = directory  # First calls must really compile.
-        from benchmarks import costs, sweep, table
+        from benchmarks import costs, sweep, table, tuning
 
         if options.sweep:
             sweep.run(options.names)
+        elif options.tune:
+            tuning.run(options.names, options.odd, options.rounds, options.tune)
         elif options.costs:
             for name, part in costs.PARTS.items():
                 if not options.names or name in options.names:

@@ -6,6 +6,7 @@ import random
 import unittest.mock
 
 import jaxfold as jf
+from jaxfold._config.stored import Entry
 from jaxfold._pipeline import decide
 from jaxfold._plan.planner import plan
 
@@ -49,16 +50,14 @@ def schedule(loop, target, rng):
 
 @contextlib.contextmanager
 def drawn(seed):
-    """Yields a list, which gets the schedules that were built. One may yet be refused, for want of shared memory."""
-    rng, used, scheduled = random.Random(seed), [], decide.scheduled
+    """The default takes over only from a schedule that turns out to lack memory, or to round a sum in another way."""
+    rng, scheduled = random.Random(seed), decide.scheduled
 
     def noted(loop, target, schedule, make):
-        decision = scheduled(loop, target, schedule, make)
-        print("schedule:", schedule)
-        used.extend([schedule] * bool(schedule))
-        return decision
+        print("schedule:", schedule or "the default")
+        return scheduled(loop, target, schedule, make)
 
     looked_up = lambda namesakes, loop, target: (schedule(loop, target, rng), "")
-    # Entering a tuning keeps JAX's caches apart from those of the default schedules.
-    with jf.Tuning(), unittest.mock.patch.multiple(decide, _looked_up=looked_up, scheduled=noted):
-        yield used
+    apart = jf.Tuning([Entry("", "", str(seed), "", 1, 1, None)])  # Gives each seed its own part of JAX's caches.
+    with apart, unittest.mock.patch.multiple(decide, _looked_up=looked_up, scheduled=noted):
+        yield
