@@ -84,7 +84,11 @@ class Search:
             executable = self._executable(self.loop, scheduled(self.loop, self.target, schedule, compiled).made)
             self.clock.require(_HEADROOM * self.seconds)
             return Timed(executable)
-        except (Unfit, UnsupportedError, jax.errors.JaxRuntimeError):  # The last is for want of memory.
+        except (Unfit, UnsupportedError):
+            return None
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
             return None
 
     def _xla_estimate(self) -> float:

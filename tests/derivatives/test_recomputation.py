@@ -38,7 +38,7 @@ def plain_attention(q, k, v, bias):
 @pytest.mark.parametrize("implementation", ["kernel", pytest.param("xla", marks=pytest.mark.cpu_only)])
 @pytest.mark.parametrize(
     "queries, keys, heads, kv_heads, size, scale",
-    [(70, 70, 1, 1, 24, 1e4), (1, 133, 2, 1, 40, 1e4), (37, 5, 2, 1, 3, 1e9)],
+    [(70, 70, 1, 1, 24, 1e4), (1, 133, 2, 1, 40, 1e4), (37, 5, 2, 1, 3, 1e9), (3, 40, 1, 1, 600, 1e4)],
 )
 def test_attention(implementation, queries, keys, heads, kv_heads, size, scale):
     q, k, v, bias = normal(0, (queries, heads, size), *[(keys, kv_heads, size)] * 2, (heads, queries, keys))
