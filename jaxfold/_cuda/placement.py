@@ -7,13 +7,13 @@ from collections.abc import Collection
 from jaxfold._cuda import storage
 from jaxfold._cuda.layout import Access, Layout, Spreads, is_copy
 from jaxfold._cuda.registers import busiest, could_be_registers, local_uses
+from jaxfold._cuda.routine import WORD_BYTES
 from jaxfold._cuda.storage import Storage
 from jaxfold._cuda.survey import Survey, size_of
 from jaxfold._ir.nodes import ASYNC, Buffer, Kernel, Statement, axes_of, operands, reduces, stores_of
 
 MOST_BLOCKS = 2**31 - 1
 SCRATCH_BYTES = 256 << 20  # Blocks that need scratch take several tasks each, so that together they stay below this.
-_WORD_BYTES = 4
 _BANK_BITS = 4  # The lowest bits of a lane, which decide the banks that it meets in one pass.
 
 
@@ -45,7 +45,7 @@ def place(kernel: Kernel) -> Placed:
     found = storage.placed(layout, registers, kernel.limits.shared_bytes, wide)
     # An asynchronous copy reads no wider than it writes, and narrow reads are only coalesced if lanes are adjacent.
     if narrow := [statement for statement, _ in layout.survey.statements if _is_narrow_copy(statement, found, wide)]:
-        layout = layout.changed({each: layout.coalesced(each, most_bytes=_WORD_BYTES) for each in narrow})
+        layout = layout.changed({each: layout.coalesced(each, most_bytes=WORD_BYTES) for each in narrow})
         found = storage.placed(
             layout, registers & set(could_be_registers(layout, wide)), kernel.limits.shared_bytes, wide
         )
