@@ -24,7 +24,7 @@ from jaxfold._loop.rewrite import reindexed
 from jaxfold._types import Arrays
 
 LENGTHS = (32, 512)  # Each is compiled, if the axis is `_LEAST_GAIN` times as long.
-_LEAST_GAIN = 8
+_LEAST_GAIN = 8  # A smaller saving would not pay for reading the elements by index.
 
 
 def backward_by_offsets(problem: Backward) -> Terms:

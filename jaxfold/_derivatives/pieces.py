@@ -23,7 +23,7 @@ from jaxfold._types import Arrays
 
 # What one piece may store: this many bytes, or a part of what the loop reads along its axis if that is more.
 STORED_BYTES = 2**24
-_PARTS_OF_WALKED = 4
+_PARTS_OF_WALKED = 4  # So that a piece adds little to the memory that the arrays take anyway.
 _WALKED_AT_ONCE = 2  # Storing up to this many times what is read costs less than walking the steps again.
 
 Totals = dict[int, jax.Array]

@@ -38,9 +38,9 @@ def bind_with_epilogue(loop: Loop, epilogue: Callable[[Arrays], Tree]) -> Tree:
         finals, after = dict(zip(results, dispatch(on(given, loop)))), on(given, whole)
         after = after.with_operand_values(finals.get(operand.handle, operand.value) for operand in after.operands)
         views = Views(after.operands)
-        return (
-            after.leave(views, []) if meshless.can_evaluate(after.part("leave").arguments(views)) else dispatch(after)
-        )
+        if meshless.can_evaluate(after.part("leave").arguments(views)):
+            return after.leave(views, [])
+        return dispatch(after)
 
     split = None
     if not loop.effects and not needs_plain_jax(loop):
