@@ -24,6 +24,7 @@ from jaxfold._loop.reach import varying_leaves
 from jaxfold._schedule.features import (
     has_dot,
     is_shared,
+    may_keep_state,
     read_by_step,
     state_elements,
     step_elements,
@@ -53,6 +54,7 @@ _SHARING_POINTS = 4  # So many that share each load are worth having fewer tasks
 _POINTS_WITHOUT_LANES = 16
 _LONG_STEP, _LARGE_STATE, _SMALL_STATE = 100, 32, 3  # Operations and elements, at which fewer vectors fit in registers.
 _SHARED_STEP_POINTS = 64
+_GUARDED_STATE = 16  # Elements. Updating fewer is so cheap that a wider tile wins.
 # Short runs defeat the hardware's prefetcher. For up to so many tasks, a stream may be cut to so many vectors.
 _STREAM_CUTS = ((ENOUGH_TASKS, 128), (4, 32), (2, 8))
 _OWNERS_RANGE = 8  # Each owner of places reads all the keys, so a config has at most this many times the model's.
@@ -123,6 +125,8 @@ def lane_tile(loop: Planned, lane: int, host: Host) -> int:
         vectors = min(2 * _LONG_RUN, host.l1_bytes // 2 // max(state, 1)) // host.vector_bytes
     elif folds_shared_rows(loop, lane):
         vectors = 4
+    elif state >= _GUARDED_STATE and may_keep_state(loop):
+        vectors = 1  # The update is skipped only if no point of the tile needs it.
     else:
         operations = sum(1 for _ in equations(loop.part("step").jaxpr))
         streams = any(mapped([array.dims[lane]]) for array in walked(loop))

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Collection, Iterable
 
-from jaxfold._jaxpr.atoms import aval_of
-from jaxfold._jaxpr.copies import source
+from jax import lax
+
+from jaxfold._jaxpr.atoms import Atom, aval_of
+from jaxfold._jaxpr.copies import producer, source
 from jaxfold._loop.blocks import is_costly, looked_up
 from jaxfold._loop.dims import mapped
 from jaxfold._loop.inline import equations
@@ -85,6 +87,17 @@ def crosses(read: Collection[Operand], first: int, second: int) -> bool:
 def is_shared(arrays: Iterable[Operand], axis: int) -> bool:
     """Whether the points along an axis all read the same part of one of these arrays."""
     return any(array.dims[axis] is None for array in arrays)
+
+
+def may_keep_state(loop: Loop) -> bool:
+    """Whether a step ends by choosing between each old leaf and a new one, as an insertion into a short list does."""
+    step = loop.part("step")
+
+    def may_keep(old: Atom, new: Atom) -> bool:
+        last = producer(step.jaxpr, source(step.jaxpr, new))
+        return last is not None and last.primitive is lax.select_n_p and source(step.jaxpr, last.invars[1]) is old
+
+    return all(map(may_keep, step.jaxpr.invars[len(step.uses) :], step.jaxpr.outvars))
 
 
 def has_ranges(loop: Loop) -> bool:

@@ -178,3 +178,11 @@ ADD = jf.Reducer(jnp.add, 0)
 def test_check_reducer_gives_a_counterexample(reducer, fault):
     with pytest.raises(ValueError, match=f"{fault}.*with a = lift"):
         jf.check_reducer(reducer, np.float32([1.5, -4, 2, -0.5, 3]))
+
+
+@pytest.mark.parametrize("k", [7, 8])
+def test_nearest_neighbours_on_both_sides_of_the_size_that_narrows_the_tile(k):
+    points, others = normal(0, (131, 3), (97, 3))
+    nearest = lambda p: jf.reduce(reducers.top_k(k), others, prologue=lambda q: -((p - q) ** 2).sum(), **KERNEL)
+    distances = ((wide(points)[:, None] - others) ** 2).sum(-1)
+    assert_close(jax.vmap(nearest)(points), (-np.sort(distances)[:, :k], np.argsort(distances)[:, :k]))
