@@ -74,8 +74,8 @@ class Search:
         def run(*arrays: jax.Array) -> Arrays:
             return outputs(loop.with_values(arrays), function)
 
-        on_device = jax.jit(run, out_shardings=jax.sharding.SingleDeviceSharding(self.device))
-        return functools.partial(on_device.lower(*self.arrays).compile(), *self.arrays)
+        with jax.default_device(self.device):  # For a call without operands.
+            return functools.partial(jax.jit(run).lower(*self.arrays).compile(), *self.arrays)
 
     def _compiled(self, schedule: Schedule) -> Timed | None:
         try:
