@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import jax
@@ -48,7 +48,7 @@ class Tuning:
         return cls(stored.decode(text))
 
     def __or__(self, other: Tuning) -> Tuning:
-        return Tuning([*self, *other]) if isinstance(other, Tuning) else NotImplemented
+        return Tuning(entries_of(self) + entries_of(other)) if isinstance(other, Tuning) else NotImplemented
 
     def __enter__(self) -> Tuning:
         _open.contexts.append(stack := contextlib.ExitStack())
@@ -57,9 +57,6 @@ class Tuning:
 
     def __exit__(self, *exception: object) -> None:
         _open.contexts.pop().close()
-
-    def __iter__(self) -> Iterator[Entry]:
-        return iter(self._entries.values())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Tuning) and self._entries == other._entries
@@ -72,7 +69,7 @@ class Tuning:
 
     def __repr__(self) -> str:
         lines = [f"Tuning of {len(self._entries)} call{'s' * (len(self._entries) != 1)}"]
-        for entry in self:
+        for entry in entries_of(self):
             lines.append(f"{entry.call} of {entry.operands}, on {entry.device}")
             lines.append(f"  default {entry.default_seconds * 1e3:.3f} ms, winner {entry.seconds * 1e3:.3f} ms")
             gain = f"{entry.default_seconds / entry.seconds:.2f}x as fast: {entry.schedule}"
@@ -81,6 +78,10 @@ class Tuning:
 
 
 Tuning.__module__ = "jaxfold"
+
+
+def entries_of(tuning: Tuning | None) -> list[Entry]:
+    return [] if tuning is None else list(tuning._entries.values())
 
 
 def merged(first: Tuning | None, second: Tuning | None) -> Tuning | None:

@@ -45,9 +45,7 @@ class Vectorised(Kernel):
 def vectorise(kernel: Kernel) -> Vectorised:
     vectoriser = _Vectoriser(costs.machine_for(kernel))
     work = int(kernel.tasks * costs.cycles(kernel.body, vectoriser.width) * _OPERATIONS_PER_CYCLE)
-    return Vectorised(
-        **dataclasses.replace(kernel, body=vectoriser.lowered(kernel.body), lane=vectoriser.lane).fields(), work=work
-    )
+    return kernel.extended(Vectorised, body=vectoriser.lowered(kernel.body), lane=vectoriser.lane, work=work)
 
 
 class _Vectoriser:

@@ -50,7 +50,7 @@ def place(kernel: Kernel) -> Placed:
             layout, registers & set(could_be_registers(layout, wide)), kernel.limits.shared_bytes, wide
         )
     layout = layout.changed({each: _without_conflicts(each, found, wide) for each, _ in layout.survey.statements})
-    return Placed(**kernel.fields(), storage=dataclasses.replace(found, layout=layout))
+    return kernel.extended(Placed, storage=dataclasses.replace(found, layout=layout))
 
 
 def _coalesced(layout: Layout, registers: Collection[Buffer]) -> Layout:

@@ -15,13 +15,12 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from typing import ClassVar, Literal, Self, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import ClassVar, Literal, Self, TypeVar, cast
 
 import jax.numpy as jnp
 
 from jaxfold._config.schedule import Config, Limits
-from jaxfold._types import Params
 
 INDEX = "index"
 HALVES = ("float16", "bfloat16")
@@ -31,6 +30,7 @@ LIST = "list"
 ASYNC = "async"  # A mode of stores. The value is a load from global memory, and lands by the next `Wait`.
 
 _numbers = itertools.count()
+K = TypeVar("K")
 
 
 def is_float(dtype: str) -> bool:
@@ -290,9 +290,9 @@ class Kernel:
     def expressions(self) -> list[Expr]:
         return [expr for statement in statements(self.body) for expr in operands(statement)]
 
-    def fields(self) -> Params:
-        """For a back end that makes its own kind of kernel from this one."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Kernel)}
+    def extended(self, kind: Callable[..., K], **more: object) -> K:
+        """This kernel as a back end's own kind, which has `more` fields."""
+        return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Kernel)} | more)
 
     def place_of(self, buffer: Buffer) -> str | None:
         """Where a local buffer lies, in words, once a back end has decided that."""

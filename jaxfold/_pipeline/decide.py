@@ -9,7 +9,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
 from jaxfold._config.schedule import PLAIN_XLA, Schedule
 from jaxfold._config.stored import Entry
-from jaxfold._config.tuning import in_force
+from jaxfold._config.tuning import entries_of, in_force
 from jaxfold._cpu.target import for_host
 from jaxfold._cuda.devices import target_for
 from jaxfold._errors import UnsupportedError
@@ -51,7 +51,7 @@ def decide(loop: Loop, platform: str | None, client: Client | None, make: Callab
     note = ""
     try:
         target = TARGETS[platform](client)
-        schedule, note = _looked_up([entry for entry in tuning or () if entry.call == loop.title], loop, target)
+        schedule, note = _looked_up([entry for entry in entries_of(tuning) if entry.call == loop.title], loop, target)
         if schedule:
             try:
                 return dataclasses.replace(scheduled(loop, target, schedule, make), note=note)

@@ -23,7 +23,7 @@ def autotune(fn: Callable[..., object], *args: Tree, seconds: float = 60) -> Tun
     Args:
         fn: A function that `jax.jit` could trace. It may hold gradients. It runs once.
         args: Typical arguments. Their values matter where they are indices, masks or bounds.
-        seconds: The most time to take, apart from that one run and a compilation that is under way.
+        seconds: The most time to take, apart from a compilation or a run that is under way.
     """
     from tqdm.auto import tqdm  # Slow to import, and needed nowhere else.
 

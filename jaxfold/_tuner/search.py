@@ -1,5 +1,6 @@
 """The search for one call: try each move from the best schedule so far, and start again from any that wins."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
@@ -17,7 +18,7 @@ from jaxfold._pipeline.build import lowered
 from jaxfold._pipeline.decide import TARGETS, compiled, may_run_as_xla, operand_types, outputs, scheduled
 from jaxfold._plan.planner import plan
 from jaxfold._schedule.space import Unfit
-from jaxfold._tuner.clock import Clock, Timed
+from jaxfold._tuner.clock import Clock, OutOfTime, Timed
 from jaxfold._tuner.moves import moves
 from jaxfold._tuner.recording import Recording
 from jaxfold._types import Arrays
@@ -37,7 +38,9 @@ class Search:
         self.device = device
         function = scheduled(self.loop, self.target, None, compiled).made
         self.default = self.best = Timed(self._executable(self.loop, function))
-        self.default_seconds = self.seconds = self.default.sample()
+        with contextlib.suppress(OutOfTime):  # The first run was a cold one.
+            clock.race([self.default], _TRIAL_ROUNDS)
+        self.default_seconds = self.seconds = self.default.seconds
         self.winner: Schedule | None = None
         self._is_xla = function is None
         self._tried: set[Schedule] = set()

@@ -15,6 +15,7 @@ from tunings import code_of, default_schedule, edited, tuning_for
 
 import jaxfold as jf
 from jaxfold._config.schedule import PLAIN_XLA, Schedule, Strategy
+from jaxfold._config.tuning import entries_of
 
 X = normal(0, (96, 21))
 SPLIT = Schedule(Strategy("split", 12))
@@ -43,7 +44,9 @@ def split():
 def test_a_file_of_version_1_opens_whole(encoding):
     tuning = jf.Tuning.loads(VERSION_1.read_text().replace("\n", "\r\n").encode(encoding))
     assert json.loads(tuning.dumps())["entries"] == json.loads(VERSION_1.read_text())["entries"]
-    assert tuning == pickle.loads(pickle.dumps(tuning)) and str(tuning).count("ms, winner") == len(list(tuning)) > 2
+    assert (
+        tuning == pickle.loads(pickle.dumps(tuning)) and str(tuning).count("ms, winner") == len(entries_of(tuning)) > 2
+    )
     with tuning:
         assert_close(total(X), wide(X).sum(0))
 
@@ -70,7 +73,7 @@ def test_a_call_is_tuned_if_it_is_traced_or_compiled_inside(split):
 
 def test_the_later_tuning_wins(split):
     other, unrelated = tuning_for(Schedule(Strategy("split", 24)), total, X), tuning_for(None, decaying, X)
-    assert split | other == other and len(list(split | unrelated)) == 2
+    assert split | other == other and len(entries_of(split | unrelated)) == 2
     with other, split, unrelated:
         assert "split(12)" in str(jf.explain(total, X)) and "the default won" in str(jf.explain(decaying, X))
     with pytest.raises(TypeError):
