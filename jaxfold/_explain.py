@@ -17,6 +17,7 @@ from jaxfold._pipeline.build import History, Lowered, lowered, room_to_build
 from jaxfold._pipeline.decide import Decision, decide
 from jaxfold._schedule.idleness import idleness
 from jaxfold._types import Tree
+from jaxfold._validation import check_fn
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -84,8 +85,7 @@ def explain(fn: Callable[..., object], *args: Tree, platform: str | None = None)
         platform: "cpu", "cuda" or another of JAX's; by default that of JAX's default device. "cuda" needs no GPU,
             and without one describes an H100.
     """
-    if not callable(fn):
-        raise TypeError(f"fn must be a function, got {type(fn).__name__}; pass its arguments after it")
+    check_fn(fn)
     if platform is None:
         platform = jax.export.default_export_platform()
     if platform not in ("cpu", "cuda", "rocm", "tpu"):

@@ -10,7 +10,7 @@ from jaxfold._cpu.toolchain import Host
 from jaxfold._loop.blocks import nested_steps
 from jaxfold._loop.rewrite import without_dead_state
 from jaxfold._schedule.features import has_dot, has_ranges, is_in_place, state_elements, step_elements, work
-from jaxfold._schedule.pieces import PARTIAL_ELEMENTS, can_split, pieces_near, splits_near
+from jaxfold._schedule.pieces import PARTIAL_ELEMENTS, can_split, crowds, pieces_near, splits_near
 from jaxfold._schedule.planned import Planned
 
 _LARGE_STATE = 2**12  # Elements. Such a state fills the vectors by itself.
@@ -18,7 +18,6 @@ _SHORTEST_PIECE, _SHORTEST_SERIAL_PIECE = 128, 256  # Steps that repay a piece's
 _GRAIN = 64  # Pieces are multiples of this, so that their blocks are whole.
 _HOT_RANGE = 2**14  # A place with more steps than this would keep one thread busy while the others wait.
 _RANGE_COST = 32  # In elements. Very short ranges of small elements do not repay it.
-_STEPS_PER_PLACE = 8  # A piece with tables of its own should visit each place about this often.
 _GUARDED_VECTORS = 2  # The places fill at most so many vectors where each goes through all the steps.
 
 
@@ -75,7 +74,7 @@ def _keyed(loop: Planned, host: Host) -> Iterator[tuple[Strategy, bool]]:
         yield from [(Strategy("ranges", cut), is_long)] * (is_long or places <= loop.length)
     if loop.unique or not loop.state_avals:
         yield from ((Strategy("shared_tables", n), is_parallel and n == piece) for n in pieces_near(loop, piece))
-    if can_split(loop) and is_parallel and _STEPS_PER_PLACE * places <= piece:
+    if is_parallel and crowds(loop, piece):
         yield Strategy("split", piece), True
     if places <= loop.length:
         yield from ((strategy, False) for strategy in splits_near(loop, 2 * piece))

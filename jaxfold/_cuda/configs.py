@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxfold._config.schedule import Config
+from jaxfold._cuda.products import FRAGMENT
 from jaxfold._cuda.profile import Profile, profile
 from jaxfold._cuda.strips import LONGEST
 from jaxfold._loop.inline import equations
@@ -18,7 +19,6 @@ THREADS = 128
 _WARP = 32
 _TILE_ELEMENTS = 32 * THREADS  # Enough loads in flight to hide the latency of memory.
 _PRODUCT_TILE = 64
-_FRAGMENT = 16  # Tensor cores take this many rows, and steps, at a time.
 _SECTOR_ELEMENTS = 8
 _SHORT_WALK = 32  # With fewer steps of scalars, each thread takes several points.
 
@@ -76,7 +76,7 @@ def _shortlist(loop: Planned, shape: Profile, enough_tasks: int) -> Iterator[Con
 def _config(loop: Planned, shape: Profile, retreat: _Retreat, tile: tuple[int, ...], lane: int | None) -> Config:
     held = math.prod(size for axis, size in enumerate(tile) if axis not in loop.keyed)
     steps = block_of(loop, shape, held * retreat.fewer_points)
-    shortest = min(steps, _FRAGMENT) if shape.kind == "product" and retreat is not _RETREATS[-1] else 1
+    shortest = min(steps, FRAGMENT) if shape.kind == "product" and retreat is not _RETREATS[-1] else 1
     block = max(1, min(max(steps // retreat.fewer_steps, shortest), loop.most_steps))
     # Spare warps would only repeat the serial work of the first.
     busy = at_least(held * shape.width if shape.kind == "features" else held)
@@ -97,7 +97,7 @@ def block_of(loop: Planned, shape: Profile, points: int) -> int:
     if shape.kind == "product":
         if shape.crosses or (loop.recomputed and _holds_recomputation(loop)):
             return 1
-        most = min(_PRODUCT_TILE * (2 if points < _FRAGMENT else 1), at_most(2 * _TILE_ELEMENTS / shape.width))
+        most = min(_PRODUCT_TILE * (2 if points < FRAGMENT else 1), at_most(2 * _TILE_ELEMENTS / shape.width))
         most = most if shape.width <= LONGEST else _PRODUCT_TILE
     else:
         # A serial block stages all that it reads and writes.
@@ -116,7 +116,7 @@ def _holds_recomputation(loop: Planned) -> bool:
 
 def tile_range(loop: Planned, shape: Profile) -> TileRange:
     if shape.kind == "product":
-        return TileRange(_FRAGMENT, _PRODUCT_TILE)
+        return TileRange(FRAGMENT, _PRODUCT_TILE)
     if shape.kind == "features":
         return TileRange(1, at_most(_SECTOR_ELEMENTS * THREADS / shape.width))
     if shape.kind == "steps":

@@ -33,14 +33,11 @@ from jaxfold._ir.nodes import (
     points,
     stores_of,
 )
+from jaxfold._schedule.space import bits_for
 
 LANE_BITS = 5
 _CLEAR_GAIN = 1.1  # In sectors, for which a statement may give up its registers.
 _LANES = np.arange(1 << LANE_BITS)
-
-
-def bits_for(count: int) -> int:
-    return max(count - 1, 0).bit_length()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -30,6 +30,7 @@ from jaxfold._ir.nodes import (
 from jaxfold._ir.rewrite import rewriter, with_assignments, with_stores
 from jaxfold._ir.rounding import TF32, exact_type, narrowed, rounded_type
 
+FRAGMENT = 16  # Tensor cores read squares of this size.
 LEAST_EXTENT = 8
 MOST_FACTOR_BYTES = 48 << 10
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 from jaxfold._cuda.layout import LANE_BITS, Access, Layout, Spread
+from jaxfold._cuda.products import FRAGMENT
 from jaxfold._cuda.registers import lives, local_uses
 from jaxfold._cuda.survey import VECTOR_BYTES, size_of
 from jaxfold._ir.algebra import stride
@@ -15,9 +16,9 @@ from jaxfold._ir.nodes import (
     axes_of,
     operands,
 )
+from jaxfold._schedule.space import at_most
 
 EXCHANGE_WORDS = 8  # For each thread, at the start of shared memory, if warps share a reduction.
-_FRAGMENT = 16  # Tensor cores read squares of this size.
 _BANKS = 32  # Of shared memory, each a word wide.
 _LINE_BYTES = 4 * _BANKS
 _PADDINGS = (0, 4, 8, 16, 32, 64)  # Bytes after each row, to try.
@@ -70,7 +71,7 @@ def placed(layout: Layout, registers: Collection[Buffer], shared_limit: int, wid
         shape = list(buffer.shape)
         for access, _ in uses[buffer]:
             for axis in access.fragments or ():
-                shape[access.index.index(axis)] = -(-axis.extent // _FRAGMENT) * _FRAGMENT
+                shape[access.index.index(axis)] = -(-axis.extent // FRAGMENT) * FRAGMENT
         size, own = size_of(buffer.dtype, wide), life[buffer]
         others = [m for other, m in memories.items() if life[other].start < own.stop and own.start < life[other].stop]
         pitches, length = _arrangement(shape, size, uses[buffer])
@@ -119,7 +120,7 @@ def _alignment(memory: Memory, size: int) -> int:
 def width(access: Access, memory: Memory, size: int) -> int:
     """How many elements one instruction moves."""
     runs = [
-        spread.vector if spread.bits else 1 << axis.extent.bit_length() - 1
+        spread.vector if spread.bits else at_most(axis.extent)
         for axis, spread in access.spreads.items()
         if stride(memory, access.index, axis) == 1
     ]

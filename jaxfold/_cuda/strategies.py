@@ -8,16 +8,14 @@ from jaxfold._cuda.configs import THREADS, block_of, tile_of, tile_range
 from jaxfold._cuda.products import LEAST_EXTENT
 from jaxfold._cuda.profile import profile
 from jaxfold._loop.blocks import step_operations
-from jaxfold._schedule.features import has_ranges, is_in_place
-from jaxfold._schedule.pieces import can_split, pieces_near, splits_near
+from jaxfold._schedule.features import has_ranges, visits_few_places
+from jaxfold._schedule.pieces import can_split, crowds, pieces_near, splits_near
 from jaxfold._schedule.planned import Planned
 from jaxfold._schedule.space import at_most
 
 _SHORT_WALK = 64  # So few updates are quicker to walk in order than to sort.
 _LONGEST_WALK = 4096  # With more, that is not even worth a try.
 _HOT_RANGE = 256  # A longer range of one place is cut, so that one block does not keep the others waiting.
-_STEPS_PER_PLACE = 8  # A piece with tables of its own should visit each place about this often.
-_PLACES_PER_STEP = 4  # With more, visiting every place costs more than sorting.
 _SHORTEST_PIECE, _SHORTEST_SERIAL_PIECE, _SHORTEST_SHARED_PIECE = 32, 64, 256  # Each piece writes a state.
 _FEW_PIECES = 8
 
@@ -61,9 +59,9 @@ def _keyed(loop: Planned, enough_tasks: int) -> Iterator[Strategy]:
         yield from (Strategy("shared_tables", piece) for piece in (1, *pieces_near(loop, 4)))
         return
     piece = max(_SHORT_WALK, loop.length * loop.walkers // (enough_tasks * THREADS))
-    is_crowded = can_split(loop) and _STEPS_PER_PLACE * loop.places <= piece < loop.length
+    is_crowded = crowds(loop, piece) and piece < loop.length
     is_atomic = not loop.deterministic and _has_atomics(loop)
-    is_ranged = has_ranges(loop) and (loop.places <= _PLACES_PER_STEP * loop.length or not is_in_place(loop))
+    is_ranged = has_ranges(loop) and not visits_few_places(loop)
     yield from [Strategy("atomics", 1)] * (is_atomic and not is_crowded)
     yield from [Strategy("tables")] * (loop.length <= _SHORT_WALK)
     yield from [Strategy("ranges", _HOT_RANGE)] * is_ranged

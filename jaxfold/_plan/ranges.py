@@ -20,11 +20,9 @@ from jaxfold._loop.rewrite import like, reindexed, search, with_grid_axis
 from jaxfold._loop.spec import L, Loop
 from jaxfold._plan.split import in_chunks, partial_states
 from jaxfold._plan.tables import in_tables
-from jaxfold._schedule.features import is_in_place
+from jaxfold._schedule.features import visits_few_places
 from jaxfold._schedule.planned import Planned
 from jaxfold._types import Arrays
-
-_PLACES_PER_STEP = 4  # With more, visiting every place costs more than walking the runs of equal keys.
 
 
 def as_ranges(loop: Planned, chunk: int | None = None) -> list[jax.Array]:
@@ -44,7 +42,7 @@ def grouped(loop: Planned, chunk: int | None) -> list[jax.Array]:
     dims = leading([*axes, along], along + 1)
     # Steps that do not run have gone to the end, under a key past the last place.
     loop = _permuted(loop.replace(bounds=None, guard=None), Operand(order, dims))
-    if not loop.stacked_dims and not (places > _PLACES_PER_STEP * loop.length and is_in_place(loop)):
+    if not loop.stacked_dims and not visits_few_places(loop):
         return _by_ranges(loop, keys, axes, chunk)
 
     ends = _searched(loop, keys, keys, "right").astype(positions.dtype)

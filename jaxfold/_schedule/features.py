@@ -15,6 +15,7 @@ from jaxfold._loop.spec import Loop, Part
 from jaxfold._schedule.planned import Planned
 
 _SHORTEST_DOT = 16  # Elements. Fewer are unrolled, and are no more than elementwise work.
+_PLACES_PER_STEP = 4  # With more, visiting every place costs more than walking the runs of equal keys.
 
 
 def arrays(loop: Loop) -> list[Operand]:
@@ -110,6 +111,11 @@ def is_in_place(loop: Loop) -> bool:
     finals = [passed_on(loop.part("leave"), number) for number in range(loop.final_count)]
     tables = [table_operand(loop, leaf) for leaf in range(len(loop.state_avals))]
     return None not in finals and all(table is not None for table in tables)
+
+
+def visits_few_places(loop: Planned) -> bool:
+    """Whether the steps of a loop with a key leave most places alone, and those may stay untouched."""
+    return loop.places > _PLACES_PER_STEP * loop.length and is_in_place(loop)
 
 
 def passed_on(part: Part, result: int) -> int | None:

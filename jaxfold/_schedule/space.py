@@ -97,7 +97,11 @@ def at_most(count: float) -> int:
 
 
 def at_least(count: float) -> int:
-    return 1 << max(math.ceil(count) - 1, 0).bit_length()
+    return 1 << bits_for(math.ceil(count))
+
+
+def bits_for(count: int) -> int:
+    return max(count - 1, 0).bit_length()
 
 
 def _blocks(loop: Planned, usual: int) -> range:

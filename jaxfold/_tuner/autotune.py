@@ -12,6 +12,7 @@ from jaxfold._tuner.clock import Clock, OutOfTime
 from jaxfold._tuner.recording import Recording, record
 from jaxfold._tuner.search import Search
 from jaxfold._types import Tree
+from jaxfold._validation import check_fn
 
 
 def autotune(fn: Callable[..., object], *args: Tree, seconds: float = 60) -> Tuning:
@@ -62,8 +63,7 @@ def _in_turn(searches: Sequence[Search], clock: Clock) -> Iterator[None]:
 
 
 def _check(fn: object, args: Sequence[Tree], seconds: object) -> None:
-    if not callable(fn):
-        raise TypeError(f"fn must be a function, got {type(fn).__name__}; pass its arguments after it")
+    check_fn(fn)
     if not isinstance(seconds, numbers.Real) or isinstance(seconds, bool):
         raise TypeError(f"seconds must be a number, such as 60, got {seconds!r}")
     if not 0 < float(seconds) < math.inf:

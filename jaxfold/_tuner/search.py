@@ -14,7 +14,7 @@ from jaxfold._config.stored import Entry
 from jaxfold._errors import UnsupportedError
 from jaxfold._loop.fingerprint import fingerprint
 from jaxfold._loop.spec import Loop, wide
-from jaxfold._pipeline.build import lowered
+from jaxfold._pipeline.build import Lowered, lowered
 from jaxfold._pipeline.decide import TARGETS, compiled, may_run_as_xla, operand_types, outputs, scheduled
 from jaxfold._plan.planner import plan
 from jaxfold._schedule.space import Unfit
@@ -44,7 +44,7 @@ class Search:
         self.winner: Schedule | None = None
         self._is_xla = function is None
         self._tried: set[Schedule] = set()
-        self._candidates = self._from(None)
+        self._candidates = self._from_default()
 
     @property
     def entry(self) -> Entry:
@@ -62,16 +62,21 @@ class Search:
             self._final(schedule, candidate)
         return True
 
-    def _from(self, start: Schedule | None) -> Iterator[Schedule]:
-        if start != PLAIN_XLA:
-            try:
-                made = lowered(plan(self.loop, self.target, start), self.target)
-            except UnsupportedError:  # The default was XLA for its speed, before a kernel was tried.
-                return
-            yield from [made.schedule] * (start is None and self._is_xla)
-            self._tried.add(made.schedule)
-            yield from moves(made.plan.root, made.schedule, self.target)
-            yield from [PLAIN_XLA] * (may_run_as_xla(self.loop) and not self._is_xla)
+    def _from_default(self) -> Iterator[Schedule]:
+        try:
+            made = self._lowered(None)
+        except UnsupportedError:  # The default was XLA for its speed, before a kernel was tried.
+            return
+        yield from [made.schedule] * self._is_xla
+        yield from self._around(made)
+
+    def _around(self, made: Lowered) -> Iterator[Schedule]:
+        self._tried.add(made.schedule)
+        yield from moves(made.plan.root, made.schedule, self.target)
+        yield from [PLAIN_XLA] * (may_run_as_xla(self.loop) and not self._is_xla)
+
+    def _lowered(self, schedule: Schedule | None) -> Lowered:
+        return lowered(plan(self.loop, self.target, schedule), self.target)
 
     def _executable(self, loop: Loop, function: ClosedJaxpr | None) -> Callable[[], Arrays]:
         def run(*arrays: jax.Array) -> Arrays:
@@ -118,13 +123,10 @@ class Search:
         runners = list(dict.fromkeys([self.default, self.best]))
         *rivals, own = self.clock.race([*runners, candidate], _FINAL_ROUNDS)
         if all(np.median(rival / own) > _LEAST_GAIN and np.mean(own < rival) >= _LEAST_WINS for rival in rivals):
-            # With every part spelled out, the winner outlives a change of the defaults.
-            whole = (
-                schedule
-                if schedule == PLAIN_XLA
-                else lowered(plan(self.loop, self.target, schedule), self.target).schedule
-            )
-            self.best, self.winner, self._candidates = candidate, whole, self._from(whole)
+            self.best, self.winner, self._candidates = candidate, schedule, iter(())
+            if schedule != PLAIN_XLA:  # With every part spelled out, the winner outlives a change of the defaults.
+                made = self._lowered(schedule)
+                self.winner, self._candidates = made.schedule, self._around(made)
             self.default_seconds = float(np.median(rivals[0]))
             self.seconds = self.default_seconds / float(np.median(rivals[0] / own))
 
