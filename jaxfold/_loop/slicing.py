@@ -29,7 +29,7 @@ ELEMENTWISE = frozenset(
     copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor fmuladd ge gt imag integer_pow is_finite le
     lgamma log log1p log2 logistic lt max min mul ne neg nextafter not one_minus_square or polynomial population_count
     pow real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin
-    sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
+    sinh sqrt square stop_gradient sub tan tanh threefry2x32 xor""".split()  # noqa: SIM905
 )
 _REDUCTIONS = frozenset(
     {"argmax", "argmin"} | {f"reduce_{op}" for op in ("and", "max", "min", "or", "prod", "sum", "xor")}

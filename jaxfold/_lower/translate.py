@@ -19,6 +19,7 @@ from jaxfold._jaxpr.interpreter import advance, read
 from jaxfold._loop.spec import Loop, Part, fold_p, scatter_p
 from jaxfold._lower import elementwise, patches, reductions, shapes
 from jaxfold._lower.builder import COSTLY, Builder
+from jaxfold._lower.threefry import threefry
 from jaxfold._lower.values import Place, Value
 from jaxfold._types import Params, Shaped
 
@@ -81,12 +82,12 @@ class Translator:
                 return self._while(params, inputs)
             if name == "cond":
                 return self._cond(params["branches"], inputs[0].at(), inputs[1:])
-            if name in ("split", "unstack"):
-                formulas = [
-                    functools.partial(shapes.piece, name, number, x=inputs[0], params=params)
-                    for number in range(len(eqn.outvars))
+            if name in ("split", "unstack", "threefry2x32"):
+                formula = functools.partial(_one_of_several, name, params, inputs)
+                return [
+                    Value(aval_of(var).shape, inputs[0].dtype, functools.partial(formula, number))
+                    for number, var in enumerate(eqn.outvars)
                 ]
-                return [Value(aval_of(var).shape, inputs[0].dtype, f) for var, f in zip(eqn.outvars, formulas)]
             if len(eqn.outvars) == 1 and (value := self._array(name, params, inputs, aval_of(eqn.outvars[0]))):
                 return [value]
         place = source_info_util.summarize(eqn.source_info)
@@ -168,6 +169,13 @@ class Translator:
             patches.update(builder, [(place, chosen(mask, *choices)) for place, *choices in zip(carry, new, old)])
             test()
         return [builder.read(place) for place in carry]
+
+
+def _one_of_several(name: str, params: Params, inputs: list[Value], number: int, index: Index) -> Expr:
+    """An element of result `number` of a primitive that has several."""
+    if name == "threefry2x32":
+        return threefry(*(shapes.broadcast_at(value, index) for value in inputs))[number]
+    return shapes.piece(name, number, index, inputs[0], params)
 
 
 def chosen(mask: Expr | None, yes: Value, no: Value) -> Value:
