@@ -3,12 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 
-import jax.numpy as jnp
-import numpy as np
 from llvmlite import ir
 
 from jaxfold._ir.algebra import MATHS
-from jaxfold._ir.nodes import HALVES, Const, Map, is_float, is_signed, itemsize
+from jaxfold._ir.nodes import Const, Map, is_float, is_signed, itemsize
 
 I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 
@@ -20,7 +18,7 @@ _INTRINSICS = {"abs": "fabs", "fma": "fmuladd", "fused": "fma", "rint": "roundev
 
 
 def scalar_type(dtype: str) -> ir.Type:
-    """16-bit floats are held as their bits."""
+    """Narrow floats are held as their bits."""
     floats = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
     return I1 if dtype == "bool" else floats.get(dtype) or ir.IntType(8 * itemsize(dtype))
 
@@ -34,8 +32,7 @@ def filled(kind: ir.Type, number: float | ir.Constant) -> ir.Constant:
 
 
 def constant(node: Const) -> ir.Constant:
-    number = int(np.array(node.value, jnp.dtype(node.dtype)).view(np.uint16)) if node.dtype in HALVES else node.value
-    return ir.Constant(scalar_type(node.dtype), int(number) if node.dtype == "bool" else number)
+    return ir.Constant(scalar_type(node.dtype), int(node.value) if node.dtype == "bool" else node.held)
 
 
 def mangled(kind: ir.Type) -> str:

@@ -4,13 +4,12 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxfold._cuda.code import Code, Scalar, Term
-from jaxfold._cuda.routine import F32, PRED, U16, U32, PtxType, unsigned
+from jaxfold._cuda.routine import F32, PRED, U32, PtxType, unsigned
 from jaxfold._ir.algebra import MATHS
-from jaxfold._ir.nodes import HALVES, INDEX, Const, Map, is_float, is_signed, itemsize
+from jaxfold._ir.nodes import HALVES, INDEX, NARROW, Const, Map, is_float, is_signed, itemsize
 
 PTX_HALVES = {"float16": "f16", "bfloat16": "bf16"}
 
@@ -22,14 +21,13 @@ _LIBDEVICE |= {"abs": "fabs", "rem": "fmod"}
 
 
 def kind_of(dtype: str, index: PtxType) -> PtxType:
-    if dtype in (INDEX, "bool", *HALVES):
-        return {INDEX: index, "bool": PRED}.get(dtype, U16)
+    if dtype in (INDEX, "bool", *NARROW):
+        return {INDEX: index, "bool": PRED}.get(dtype) or unsigned(8 * itemsize(dtype))
     return PtxType("f" if is_float(dtype) else "s" if is_signed(dtype) else "u", 8 * itemsize(dtype))
 
 
 def literal(code: Code, node: Const, index: PtxType) -> Scalar:
-    value = int(np.array(node.value, jnp.dtype(node.dtype)).view(np.uint16)) if node.dtype in HALVES else node.value
-    return code.typed(value, kind_of(node.dtype, index))
+    return code.typed(node.held, kind_of(node.dtype, index))
 
 
 def mapped(node: Map, arguments: Sequence[Scalar], index: PtxType) -> Scalar:

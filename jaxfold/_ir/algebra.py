@@ -16,8 +16,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxfold._ir.nodes import (
+    FLOAT8,
     HALVES,
     INDEX,
+    NARROW,
     Axis,
     Buffer,
     Const,
@@ -56,7 +58,7 @@ def op(name: str, *arguments: Expr | float) -> Expr:
     """Applies an operation to arguments of one type; Python numbers take that type."""
     dtype = next((argument.dtype for argument in arguments if isinstance(argument, Expr)), INDEX)
     args = [argument if isinstance(argument, Expr) else Const(argument, dtype) for argument in arguments]
-    if dtype in HALVES:
+    if dtype in NARROW:
         result = op(name, *[cast(argument, "float32") for argument in args])
         return result if name in COMPARISONS else cast(result, dtype)
     if dtype == "bool":
@@ -163,9 +165,10 @@ def cast(expr: Expr, dtype: str) -> Expr:
     if isinstance(expr, Const) and (is_float(dtype) or (not is_float(expr.dtype) and _holds(dtype, expr.value))):
         with np.errstate(over="ignore"):
             return Const(expr.value, dtype)
-    if is_op(expr, "cast") and expr.dtype == "float32" and expr.children[0].dtype == dtype and dtype in HALVES:
+    if is_op(expr, "cast") and expr.dtype == "float32" and expr.children[0].dtype == dtype and dtype in NARROW:
         return expr.children[0]
-    if "float32" not in (expr.dtype, dtype) and (expr.dtype in HALVES or dtype in HALVES):
+    is_direct = "float32" in (expr.dtype, dtype) or (expr.dtype in FLOAT8 and dtype in HALVES)
+    if not is_direct and (expr.dtype in NARROW or dtype in NARROW):
         expr = cast(expr, "float32")
     return expr if expr.dtype == dtype else Map("cast", (expr,), dtype)
 
@@ -211,7 +214,7 @@ def reduce(name: str, axis: Expr, body: Expr, mask: Expr | None = None, *, order
     """
     if is_complex(body.dtype):
         return joined([reduce(name, axis, piece, mask, ordered=ordered) for piece in parts(body)])
-    if body.dtype in HALVES:
+    if body.dtype in NARROW:
         return cast(reduce(name, axis, cast(body, "float32"), mask, ordered=ordered), body.dtype)
     if body.dtype == "bool":
         name = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(name, name)

@@ -5,7 +5,7 @@ Shape operations only change index expressions. A statement runs for every point
 the renderer decides which axes are serial, unrolled, or spread over lanes. Control flow is uniform over the tile.
 
 Types are NumPy's names, plus "index" for addresses and counters, which is 32 bits wide unless `Kernel.wide`.
-16-bit floats are only loaded, stored, selected and cast. Complex numbers never reach a statement.
+Floats of 8 and 16 bits are only loaded, stored, selected and cast. Complex numbers never reach a statement.
 """
 
 from __future__ import annotations
@@ -19,11 +19,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import ClassVar, Literal, Self, TypeVar, cast
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxfold._config.schedule import Config, Limits
 
 INDEX = "index"
 HALVES = ("float16", "bfloat16")
+_FORMATS = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+FLOAT8 = tuple(f"float8_{name}" for name in _FORMATS)
+NARROW = (*HALVES, *FLOAT8)  # Arithmetic on these is done in float32, and targets hold them as their bits.
 # A mode of stores. The value is an axis, whose points under the mask are listed in order from `buffer[index]` on.
 # The index is a local scalar, and advances. The list needs room for all the points, rounded up to the padding.
 LIST = "list"
@@ -104,6 +108,13 @@ class Const(Expr):
         else:
             value = bool(value) if dtype == "bool" else int(value)
         return cls._make((repr(value), dtype), dtype, value=value)
+
+    @property
+    def held(self) -> int:
+        """The value as a target holds it."""
+        if self.dtype not in NARROW:
+            return self.value
+        return int(np.array(self.value, jnp.dtype(self.dtype)).view(f"u{itemsize(self.dtype)}"))
 
 
 class Axis(Expr):

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from jaxfold._ir.algebra import COMPARISONS, MATHS
 from jaxfold._ir.nodes import (
     ASYNC,
-    HALVES,
     INDEX,
     LIST,
+    NARROW,
     Assign,
     Axis,
     Buffer,
@@ -105,7 +105,7 @@ class _Verifier:
             if node.op == "approximate_exp" and not rounding.approximates:
                 yield "`exp` is approximate where the kernel's rounding forbids it"
         elif isinstance(node, Reduce):
-            if node.op not in _REDUCTIONS or node.dtype in HALVES:
+            if node.op not in _REDUCTIONS or node.dtype in NARROW:
                 yield f"there is no reduction by {node.op} of {node.dtype}"
             if node.ordered and not rounding.ordered:
                 yield "a sum is ordered in a kernel that recomputes none"
@@ -133,6 +133,6 @@ def _operation(node: Map) -> Iterator[str]:
     else:
         known = node.op in _ANY_NUMBER or node.op in (_FLOATS if is_float(types[0]) else _INTEGERS)
         result = "bool" if node.op in COMPARISONS else types[0]
-        fits = known and len(set(types)) == 1 and types[0] not in HALVES and node.dtype == result
+        fits = known and len(set(types)) == 1 and types[0] not in NARROW and node.dtype == result
     if not fits:
         yield f"there is no {node.op} from {types} to {node.dtype}"

@@ -25,7 +25,7 @@ from jaxfold._ir.algebra import (
     select,
     sub,
 )
-from jaxfold._ir.nodes import HALVES, Const, Expr, is_complex, is_float
+from jaxfold._ir.nodes import NARROW, Const, Expr, is_complex, is_float
 from jaxfold._lower import complex_rules
 from jaxfold._types import Params
 
@@ -58,7 +58,7 @@ def _integer_pow(x: Expr, y: int) -> Expr:
 
 def _convert(x: Expr, dtype: str) -> Expr:
     real = algebra.parts(x)[0]
-    if real.dtype != "float64" or dtype not in HALVES or isinstance(real, Const):
+    if real.dtype != "float64" or dtype not in NARROW or isinstance(real, Const):
         return cast(x, dtype)
     # The cast goes through float32. Rounding to odd on the way there keeps it from making a tie of what was none.
     bits, dropped = bitcast(real, "int64"), 2**29 - 1
@@ -149,7 +149,7 @@ _PARAMETERS = {"integer_pow": "y", "round": "rounding_method"}
 def apply(name: str, *arguments: Expr, extra: Sequence[object] = ()) -> Expr:
     """One element of the primitive `name`. `extra` holds the parameter that its rule takes, if any."""
     dtype = arguments[0].dtype
-    if dtype in HALVES and name not in ("neg", "abs", "nextafter"):
+    if dtype in NARROW and name not in ("neg", "abs", "nextafter"):
         result = apply(name, *(cast(x, "float32") for x in arguments), extra=extra)
         return cast(result, dtype) if is_float(result.dtype) else result
     if is_complex(dtype) and name in complex_rules.RULES:
@@ -170,7 +170,7 @@ def rule(name: str, params: Params, dtypes: list[str], result: str) -> Rule | No
         return lambda x: _reduce_precision(x, params["exponent_bits"], params["mantissa_bits"])
     if not dtypes or name not in _GENERIC | (complex_rules.RULES if is_complex(dtypes[0]) else _REAL):
         return None
-    if (name == "nextafter" and result in HALVES) or (name in ("exp2", "pow") and not is_float(result)):
+    if (name == "nextafter" and result in NARROW) or (name in ("exp2", "pow") and not is_float(result)):
         return None
     extra = [params[_PARAMETERS[name]]] if name in _PARAMETERS else []
     if params.get("out_dtype") is not None:

@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxfold._errors import UnsupportedError
 from jaxfold._ir import algebra
-from jaxfold._ir.nodes import Expr, Index, axes_of, is_complex, reduces
+from jaxfold._ir.nodes import NARROW, Expr, Index, axes_of, is_complex, reduces
 from jaxfold._jaxpr.atoms import aval_of, variables
 from jaxfold._jaxpr.interpreter import advance, read
 from jaxfold._loop.spec import Loop, Part, fold_p, scatter_p
@@ -24,7 +24,7 @@ from jaxfold._lower.values import Place, Value
 from jaxfold._types import Params, Shaped
 
 _DTYPES = frozenset(
-    ["bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
+    ["bool", *NARROW, "float32", "float64", "complex64", "complex128"]
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 )
 _MOST_COMPLEX_FACTORS = 256  # A complex product is unrolled, so its code grows with its length.

@@ -14,6 +14,7 @@ from jaxfold._ir.verifier import verify
 from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._lower.arguments import buffer_for
 from jaxfold._lower.emit import lower
+from jaxfold._lower.float8 import expand_float8
 from jaxfold._pipeline.passes import PASSES, Pass
 from jaxfold._plan.calls import CustomCall, Phase
 from jaxfold._plan.planner import Plan
@@ -78,9 +79,8 @@ def _kernel(phase: Phase, inputs: Sequence[Buffer | None], outputs: Sequence[Buf
         histories: dict[Kernel, History] = {}
 
         def candidate(config: Config) -> Kernel:
-            history = _through(
-                passes.of_candidates, _noted({}, "lower", lower(loop, config, target.limits, inputs, outputs))
-            )
+            kernel = expand_float8(lower(loop, config, target.limits, inputs, outputs))
+            history = _through(passes.of_candidates, _noted({}, "lower", kernel))
             histories[_latest(history)] = history
             return _latest(history)
 

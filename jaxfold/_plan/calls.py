@@ -68,7 +68,7 @@ class CustomCall:
         return Phase(eqn.params["loop"], eqn.params["config"], sources, tuple(self._result_of[v] for v in eqn.outvars))
 
     def _source(self, atom: Atom) -> Source | None:
-        if isinstance(atom, core.Literal) and not any(np.asarray(atom.val).tobytes()):
+        if isinstance(atom, core.Literal) and atom.val == 0 and not any(np.asarray(atom.val).tobytes()):
             return None
         if not isinstance(atom, core.Literal) and atom in self._result_of:
             return Source("result", self._result_of[atom])
