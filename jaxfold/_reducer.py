@@ -63,3 +63,13 @@ class Reducer:
                     "regroup must be a pair of a Reducer, not positional and without regroup, and a function; "
                     f"got {self.regroup!r}"
                 )
+
+    def on(self, fn: Callable[[Tree], Tree]) -> "Reducer":
+        """The reducer that takes `fn(element)`, so that the members of a pytree can read different things."""
+        check_function("fn", fn)
+        lift, update = self.lift or (lambda element: element), self.update
+        return dataclasses.replace(
+            self,
+            lift=lambda element, *position: lift(fn(element), *position),
+            update=update and (lambda state, element, *position: update(state, fn(element), *position)),
+        )

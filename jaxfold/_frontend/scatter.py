@@ -1,6 +1,7 @@
 """`scatter`."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Sequence
 
 import jax
@@ -26,7 +27,6 @@ from jaxfold._loop.dims import view_shape
 from jaxfold._loop.dispatch import dispatch
 from jaxfold._loop.operands import Views
 from jaxfold._loop.spec import Loop
-from jaxfold._reducer import Reducer
 from jaxfold._types import Arrays, Implementation, Tree
 from jaxfold._validation import check_flags
 
@@ -168,7 +168,8 @@ class _Scatter:
             named_combiner(name, piece, round_each_update=round_each_update, keep_range=keep_range)
             for piece in self.slices
         ]
-        reducer = TracedReducer([_of_leaf(n, combiner.reducer) for n, combiner in enumerate(combiners)], update_type)
+        reducers = [combiner.reducer.on(operator.itemgetter(n)) for n, combiner in enumerate(combiners)]
+        reducer = TracedReducer(reducers, update_type)
 
         def enter(views: Views) -> list[jax.Array]:
             state = jax.tree.leaves([combiner.enter(piece) for combiner, piece in zip(combiners, old(views))])
@@ -253,13 +254,3 @@ class _Scatter:
             deterministic=self.deterministic,
         )
         return loop, lambda views: [read(views) for read in old], update, update_type
-
-
-def _of_leaf(number: int, reducer: Reducer) -> Reducer:
-    """A reducer of a list that applies `reducer` to one item."""
-    lift, update = reducer.lift, reducer.update
-    return dataclasses.replace(
-        reducer,
-        lift=None if lift is None else lambda element: lift(element[number]),
-        update=None if update is None else lambda state, element: update(state, element[number]),
-    )

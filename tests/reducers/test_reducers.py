@@ -186,3 +186,21 @@ def test_nearest_neighbours_on_both_sides_of_the_size_that_narrows_the_tile(k):
     nearest = lambda p: jf.reduce(reducers.top_k(k), others, prologue=lambda q: -((p - q) ** 2).sum(), **KERNEL)
     distances = ((wide(points)[:, None] - others) ** 2).sum(-1)
     assert_close(jax.vmap(nearest)(points), (-np.sort(distances)[:, :k], np.argsort(distances)[:, :k]))
+
+
+def test_members_on_different_parts_of_an_element():
+    logits, values = oracles.normal(0, (67, 5), (67, 5, 3))
+    first = lambda element: element[0]
+    members = reducers.softmax_mean, reducers.max.on(first), reducers.top_k(2).on(jnp.negative).on(first)
+
+    def ours(logits, values):
+        mean, peak, least = jf.reduce(members, (logits, values), **oracles.KERNEL)
+        return mean.mean, peak, least.values
+
+    def plain(logits, values):
+        return (jax.nn.softmax(logits, 0)[..., None] * values).sum(0), logits.max(0), jax.lax.top_k(-logits.T, 2)[0]
+
+    oracles.assert_gradients_close(ours, plain, logits, values)
+    jf.check_reducer((reducers.argmax.on(first), reducers.prod.on(first), reducers.moments.on(first)), (logits, values))
+    with pytest.raises(TypeError, match="fn must be a function"):
+        reducers.sum.on(0)
