@@ -18,7 +18,7 @@ from jaxfold._loop.spec import Function, L, Loop, Part, fold_p, scatter_p, wide
 from jaxfold._types import Arrays, Params
 
 _CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
-_NO_OPERATION = {"stop_gradient", "copy", "name", "optimization_barrier", "stage", "device_put"}
+_NO_OPERATION = {"stop_gradient", "copy", "name", "optimization_barrier", "stage", "device_put", "jaxfold_anywhere"}
 _RUNNING: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "cumsum": lax.add,
     "cumprod": lax.mul,
