@@ -38,6 +38,7 @@ from jaxfold._jaxpr.copies import copy_among
 from jaxfold._loop import meshless
 from jaxfold._loop.batches import batched_where_reached, with_batch_axis
 from jaxfold._loop.dispatch import dispatch
+from jaxfold._loop.ending import with_known_end
 from jaxfold._loop.inline import EXPANSIONS, flatten, has_backward_rule
 from jaxfold._loop.operands import Handle, Operand, Views
 from jaxfold._loop.peel import peel, peel_flat
@@ -54,7 +55,8 @@ linear_p.multiple_results = True
 def _loop_jvp(primals: Arrays, tangents: Arrays, *, loop: Loop) -> tuple[Arrays, Sequence[jax.Array | ad.Zero]]:
     given = nonzero(tangents)
     tangent_of = {o.array_id: given[number] for o, number in zip(loop.operands, loop.array_numbers) if number in given}
-    loop = reads_before_branches(flatten(loop.with_values([jnp.asarray(primal) for primal in primals]), nested=peel))
+    loop = loop.with_values([jnp.asarray(primal) for primal in primals])
+    loop = reads_before_branches(flatten(with_known_end(loop), nested=peel))
     if names := [name for name in ("step", "lift") if getattr(loop, name) and computed_tables(loop, name)]:
         hoisted = lambda values: dispatch(with_tables_as_operands(loop.with_values(values), names))
         return jvp_of(hoisted, loop.values, given)

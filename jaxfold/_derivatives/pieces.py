@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jaxfold._derivatives.calculus import Terms, added, pick, selected, size_in_
 from jaxfold._derivatives.cotangents import once, operand_cotangents
 from jaxfold._derivatives.prepare import with_forward_rules
 from jaxfold._derivatives.reverse import Backward, backward
+from jaxfold._derivatives.skipping import only_if
 from jaxfold._loop import meshless
 from jaxfold._loop.dims import COUNT, Dims, clamp, index_dtype
 from jaxfold._loop.dispatch import dispatch
@@ -68,11 +69,12 @@ class _Piece:
         piece = loop.replace(grid=tuple(sizes[:-1]), length=sizes[-1])
         piece = piece.with_operand_values(self._cut(operand.array, operand.dims) for operand in loop.operands)
         final = problem.final
+        overlapping = [axis for axis in firsts if loop.extents[axis] % sizes[axis]]
         if loop.bounds and along in firsts:
-            bounds = loop.bounds
-            piece, start = piece.with_operand(piece.shared(self.starts[along]))
-            piece = piece.replace(bounds=lambda views: [clamp(b, loop.length) - views[start] for b in bounds(views)])
-        for axis in (axis for axis in firsts if loop.extents[axis] % sizes[axis]):
+            piece, edges = piece.with_operands(map(piece.shared, (self.starts[along], firsts[along])))
+            piece = piece.replace(bounds=functools.partial(_own_bounds, loop, edges))
+            overlapping = [axis for axis in overlapping if axis != along]
+        for axis in overlapping:
             counter = piece.counter(axis, firsts[axis].dtype)
             piece, past_first = piece.with_operand(counter.holding(self.starts[axis] - firsts[axis]))
             piece = with_guard(piece, functools.partial(_is_own, past_first))
@@ -100,6 +102,11 @@ class _Piece:
         return {n: add(total, terms[n], self.problem.loop.operands[n].dims) for n, total in totals.items()}
 
 
+def _own_bounds(whole: Loop, edges: Sequence[Handle], views: Views) -> list[jax.Array]:
+    origin, first = views[edges]
+    return [jnp.maximum(clamp(bound, whole.length), first) - origin for bound in whole.part("bounds")(views)]
+
+
 def _is_own(past_first: Handle, views: Views) -> jax.Array:
     return views[past_first] >= 0
 
@@ -117,13 +124,14 @@ def totals_of(loop: Loop, numbers: Sequence[int], terms: Terms) -> Totals:
 def _by_blocks(problem: Backward, needed: Sequence[int], block: Sequence[int], window: int) -> Terms:
     loop = problem.loop
     counts = {axis: -(-extent // size) for axis, (extent, size) in enumerate(zip(loop.grid, block)) if size < extent}
+    windowed = functools.partial(by_windows, window=window, solve=lambda piece: backward(piece, needed))
     if not counts:
-        return _by_windows(problem, needed, window)
+        return windowed(problem)
 
     def visit(totals: Totals, index: jax.Array) -> tuple[Totals, None]:
         indices = jnp.unravel_index(index, tuple(counts.values()))
         piece = _Piece(problem, (*block, loop.length), {axis: n * block[axis] for axis, n in zip(counts, indices)})
-        terms = totals_of(piece.problem.loop, problem.wanted, _by_windows(piece.problem, needed, window))
+        terms = totals_of(piece.problem.loop, problem.wanted, windowed(piece.problem))
         return piece.added_to(totals, terms), None
 
     indices = jnp.arange(math.prod(counts.values()), dtype=index_dtype(math.prod(loop.grid)))
@@ -131,7 +139,8 @@ def _by_blocks(problem: Backward, needed: Sequence[int], block: Sequence[int], w
     return list(totals.items())
 
 
-def _by_windows(problem: Backward, needed: Sequence[int], window: int) -> Terms:
+def by_windows(problem: Backward, window: int, solve: Callable[[Backward], Terms]) -> Terms:
+    """Keeps the state before each window, and goes back through them with `solve`."""
     loop, live = problem.loop, problem.live
     count, dims = len(loop.state_avals), loop.grid_dims
     stepped = [number for numbers in problem.operands_in("step") for number in numbers]
@@ -140,12 +149,18 @@ def _by_windows(problem: Backward, needed: Sequence[int], window: int) -> Terms:
     def stored(leaves: Arrays) -> list[Operand]:
         return [Operand(leaf, dims) for leaf in leaves]
 
+    def is_visited(first: jax.Array) -> jax.Array:
+        return (first < stop) & (start - first < window)
+
     def forward(state: list[jax.Array], first: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
-        piece = resumed(
-            _Piece(problem, (*loop.grid, window), {len(loop.grid): first}).problem.loop, stored(state)
-        ).traced()
-        piece = with_forward_rules(piece.only([False] * len(piece.out_dims)), problem.wanted)
-        return dispatch(without_leave(piece)), state
+        def visit() -> list[jax.Array]:
+            piece = _Piece(problem, (*loop.grid, window), {len(loop.grid): first}).problem.loop
+            piece = resumed(piece, stored(state)).traced()
+            piece = with_forward_rules(piece.only([False] * len(piece.out_dims)), problem.wanted)
+            return dispatch(without_leave(piece))
+
+        is_followed = start < first if loop.reverse else window < stop - first
+        return only_if(is_visited(first) & is_followed, visit, lambda: state) if loop.bounds else visit(), state
 
     def back(
         carry: tuple[list[jax.Array], Totals], checkpoint: tuple[jax.Array, Arrays]
@@ -157,14 +172,12 @@ def _by_windows(problem: Backward, needed: Sequence[int], window: int) -> Terms:
         entered = [inner.number_of(saved[leaf]) for leaf in live]
 
         def visit() -> tuple[list[jax.Array], Totals]:
-            terms = backward(piece.problem._replace(loop=inner, wanted=[*stepped, *entered], final=final), needed)
+            terms = solve(piece.problem._replace(loop=inner, wanted=[*stepped, *entered], final=final))
             earlier = pick(totals_of(inner, entered, terms), entered)
             return [new.astype(old.dtype) for new, old in zip(earlier, after)], totals_of(inner, stepped, terms)
 
-        is_visited = (first < stop) & (start < first + window)
-        earlier, terms = (
-            lax.cond(is_visited, visit, lambda: (after, totals_of(inner, stepped, []))) if loop.bounds else visit()
-        )
+        skip = lambda: (after, totals_of(inner, stepped, []))
+        earlier, terms = only_if(is_visited(first), visit, skip) if loop.bounds else visit()
         return (earlier, piece.added_to(totals, terms)), None
 
     firsts = jnp.arange(0, loop.length, window, dtype=index_dtype(loop.length))

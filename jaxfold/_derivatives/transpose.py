@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxfold._derivatives.calculus import Terms, pick, pullback, selected
 from jaxfold._derivatives.cotangents import lacking, once, operand_cotangents
 from jaxfold._derivatives.flow import flow_of, own_sources, result_sources
+from jaxfold._derivatives.levels import backward_in_levels
 from jaxfold._derivatives.linear import Linear
-from jaxfold._derivatives.offsets import backward_by_offsets
 from jaxfold._derivatives.reverse import Backward
 from jaxfold._derivatives.rows import row_cotangents, rows_of
 from jaxfold._derivatives.sums import derived
@@ -51,7 +51,7 @@ def operand_terms(linear: Linear, cotangents: Arrays) -> Terms:
         terms += row_cotangents(loop, rows, (results, given_finals), (shares, final))
         return terms + operand_cotangents(once(loop), selected(linear.share_of("enter"), live), final, moving)
     stacked = loop.only([number in linear.results[len(finals) :] for number in range(len(loop.out_dims))])
-    return terms + backward_by_offsets(Backward(stacked, moving, live, final, given_stacked, linear.history))
+    return terms + backward_in_levels(Backward(stacked, moving, live, final, given_stacked, linear.history))
 
 
 def _with_cotangents(loop: Loop, outputs: Sequence[int], cotangents: Arrays) -> tuple[Loop, Function]:

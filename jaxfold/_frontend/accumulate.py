@@ -25,6 +25,8 @@ def accumulate(
     axis: int = 0,
     prologue: Callable[[Tree], Tree] | None = None,
     where: object = None,
+    start: ArrayLike | None = None,
+    stop: ArrayLike | None = None,
     restart: object = None,
     reverse: bool = False,
     exclusive: bool = False,
@@ -42,6 +44,8 @@ def accumulate(
         axis: The one axis to walk.
         prologue: A function of the element, applied before `lift`.
         where: Which elements count, as in `reduce`. A skipped element repeats the result so far.
+        start: The elements before this position are skipped; a scalar, traced or not.
+        stop: So are those from this position on. Neither bound wraps.
         restart: Booleans shaped like `where`. At each true one the state goes back to the identity, skipped or not.
         reverse: Whether to walk from the end. Results stay at their elements' positions.
         exclusive: Whether to stack the result before each element instead of after it.
@@ -56,6 +60,7 @@ def accumulate(
     flags = {"where": where, "restart": restart}
     name, allow_rows = call_name("accumulate", prologue, output, reducer=reducer), prologue is None and output is None
     walk = Walk(name, xs, static_int("axis", axis), implementation, flags, allow_rows=allow_rows)
+    walk.mask_outside(start, stop)
     reduction = Reduction(reducer, walk, prologue, init)
     running = _Running(reduction, output, bool(exclusive))
     count = len(jax.tree.leaves(reduction.reducer.state)) if return_state else 0

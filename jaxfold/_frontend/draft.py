@@ -64,17 +64,21 @@ class Draft:
         return read_at_position
 
     def position(self, dtype: DTypeLike) -> Reader:
-        dtype = jax.dtypes.canonicalize_dtype(dtype)
-        if not is_symbolic(self.loop.length) and self.loop.length > np.iinfo(dtype).max:
-            raise ValueError(
-                f"the axis of xs has {self.loop.length} elements, more positions than {dtype} holds; "
-                "enable jax_enable_x64, or fold it in pieces"
-            )
-        return self._append(self.loop.counter(len(self.loop.grid), dtype))
+        check_positions("the axis of xs has", self.loop.length, dtype)
+        return self._append(self.loop.counter(len(self.loop.grid), jax.dtypes.canonicalize_dtype(dtype)))
 
     def _append(self, operand: Operand) -> Reader:
         self.loop, handle = self.loop.with_operand(operand)
         return lambda views: views[handle]
+
+
+def check_positions(subject: str, length: int, dtype: DTypeLike) -> None:
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if not is_symbolic(length) and length > np.iinfo(dtype).max:
+        raise ValueError(
+            f"{subject} {length} elements, more positions than {dtype} holds; "
+            "enable jax_enable_x64, or fold it in pieces"
+        )
 
 
 def tree_reader(structure: PyTreeDef, readers: Sequence[Reader]) -> Reader:

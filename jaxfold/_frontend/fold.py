@@ -8,11 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxfold._frontend.arguments import Axes, as_arrays, resolve_axes, static_int, static_size, taking
-from jaxfold._frontend.draft import Draft, Reader
+from jaxfold._frontend.arguments import Axes, as_arrays, resolve_axes, static_int, taking
 from jaxfold._frontend.names import call_name
 from jaxfold._frontend.tracing import Flattener, Traced, Type, applied, fit, leaves_like, next_state, type_of
-from jaxfold._frontend.walk import Walk, stacked_at
+from jaxfold._frontend.walk import Walk, predicate, stacked_at
 from jaxfold._loop.dispatch import dispatch
 from jaxfold._loop.operands import Views
 from jaxfold._loop.spec import Function, is_ref
@@ -26,9 +25,11 @@ U = TypeVar("U")
 def fold(
     step: Callable[[Tree, Tree], Tree],
     init: Tree,
-    xs: Tree,
+    xs: Tree = None,
     *,
     axis: Axes = 0,
+    length: int | None = None,
+    until: Callable[[Tree], ArrayLike] | None = None,
     where: object = None,
     start: ArrayLike | None = None,
     stop: ArrayLike | None = None,
@@ -39,10 +40,13 @@ def fold(
     """Runs `state = step(state, x)` over the elements of `xs`, in order, and returns `epilogue(state)`.
 
     Args:
-        step: Tree JAX function that keeps the structure, shapes and dtypes of the state.
+        step: Any JAX function that keeps the structure, shapes and dtypes of the state.
         init: The first state. A Python scalar in it takes the shape and dtype that `step` gives it.
         xs: A pytree of arrays. An element is `xs` with `axis` removed.
         axis: An axis, a tuple of axes (walked in row-major order), or None for all.
+        length: The number of elements, which is needed if `xs` is None.
+        until: A function of the state that returns a boolean scalar, and is tested before each step. Once it is true
+            the fold ends, and the steps left cost nothing.
         where: Which elements to visit: booleans shaped like the folded axes, or a function of the element.
         start: The first position to visit; a scalar, traced or not.
         stop: The position before which to stop. Neither bound wraps.
@@ -51,9 +55,12 @@ def fold(
         implementation: "kernel", "xla", or None for a kernel wherever one can be made.
     """
     check_function("step", step)
+    check_function("until", until, optional=True)
     check_function("epilogue", epilogue, optional=True)
     check_flags(reverse=reverse)
-    walk = Walk(call_name("fold", step), xs, axis, implementation, {"where": where})
+    walk = Walk(call_name("fold", step), xs, axis, implementation, {"where": where}, length=length)
+    if not jax.tree.leaves(xs) and axis != 0:
+        raise ValueError(f"axis={axis} means nothing when xs holds no arrays; leave it out")
     bounds = walk.bounds(start, stop)
     checked = taking("step", step, "state", "element")
     body = _Body("step", lambda state, x: (checked(state, x), None), init, walk.element_type, broadcast=True)
@@ -63,10 +70,13 @@ def fold(
         state = jax.tree.unflatten(body.structure, leaves)
         return result.flatten("epilogue", state if epilogue is None else applied("epilogue", epilogue, state))
 
-    enter, advance = body.functions(walk, walk.element)
+    enter, advance = body.functions(walk)
     loop = walk.loop.replace(
         enter=enter, step=advance, bounds=bounds, guard=walk.guard, leave=leave, reverse=bool(reverse)
     )
+    if until is not None:
+        is_done = predicate("until", until, "state", body.state)
+        loop = loop.replace(until=lambda views, state: [is_done(state)])
     return result.unflatten(dispatch(loop))
 
 
@@ -79,33 +89,25 @@ def scan(
     unroll: int | bool = 1,
     *,
     axis: int = 0,
+    start: ArrayLike | None = None,
+    stop: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> tuple[Tree, Tree]:
     """`lax.scan` as one kernel: runs `carry, y = f(carry, x)` and returns the last carry and the stacked `y`s.
 
     `xs` is walked along `axis`, and the `y`s are stacked there. `unroll` is a hint that changes no result.
+    Only the positions from `start` up to `stop` are visited, as in `fold`; the other `y`s are zeros.
     """
     check_function("f", f)
     check_flags(reverse=reverse)
     if not isinstance(unroll, bool):
         static_int("unroll", unroll, least=0)
     axis = static_int("axis", axis)
-    length = None if length is None else static_size("length", length)
     name = call_name("scan", f)
     if any(map(is_ref, jax.tree.leaves(xs))):
         f, xs = _over_refs(f, xs, axis)
-    draft: Draft
-    if jax.tree.leaves(xs):
-        draft = walk = Walk(name, xs, axis, implementation, {})
-        element_type, element, (axis,) = walk.element_type, walk.element, walk.axes
-        if length not in (None, walk.loop.length):
-            raise ValueError(f"length={length} disagrees with xs, which has {walk.loop.length} elements")
-    elif length is None:
-        raise ValueError("length is needed when xs holds no arrays")
-    elif axis < 0:
-        raise ValueError(f"axis={axis} cannot be resolved when xs holds no arrays; count axes from the front")
-    else:
-        draft, element_type, element = Draft(name, (), (length,), implementation), xs, lambda views: xs
+    walk = Walk(name, xs, axis, implementation, {}, length=length)
+    bounds = walk.bounds(start, stop)
 
     def checked(carry: Tree, x: Tree) -> tuple[Tree, Tree]:
         pair = taking("f", f, "carry", "x")(carry, x)
@@ -113,11 +115,11 @@ def scan(
             raise TypeError(f"f must return a pair (carry, y), got {jax.tree.structure(pair)}")
         return pair[0], pair[1]
 
-    body = _Body("f", checked, init, element_type, broadcast=False)
+    body = _Body("f", checked, init, walk.element_type, broadcast=False)
     ys = body.traced.result[1]
-    enter, step = body.functions(draft, element)
-    loop = draft.loop.replace(enter=enter, step=step, reverse=bool(reverse))
-    results, count = dispatch(loop.replace(stacked_dims=stacked_at(axis, (), "f", ys))), len(body.init)
+    enter, step = body.functions(walk)
+    loop = walk.loop.replace(enter=enter, bounds=bounds, step=step, reverse=bool(reverse))
+    results, count = dispatch(loop.replace(stacked_dims=stacked_at(walk.axes[0], (), "f", ys))), len(body.init)
     carry = jax.tree.unflatten(body.structure, results[:count])
     return carry, jax.tree.unflatten(jax.tree.structure(ys), results[count:])
 
@@ -161,15 +163,15 @@ class _Body:
                 break
             self.types = adapted
 
-    def functions(self, draft: Draft, element: Reader) -> tuple[Function, Function]:
+    def functions(self, walk: Walk) -> tuple[Function, Function]:
         """The loop's `enter` and `step`."""
-        readers = [draft.add(leaf) for leaf in self.init]
+        readers = [walk.add(leaf) for leaf in self.init]
 
         def enter(views: Views) -> list[jax.Array]:
             return [fit("init", read(views), leaf) for read, leaf in zip(readers, jax.tree.leaves(self.state))]
 
         def step(views: Views, state: Arrays) -> list[jax.Array]:
-            new, y = self.traced(state, element(views))
+            new, y = self.traced(state, walk.element(views))
             return next_state(self.name, new, self.state, "give init that type, or cast") + jax.tree.leaves(y)
 
         return enter, step

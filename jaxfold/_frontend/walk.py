@@ -1,14 +1,26 @@
 """The arguments that all folds share: `xs`, `axis`, masks and bounds."""
 
+import math
 from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxfold._frontend.arguments import Axes, as_arrays, boolean_array, broadcasts_to, index_array, resolve_axes, taking
-from jaxfold._frontend.draft import Draft, Reader, tree_reader
+from jaxfold._frontend.arguments import (
+    Axes,
+    as_arrays,
+    boolean_array,
+    broadcasts_to,
+    index_array,
+    resolve_axes,
+    static_size,
+    taking,
+)
+from jaxfold._frontend.draft import Draft, Reader, check_positions, tree_reader
 from jaxfold._frontend.tracing import Traced, describe, type_of
-from jaxfold._loop.dims import Dims, index_dtype
+from jaxfold._loop.dims import Dims, clamp, index_dtype
+from jaxfold._loop.operands import Views
 from jaxfold._loop.spec import Function
 from jaxfold._types import Implementation, Shape, Tree
 
@@ -29,12 +41,22 @@ class Walk(Draft):
         *,
         allow_rows: bool = False,
         segments: int | None = None,
+        length: int | None = None,
     ) -> None:
         leaves, structure = jax.tree.flatten(as_arrays("xs", xs))
-        if not leaves:
-            raise ValueError(f"xs must hold at least one array, got {xs!r}")
-        self.axes = tuple(sorted(resolve_axes(axis, "xs", leaves)))
-        positions = tuple(leaves[0].shape[number] for number in self.axes)
+        length = None if length is None else static_size("length", length)
+        if leaves:
+            self.axes = tuple(sorted(resolve_axes(axis, "xs", leaves)))
+            positions = tuple(leaves[0].shape[number] for number in self.axes)
+            if length not in (None, math.prod(positions)):
+                raise ValueError(f"length={length} disagrees with xs, which has {math.prod(positions)} elements")
+        elif length is None:
+            raise ValueError(f"xs must hold at least one array, got {xs!r}; only fold and scan take a length instead")
+        elif not isinstance(axis, int) or axis < 0:
+            raise ValueError(f"axis={axis} cannot be resolved when xs holds no arrays; count axes from the front")
+        else:
+            self.axes, positions = (axis,), (length,)
+            check_positions("length asks for", length, int)
 
         self.row_dims: tuple[int, ...] = ()
         self.rows: Shape = ()
@@ -53,7 +75,8 @@ class Walk(Draft):
         self.element = tree_reader(structure, [self.add(leaf, grid=self.row_dims, walked=self.axes) for leaf in leaves])
         self.flags = {name: self._flag_reader(array) for name, array in arrays.items()}
         if callable(where := given.get("where")):
-            self.flags["where"] = self._predicate_reader(where)
+            test = predicate("where", where, "element", self.element_type)
+            self.flags["where"] = lambda views: test(self.element(views))
 
     def _find_rows(self, name: str, shape: Shape, positions: Shape, shapes: list[Shape], allow_rows: bool) -> None:
         rank = min(map(len, shapes))
@@ -73,17 +96,6 @@ class Walk(Draft):
             return self.add(array, walked=range(array.ndim))
         return self.add(array, grid=self.row_dims, walked=self.axes)
 
-    def _predicate_reader(self, function: Callable[[Tree], object]) -> Reader:
-        predicate = Traced("where", taking("where", function, "element"), self.element_type)
-        result = predicate.result
-        if not isinstance(result, jax.ShapeDtypeStruct):
-            raise TypeError(f"where must return one boolean scalar, got a {type(result).__name__}")
-        if result.dtype != bool:
-            raise TypeError(f"where must return a boolean scalar, got {describe(result)}")
-        if result.shape:
-            raise ValueError(f"where must return a scalar, got shape {result.shape}. For a mask per row, use jax.vmap")
-        return lambda views: predicate(self.element(views))
-
     @property
     def guard(self) -> Function | None:
         where = self.flags.get("where")
@@ -95,6 +107,21 @@ class Walk(Draft):
         readers = self._bound("start", start, 0), self._bound("stop", stop, self.loop.length)
         return lambda views: [read(views) for read in readers]
 
+    def mask_outside(self, start: object, stop: object) -> None:
+        """Makes bounds a part of `where`, for a loop that has results outside them too."""
+        if start is None and stop is None:
+            return
+        # Under `axis_name`, positions go past the length of this device's piece.
+        position, where = self.position(int), self.flags.get("where", lambda views: True)
+        highest = np.iinfo(jax.dtypes.canonicalize_dtype(int)).max
+        readers = self._bound("start", start, 0), self._bound("stop", stop, highest)
+
+        def counts(views: Views) -> jax.Array:
+            low, high = (clamp(read(views), highest) for read in readers)
+            return (low <= position(views)) & (position(views) < high) & where(views)
+
+        self.flags["where"] = counts
+
     def _bound(self, name: str, value: object, default: int) -> Reader:
         if value is None:
             return lambda views: jnp.asarray(default, index_dtype(default))
@@ -102,6 +129,19 @@ class Walk(Draft):
         if array.shape:
             raise ValueError(f"{name} must be a scalar, got shape {array.shape}. For bounds per row, use jax.vmap")
         return self.add(array)
+
+
+def predicate(name: str, function: Callable[[Tree], object], parameter: str, argument: Tree) -> Traced:
+    """A user's function that must return one boolean."""
+    traced = Traced(name, taking(name, function, parameter), argument)
+    result = traced.result
+    if not isinstance(result, jax.ShapeDtypeStruct):
+        raise TypeError(f"{name} must return one boolean scalar, got a {type(result).__name__}")
+    if result.dtype != bool:
+        raise TypeError(f"{name} must return a boolean scalar, got {describe(result)}")
+    if result.shape:
+        raise ValueError(f"{name} must return a scalar, got shape {result.shape}. For one in each row, use jax.vmap")
+    return traced
 
 
 def stacked_at(axis: int, row_dims: tuple[int, ...], name: str, outputs: Tree) -> tuple[Dims, ...]:

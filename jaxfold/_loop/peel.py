@@ -159,6 +159,10 @@ def _check_output(loop: Loop, known: dict[int, Dim], output: int, dim: Dim) -> D
 def _slices(loop: Loop, state_dims: list[Dim], out_dims: list[Dim]) -> dict[str, Slice]:
     wanted = {name: state_dims for name in _MAKE_STATES if getattr(loop, name)}
     wanted |= {"step": state_dims + out_dims[loop.final_count :], "leave": out_dims[: loop.final_count]}
+    if loop.until:  # All points end together, so each must have its own copy of the leaves that decide when.
+        if any(state_dims[leaf] is not None for leaf, _ in _state_needs(loop, "until", 0, None)):
+            raise Entangled
+        wanted["until"] = [None]
     return {name: Slice(loop.part(name).jaxpr, dict(enumerate(dims))) for name, dims in wanted.items()}
 
 

@@ -31,6 +31,11 @@ class Reach:
         stacked = self._results("step", self.state)[len(self.state) :] if self._loop.stacked_dims else []
         return self._results("leave", self.state) + stacked
 
+    @property
+    def ending(self) -> Sources:
+        """What decides where the loop ends."""
+        return self._results("until", self.state)[0] if self._loop.until else frozenset()
+
     def _results(self, name: str, *states: Sequence[Sources]) -> list[Sources]:
         part = self._loop.part(name)
         return self._analysis(part.jaxpr, input_sources(part, *states))
@@ -40,8 +45,9 @@ def varying_leaves(loop: Loop, operands: Collection[int]) -> list[bool]:
     """Which leaves of the state may differ between two points that differ only in their views of these operands."""
     if loop.key or loop.share or not _choosers(loop).isdisjoint(operands):
         return [True] * len(loop.state_avals)
-    state = Reach(loop, lambda jaxpr, inputs: Dependencies(jaxpr, inputs).results).state
-    return [not sources.isdisjoint(operands) for sources in state]
+    reach = Reach(loop, lambda jaxpr, inputs: Dependencies(jaxpr, inputs).results)
+    ending = reach.ending
+    return [not (sources | ending).isdisjoint(operands) for sources in reach.state]
 
 
 def varying_outputs(loop: Loop, operands: Collection[int]) -> list[bool]:
@@ -50,6 +56,7 @@ def varying_outputs(loop: Loop, operands: Collection[int]) -> list[bool]:
     if loop.effects:  # They would be repeated.
         return [True] * len(loop.out_dims)
     choosers, count = _choosers(loop), loop.final_count
+    choosers |= Reach(loop, needed_sources).ending if loop.until else frozenset()
     outputs = Reach(loop, needed_sources, [choosers] * len(loop.state_avals)).outputs
     outputs[count:] = [sources | choosers for sources in outputs[count:]]
     return [not sources.isdisjoint(operands) for sources in outputs]

@@ -121,6 +121,7 @@ def without_dead_state(loop: L) -> L:
 
     def reads(live: list[bool]) -> list[bool]:
         found = loop.part("leave").reads([True] * loop.final_count) + loop.part("step").reads(live + [True] * stacked)
+        found += loop.part("until").reads([True]) if loop.until else []
         found += loop.part("combine").reads(live) if loop.combine else []
         found += loop.part("share").reads([a and not b for a, b in zip(live, read)]) if loop.share else []
         return [any(found[leaf::count]) for leaf in range(count)]
@@ -138,7 +139,8 @@ def without_dead_state(loop: L) -> L:
             results = part(views, *whole)
             if name == "share":  # A leaf that was read must stay so, or it would count as the sum of its shares.
                 results = [total if is_read else share for share, total, is_read in zip(results, whole[1], read)]
-            return results if name == "leave" else [r for r, keep in zip(results, live + [True] * stacked) if keep]
+            kept = [True] * len(results) if name in ("until", "leave") else live + [True] * stacked
+            return [result for result, keep in zip(results, kept) if keep]
 
         return function
 

@@ -3,6 +3,7 @@
     state = enter(views)
     start, stop = bounds(views)
     for position in range(max(start, 0), min(stop, length)):      # backwards if `reverse`
+        if until(views, state): break
         if guard(views) and key(views) == this point's indices along `keyed`:
             *state, *stacked[position] = step(views, state)
     finals = leave(views, state)
@@ -48,7 +49,7 @@ T = TypeVar("T")
 _LONGEST_NAME = 80  # A title fits on a line.
 
 # How many states each function takes.
-STATE_COUNTS = dict(enter=0, bounds=0, guard=0, key=0, step=1, leave=1, identity=0, combine=2, lift=0, share=2)
+STATE_COUNTS = dict(enter=0, bounds=0, until=1, guard=0, key=0, step=1, leave=1, identity=0, combine=2, lift=0, share=2)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -123,6 +124,7 @@ class Loop:
     # and `bounds`, `guard` and `key` may not read operands that vary along a keyed axis.
     enter: Function = no_state
     bounds: Function | None = None
+    until: Function | None = None  # Only without a key, a `combine` and stacked outputs.
     guard: Function | None = None
     key: Function | None = None
     step: Function | None = keep_state  # None means `combine(views, state, lift(views))`, and holds `lift` only once.

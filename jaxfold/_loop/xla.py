@@ -12,7 +12,7 @@ from jaxfold._loop.grid import over_axes
 from jaxfold._loop.inline import flatten
 from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.ordering import in_fixed_order
-from jaxfold._loop.spec import Loop
+from jaxfold._loop.spec import Loop, wide
 from jaxfold._types import Arrays
 
 
@@ -39,11 +39,14 @@ def _point(loop: Loop, transformable: bool, operands: Sequence[Operand]) -> list
     """Walks the loop axis at one point of the axes that are not keyed. The state leads with the keyed axes."""
     count = len(loop.state_avals)
     state = over_axes(lambda at: loop.enter(Views(at)), operands, loop.keyed, loop.grid)
-    # XLA widens 16-bit floats even to move them, which changes NaNs, so tables are held as bits.
-    narrow = [bool(loop.key) and not transformable and leaf.dtype in (jnp.float16, jnp.bfloat16) for leaf in state]
+    # XLA widens narrow floats even to move them, which changes NaNs, so tables are held as bits.
+    narrow = [bool(loop.key) and not transformable and wide(leaf.dtype) != leaf.dtype for leaf in state]
 
     def as_bits(leaves: Arrays) -> list[jax.Array]:
-        return [*(x.view(jnp.uint16) if is_narrow else x for x, is_narrow in zip(leaves, narrow)), *leaves[count:]]
+        return [
+            *(x.view(f"u{x.itemsize}") if is_narrow else x for x, is_narrow in zip(leaves, narrow)),
+            *leaves[count:],
+        ]
 
     def from_bits(leaves: Arrays) -> list[jax.Array]:
         return [x.view(aval.dtype) if x.dtype != aval.dtype else x for x, aval in zip(leaves, loop.state_avals)]
@@ -59,6 +62,7 @@ def _point(loop: Loop, transformable: bool, operands: Sequence[Operand]) -> list
         views = [take(o.array, o.dims[-1:], [position]) for o in operands]
         live = [(start <= position) & (position < stop)] if loop.bounds and visits_all else []
         live += loop.guard(views) if loop.guard else []
+        live += [~loop.until(views, state)[0]] if loop.until and visits_all else []
         place, old = [], state
         if loop.key:
             for index, axis in zip(loop.key(views), loop.keyed):
@@ -82,7 +86,14 @@ def _point(loop: Loop, transformable: bool, operands: Sequence[Operand]) -> list
     elif 0 not in loop.extents:
         position = (lambda n: stop - 1 - n) if loop.reverse else (lambda n: start + n)
         steps = stop - start if loop.bounds else dtype.type(loop.length)
-        state = lax.fori_loop(dtype.type(0), steps, lambda n, state: visit(state, position(n))[0], state)
+        advance = lambda n, state: visit(state, position(n))[0]
+        if until := loop.until:
+            goes_on = lambda pair: (pair[0] < steps) & ~until(Views(operands), pair[1])[0]
+            _, state = lax.while_loop(
+                goes_on, lambda pair: (pair[0] + 1, advance(*pair)), (jnp.zeros((), dtype), state)
+            )
+        else:
+            state = lax.fori_loop(dtype.type(0), steps, advance, state)
 
     tables = [Operand(leaf, leading(loop.keyed, len(loop.extents))) for leaf in from_bits(state)]
 

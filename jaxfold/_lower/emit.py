@@ -23,6 +23,7 @@ from jaxfold._lower.shapes import without
 from jaxfold._lower.site import Site
 from jaxfold._lower.steps import take_steps
 from jaxfold._lower.translate import Translator, dtype_name, zeros
+from jaxfold._lower.until import walk_until
 from jaxfold._lower.values import Place, Value
 from jaxfold._lower.walk import blocks
 from jaxfold._schedule.features import is_walked, stride_along, widest_row
@@ -113,6 +114,8 @@ def _run(site: Site, stacked: Sequence[Place], owned: Owned) -> list[Value]:
     builder.assign(list(zip(state, entered)))
     if loop.key:
         visit_places(site, [*((table, dims) for table in tables), *outputs], owned)
+    elif loop.until:
+        walk_until(site, state)
     else:
         with blocks(site) as block:
             take_steps(block, state, [block.site.place(*output) for output in outputs])

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxfold._ir import algebra
 from jaxfold._ir.algebra import TRUE, ZERO, add, both, clamped, op
-from jaxfold._ir.nodes import HALVES, INDEX, Const, Expr, Index
+from jaxfold._ir.nodes import INDEX, NARROW, Const, Expr, Index
 from jaxfold._lower import elementwise
 from jaxfold._lower.builder import Builder
 from jaxfold._lower.shapes import inserted, unravel, window_starts, without
@@ -88,8 +88,8 @@ def _scattered(name: str, params: Params, base: Value, indices: Value, updates: 
         is_clipped = params["mode"] == lax.GatherScatterMode.CLIP
         return batch, [starts.get(dim, ZERO) for dim in range(len(room))], TRUE if is_clipped else inside
 
-    # Several 16-bit updates of one place are summed in float32, as only the formula does.
-    from_formula = combine is not None and count > 1 and base.dtype in HALVES
+    # Several narrow updates of one place are summed in float32, as only the formula does.
+    from_formula = combine is not None and count > 1 and base.dtype in NARROW
 
     def element(index: Index) -> Expr:
         batch, starts, _ = located(index[0])

@@ -12,6 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 from jaxfold._compat import register_checkify_rule
 from jaxfold._derivatives.jvp import linear_p
 from jaxfold._loop.dispatch import dispatch, sharded_p
+from jaxfold._loop.ending import with_known_end
 from jaxfold._loop.inline import EXPANSIONS
 from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.rewrite import like
@@ -65,6 +66,7 @@ def _loop_rule(kinds: Kinds, *values: jax.Array, loop: Loop, **_: object) -> tup
     if 0 in loop.grid or not any(function.types for function in checked.values()):
         return [], dispatch(loop)
     quiet = serial.replace(**{name: lambda *given, f=f: f(*given)[1] for name, f in checked.items()}).traced()
+    quiet = with_known_end(quiet)
     step, leave, count, errors = checked["step"], checked["leave"], len(loop.state_avals), []
 
     if (guard := checked.get("guard")) and guard.types:

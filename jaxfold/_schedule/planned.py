@@ -92,11 +92,12 @@ def inner_loops(loop: Planned, points: int, block: int, choose: Callable[[Planne
 
 def _directly_inside(loop: Planned) -> Iterator[tuple[Loop, bool]]:
     """Each with whether it runs for all the steps of a block at once."""
-    for name in ("enter", "bounds", "guard", "key", *("lift", "share", "combine") * bool(loop.share), "step", "leave"):
+    of_blocks = ("lift", "share", "combine") * bool(loop.share)
+    for name in ("enter", "bounds", "until", "guard", "key", *of_blocks, "step", "leave"):
         if name == "step" or getattr(loop, name):
             part = loop.part(name)
             serial = dependents(part.jaxpr, part.jaxpr.invars[len(part.uses) :] if name == "step" else [])
-            is_blocked = name not in ("enter", "bounds", "leave") and not loop.key
+            is_blocked = name not in ("enter", "bounds", "leave") and not loop.key and not loop.until
             for eqn in part.jaxpr.eqns:
                 yield from ((inner, is_blocked and not serial.reach(eqn.invars)) for inner in _loops_of(eqn))
 

@@ -108,3 +108,13 @@ def test_gradients_with_restarts_and_skipped_nans():
         return jax.lax.scan(step, h, (a, b, where, restart))[1]
 
     assert_gradients_close(ours, plain, *normal(9, (30, 9), (30, 9), (9,)))
+
+
+@pytest.mark.parametrize(("length", "options"), [(37, "restart"), (20_011, "reverse exclusive where restart")])
+def test_elements_outside_the_bounds_are_skipped(length, options):
+    xs, start, stop = words(0, (length,)), np.uint8(9), length - 5
+    flags = {"where": coins(1, length), "restart": coins(2, length, 0.1)}
+    given = {name: flags.get(name, True) for name in options.split()}
+    counted = given.get("where", True) & (start <= np.arange(length)) & (np.arange(length) < stop)
+    actual = jf.accumulate(HASH, xs, start=start, stop=stop, **given, **KERNEL)
+    assert_close(actual, hashes(xs, **given | {"where": counted}))

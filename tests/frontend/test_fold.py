@@ -177,3 +177,20 @@ def test_part_of_the_state_is_the_same_for_the_whole_batch(varies):
     assert_close(
         *(jax.vmap(functools.partial(run, fold), axes)(*map(jnp.asarray, arguments)) for fold in (ours, plain))
     )
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_scan_stacks_zeros_outside_its_bounds(reverse):
+    xs, start, stop = normal(0, (5, 37, 3)), np.array([-3, 0, 9, 20, 36]), np.array([4, 99, 30, 11, 37])
+    inside = ((start[:, None] <= np.arange(37)) & (np.arange(37) < stop[:, None]))[..., None]
+
+    def ours(xs):
+        f = lambda h, x: (leaky(h, x), h * x)
+        row = lambda xs, start, stop: jf.scan(f, jnp.ones(3), xs, reverse=reverse, start=start, stop=stop, **KERNEL)
+        return jax.vmap(row)(jnp.where(inside, xs, np.nan), start, stop)
+
+    def plain(xs):
+        f = lambda h, item: (jnp.where(item[1], leaky(h, item[0]), h), h * item[0] * item[1])
+        return jax.vmap(lambda *row: lax.scan(f, jnp.ones(3), row, reverse=reverse))(xs, inside)
+
+    oracles.assert_gradients_close(ours, plain, xs)
