@@ -22,10 +22,13 @@ def squares(count):
 
 
 def test_length_alone():
-    assert_close(jf.fold(lambda h, _: 2 * h + 1, jnp.arange(3), length=5, where=np.arange(5) != 1, **KERNEL), [15 + 16 * np.arange(3)])
+    assert_close(
+        jf.fold(lambda h, _: 2 * h + 1, jnp.arange(3), length=5, where=np.arange(5) != 1, **KERNEL),
+        [15 + 16 * np.arange(3)],
+    )
 
 
-@pytest.mark.parametrize("implementation", ["kernel", "xla"])
+@pytest.mark.parametrize("implementation", ["kernel", pytest.param("xla", marks=pytest.mark.cpu_only)])
 def test_the_steps_left_cost_nothing(implementation):
     """A billion steps for each point would not end, in any of these."""
     a, options = squares(267), dict(implementation=implementation)
