@@ -1,10 +1,11 @@
 """Lowers tiles to loops over vectors. What is left has no reductions, and at most the one axis `lane`."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from jaxfold._cpu import costs
 from jaxfold._cpu.costs import Machine
@@ -29,6 +30,8 @@ from jaxfold._ir.nodes import (
     Var,
     While,
     nodes,
+    statements,
+    stores_of,
 )
 from jaxfold._ir.rewrite import rewriter, substitution
 
@@ -43,13 +46,24 @@ class Vectorised(Kernel):
 
 
 def vectorise(kernel: Kernel) -> Vectorised:
-    vectoriser = _Vectoriser(costs.machine_for(kernel))
+    vectoriser = _Vectoriser(costs.machine_for(kernel), _row_ends(kernel))
     work = int(kernel.tasks * costs.cycles(kernel.body, vectoriser.width) * _OPERATIONS_PER_CYCLE)
     return kernel.extended(Vectorised, body=vectoriser.lowered(kernel.body), lane=vectoriser.lane, work=work)
 
 
+def _row_ends(kernel: Kernel) -> collections.Counter[Buffer]:
+    """Where the padding of each array starts. One that is patched at computed places was first written whole."""
+    ends = collections.Counter[Buffer]()
+    for store in (store for statement in statements(kernel.body) for store in stores_of(statement) if store.index):
+        terms = store.index[-1].children if algebra.is_op(store.index[-1], "add") else store.index[-1:]
+        last = sum(t.extent - 1 if isinstance(t, Axis) else t.value if isinstance(t, Const) else 0 for t in terms)
+        ends[store.buffer] = max(ends[store.buffer], last + 1)
+    return ends
+
+
 class _Vectoriser:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, row_ends: Mapping[Buffer, int]) -> None:
+        self._row_ends = row_ends
         self.machine, self.width, self.lane = machine, machine.width, Axis(machine.width)
         self._body: list[Statement] = []
 
@@ -131,7 +145,8 @@ class _Vectoriser:
     def _is_padded(self, load: Load, axis: Axis) -> bool:
         if load.buffer.kind != "local" or not load.index or load.buffer.shape[-1] % self.width:
             return False
-        return load.index[-1] is axis and all(axis not in index.axes for index in load.index[:-1])
+        is_whole_row = load.index[-1] is axis and axis.extent >= self._row_ends[load.buffer]
+        return is_whole_row and all(axis not in index.axes for index in load.index[:-1])
 
     def _guarded(self, roots: Exprs, axis: Axis) -> Exprs:
         """`roots`, touching no foreign memory at points past the end of `axis`."""
