@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from jaxfold._ir import algebra
 from jaxfold._ir.algebra import cast, eq, op, select
-from jaxfold._ir.nodes import HALVES, INDEX, Const, Expr, Index, is_complex, is_float
+from jaxfold._ir.nodes import INDEX, NARROW, Const, Expr, Index, is_complex, is_float
 from jaxfold._lower import elementwise
 from jaxfold._lower.builder import Builder
 from jaxfold._lower.shapes import inserted, without
@@ -35,7 +35,7 @@ def over(name: str, extents: Sequence[int], term: Callable[[Index], Expr], dtype
 
 
 def _working(dtype: str) -> str:
-    return "float32" if dtype in HALVES else dtype
+    return "float32" if dtype in NARROW else dtype
 
 
 def reduction(name: str, x: Value, dims: Sequence[int], index: Index, builder: Builder) -> Expr:
