@@ -17,7 +17,7 @@ from jaxfold._cpu.axes import (
     width_for,
 )
 from jaxfold._cpu.toolchain import Host
-from jaxfold._loop.blocks import nested_steps, pivots
+from jaxfold._loop.blocks import has_windows, nested_steps, pivots
 from jaxfold._loop.dims import mapped
 from jaxfold._loop.inline import equations
 from jaxfold._loop.reach import varying_leaves
@@ -119,7 +119,8 @@ def lane_tile(loop: Planned, lane: int, host: Host) -> int:
     width, state = width_for(loop, host), state_elements(loop)
     if has_dot(loop):
         # A second panel of registers finds the block in the cache, where the first has to wait for it.
-        panels = 6 if host.registers < 32 else 8 if loop.share else 4
+        # But a tile walks all its points' windows, so a wider one wastes more.
+        panels = 6 if host.registers < 32 else 8 if loop.share and not has_windows(loop, [lane]) else 4
         vectors = min(panels, host.l2_bytes // 4 // host.vector_bytes // step_elements(loop))
     elif lane == contiguous_axis(loop):
         vectors = min(2 * _LONG_RUN, host.l1_bytes // 2 // max(state, 1)) // host.vector_bytes
