@@ -48,13 +48,13 @@ def test_one_custom_call_and_no_loop_or_float_arithmetic(function, shapes):
 
 
 def sorting_fold(xs, **options):
-    return jf.fold(lambda state, x: state + jnp.sort(x), jnp.zeros(5), xs, **options)
+    return jf.fold(lambda state, x: state + jnp.sort(x), jnp.zeros(65), xs, **options)
 
 
 def test_an_unsupported_operation_falls_back_with_one_warning_that_names_it_and_the_line():
-    xs = normal(0, (3, 4, 5))
+    xs = normal(0, (3, 4, 65))
     with pytest.warns(jf.FallbackWarning, match=r"test_lowering\.py:\d+.*`sort`") as caught:
-        result = jax.jit(lambda xs: jf.fold(lambda state, x: state + sorting_fold(x), jnp.zeros(5), xs))(xs)
+        result = jax.jit(lambda xs: jf.fold(lambda state, x: state + sorting_fold(x), jnp.zeros(65), xs))(xs)
     assert len(caught) == 1
     np.testing.assert_allclose(result, np.sort(xs).sum((0, 1)), rtol=1e-5, atol=1e-6)
     with pytest.raises(jf.UnsupportedError, match="`sort`"):

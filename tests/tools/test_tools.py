@@ -19,7 +19,7 @@ def test_explain_reports_each_call_that_runs():
     def function(x):
         jf.reduce(jf.reducers.min, x)
         total = jax.jit(lambda x: jf.reduce(jf.reducers.sum, x, axis=1))(x)
-        ordered = jf.fold(lambda state, row: jnp.sort(state + row), x[0], x)
+        ordered = jf.fold(lambda state, row: jnp.sort(state + row), x[:, 0], x.T)
         return total, ordered, jf.reduce(jf.reducers.max, x, implementation="xla")
 
     report = jf.explain(function, X)
