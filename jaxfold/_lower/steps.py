@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxfold._ir import algebra
-from jaxfold._ir.algebra import TRUE, both, is_op, op, reduce_all
+from jaxfold._ir.algebra import FALSE, TRUE, both, is_op, op, reduce_all
+from jaxfold._ir.intervals import Interval, interval_of
 from jaxfold._ir.nodes import Axis, Expr
 from jaxfold._ir.rewrite import substitution
 from jaxfold._jaxpr.atoms import variables
@@ -17,6 +18,7 @@ from jaxfold._lower.values import Place, Value
 from jaxfold._lower.walk import Block
 
 _WORTH_A_TEST = 8  # A state of this many elements is left alone, not rewritten, by a step that changes nothing.
+_LONG_BLOCK = 64  # So many cheap steps are worth the intervals that may rule them out.
 _COSTLY_PIVOT = 3  # Operations. A pivot's part is read again by the shares, and a store and a load cost two.
 
 
@@ -26,24 +28,32 @@ def take_steps(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -
     masks_stores = bool(stacked) and block.site.inside is not None
     # The windows of a tile may lie far apart, with nothing to do between them.
     is_sparse = not loop.ragged and has_windows(loop, range(len(loop.grid)))
-    if live is TRUE or (live.axes and not (masks_stores or is_sparse or is_costly(loop.part("step")))):
+    is_tested = not live.axes or masks_stores or is_sparse or is_costly(loop.part("step"))
+    is_foreseen = loop.guard and block.axis in live.axes and (is_tested or block.turns >= _LONG_BLOCK)
+    all_live, may_be_live, _ = interval_of(live) if is_foreseen else Interval(FALSE, TRUE)
+    if live is TRUE or not (is_tested or may_be_live is not TRUE):
         _take(block, state, stacked)
         return
-    some = builder.uniform(reduce_all("or", block.some.axes, block.some))
+    # Two copies of a step that holds loops would double the code with each level.
+    has_whole_form = is_tested and (not live.axes or nested_steps(loop.part("step")) == 1)
+    some, every = builder.uniform(may_be_live), builder.uniform(all_live) if has_whole_form else FALSE
+    flags = [builder.allocate((), "bool", ()) for _ in range(2)] if some is not TRUE or every is not FALSE else []
+    builder.assign(list(zip(flags, map(Value.of, (some, every)))))
+    with builder.when(both(some, op("not", every))):
+        some = builder.uniform(reduce_all("or", block.some.axes, block.some)) if is_tested else TRUE
+        every = builder.uniform(reduce_all("and", block.every.axes, block.every)) if has_whole_form else FALSE
+        builder.assign(list(zip(flags, map(Value.of, (some, every)))))
+        if live.axes:
+            with builder.when(both(some, op("not", every))):
+                _take(block, state, stacked)
+    some, every = [builder.read(flag).at() for flag in flags] or (some, every)
     if stacked:
         with builder.when(op("not", some)):
             builder.assign([(place, zeros(place)) for place in stacked])
-    # Two copies of a step that holds loops would double the code with each level.
-    if not live.axes or nested_steps(loop.part("step")) == 1:
-        every = builder.uniform(reduce_all("and", block.every.axes, block.every))
+    if has_whole_form:
         site = block.site if builder.limits.prefetches else block.site.at(inside=None)
-        whole = dataclasses.replace(block, site=site, live=TRUE)
         with builder.when(every):
-            _take(whole, state, [place.masked(None) for place in stacked])
-        some = both(some, op("not", every))
-    if live.axes:
-        with builder.when(some):
-            _take(block, state, stacked)
+            _take(dataclasses.replace(block, site=site, live=TRUE), state, [place.masked(None) for place in stacked])
 
 
 def _take(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -> None:
