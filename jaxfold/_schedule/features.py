@@ -4,17 +4,20 @@ import math
 from collections.abc import Collection, Iterable
 
 from jax import lax
+from jax.core import ShapedArray
 
 from jaxfold._jaxpr.atoms import Atom, aval_of
 from jaxfold._jaxpr.copies import producer, source
+from jaxfold._jaxpr.dependencies import NO_SOURCES, Dependencies
 from jaxfold._loop.blocks import is_costly, looked_up
-from jaxfold._loop.dims import mapped
+from jaxfold._loop.dims import leading, mapped
 from jaxfold._loop.inline import equations
 from jaxfold._loop.operands import Operand
 from jaxfold._loop.spec import Loop, Part
 from jaxfold._schedule.planned import Planned
 
 _SHORTEST_DOT = 16  # Elements. Fewer are unrolled, and are no more than elementwise work.
+_INDEXED_READS = ("gather", "dynamic_slice")
 _PLACES_PER_STEP = 4  # With more, visiting every place costs more than walking the runs of equal keys.
 
 
@@ -24,7 +27,29 @@ def arrays(loop: Loop) -> list[Operand]:
 
 
 def read_by_step(loop: Loop) -> list[Operand]:
-    return [loop.operands[number] for number in loop.part("step").uses]
+    """Rows that are gathered stand for their tables."""
+    step, rows = loop.part("step"), gathered(loop)
+    tables = looked_up(step) if rows else ()
+    return [loop.operands[number] for number in step.uses if number not in tables] + rows
+
+
+def gathered(loop: Loop) -> list[Operand]:
+    """The rows that each step looks up in a table, as if they lay in an array that the loop walks."""
+    step, axes, found = loop.part("step"), range(len(loop.extents)), []
+    reads = [
+        eqn for eqn in step.jaxpr.eqns if eqn.primitive.name in _INDEXED_READS and eqn.outvars[0] not in step.stateful
+    ]
+    if not (reads := [eqn for eqn in reads if math.prod(eqn.params["slice_sizes"]) >= _SHORTEST_DOT]):
+        return []
+    own_axes = [frozenset(axis for axis in axes if loop.operands[n].dims[axis] is not None) for n in step.uses]
+    varying = Dependencies(step.jaxpr, own_axes + [NO_SOURCES] * len(loop.state_avals))
+    for eqn in reads:
+        table, rows = varying[eqn.invars[0]], aval_of(eqn.outvars[0])
+        order = sorted(varying[eqn.outvars[0]], key=lambda axis: (axis in table, axis))
+        if axes[-1] in order and axes[-1] not in table:
+            shape = (*(loop.extents[axis] for axis in order), *rows.shape)
+            found.append(Operand(ShapedArray(shape, rows.dtype), leading(order, len(axes))))
+    return found
 
 
 def is_walked(array: Operand) -> bool:
@@ -35,7 +60,8 @@ def is_walked(array: Operand) -> bool:
 def walked(loop: Loop) -> list[Operand]:
     """The operands and outputs that have a part for each step, which it goes through whole."""
     tables = looked_up(loop.part("step"))
-    return [array for number, array in enumerate(arrays(loop)) if is_walked(array) and number not in tables]
+    given = [array for number, array in enumerate(arrays(loop)) if is_walked(array) and number not in tables]
+    return given + gathered(loop)
 
 
 def streamed(loop: Loop) -> list[Operand]:
@@ -62,7 +88,7 @@ def widest_row(loop: Loop) -> int:
     if not loop.length:
         return max([1, *(view.size for view in loop.out_views)])
     views = [operand.view for operand in read_by_step(loop) if is_walked(operand)]
-    reads = (eqn for eqn in equations(loop.part("step").jaxpr) if eqn.primitive.name in ("gather", "dynamic_slice"))
+    reads = (eqn for eqn in equations(loop.part("step").jaxpr) if eqn.primitive.name in _INDEXED_READS)
     views += [aval_of(eqn.outvars[0]) for eqn in reads]
     return max([1, *(aval.size for aval in (*views, *loop.state_avals, *loop.out_views[loop.final_count :]))])
 
