@@ -87,6 +87,12 @@ def clamped(name: str, value: object, shape: Shape, highest: int, lowest: int = 
     return jnp.asarray(array.clip(number(max(lowest, limits.min)), number(min(highest, limits.max))), int)
 
 
+def batch_shaped(name: str, value: object, batch: Shape, rank: int) -> object:
+    """Where there is no batch dimension, an array of `rank` dimensions gets one of size 1."""
+    array = value if isinstance(value, np.ndarray) else as_array(name, value)
+    return array[None] if not batch and array.ndim == rank else value
+
+
 def with_rank_of(name: str, value: object, shape: Shape) -> jax.Array:
     """An array that broadcasts to `shape`, with leading dimensions of size 1 added."""
     array = as_array(name, value)

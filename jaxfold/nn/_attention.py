@@ -1,7 +1,7 @@
 """Attention: for each query, one `softmax_mean` over the keys."""
 
-import inspect
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Literal, TypedDict, Unpack, overload
 
 import jax
@@ -10,19 +10,21 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxfold import reduce, reducers
-from jaxfold._types import Implementation
-from jaxfold.nn import _flax
+from jaxfold._types import Implementation, Shape
+from jaxfold.nn import _documents, _flax, _scores
 from jaxfold.nn._arrays import (
     as_array,
     at_least_float32,
+    batch_shaped,
     clamped,
     floats,
     index_along,
     vmap_over,
     with_rank_of,
 )
+from jaxfold.nn._dropout import Dropout, thinned_softmax_mean
 
-_Key = dict[str, jax.Array]  # One key with its value, its index, and its entries of the bias and the mask.
+_Key = dict[str, jax.Array]  # One key with its value, its index, its id, and its entries of the bias and the mask.
 
 
 class _Options(TypedDict, total=False):
@@ -35,7 +37,10 @@ class _Options(TypedDict, total=False):
     local_window_size: int | tuple[int, int] | None
     score_mod: Callable[..., ArrayLike] | None
     mask_mod: Callable[..., ArrayLike] | None
-    dropout_rate: float
+    segment_ids: object
+    query_offset: object
+    sinks: object
+    dropout_rate: ArrayLike
     dropout_rng: jax.Array | None
     broadcast_dropout: bool
     deterministic: bool
@@ -96,7 +101,10 @@ def dot_product_attention(
     return_residual: bool = False,
     score_mod: Callable[..., ArrayLike] | None = None,
     mask_mod: Callable[..., ArrayLike] | None = None,
-    dropout_rate: float = 0.0,
+    segment_ids: object = None,
+    query_offset: object = None,
+    sinks: object = None,
+    dropout_rate: ArrayLike = 0.0,
     dropout_rng: jax.Array | None = None,
     broadcast_dropout: bool = True,
     deterministic: bool = False,
@@ -113,7 +121,7 @@ def dot_product_attention(
     The keywords from `dropout_rate` on are those that Flax passes to an `attention_fn`.
 
     Args:
-        query: `[batch, queries, heads, size]`. The batch dimension may be left out, here and in the result.
+        query: `[batch, queries, heads, size]`. Here and below, `batch` stands for any number of dimensions.
         key: `[batch, keys, kv_heads, size]`, where `kv_heads` divides `heads`.
         value: `[batch, keys, kv_heads, value_size]`.
         bias: Added to the scaled scores; broadcasts to `[batch, heads, queries, keys]`.
@@ -125,11 +133,15 @@ def dot_product_attention(
         key_value_seq_lengths: `[batch]` ints. Later keys are never read.
         local_window_size: How far a query sees to the `(left, right)`, or one int for both.
         return_residual: Whether to also return the logsumexp of the scores, `[batch, queries, heads]`.
-        score_mod: `score_mod(score, batch, head, q_index, kv_index)`, on scalars, after scale and bias.
+        score_mod: `score_mod(score, batch, head, q_index, kv_index)`, on scalars, after scale and bias. Several batch
+            dimensions count as one, in row-major order.
         mask_mod: `mask_mod(batch, head, q_index, kv_index)`, on scalars; true where the query sees the key.
-        dropout_rate: Must be 0 unless `deterministic`: there is no dropout.
-        dropout_rng: Matters only with dropout.
-        broadcast_dropout: Matters only with dropout.
+        segment_ids: `[batch, tokens]` ints, or a pair for queries and keys. A query sees only the keys with its id.
+        query_offset: The first query's position for `is_causal`, the window and both functions; an int or `[batch]`.
+        sinks: `[heads]`, one more logit whose value is zero. It counts in the residual.
+        dropout_rate: The chance that a weight is dropped, after the softmax.
+        dropout_rng: The key for that. With a threefry key the mask is Flax's own.
+        broadcast_dropout: Whether all batch entries and heads share one mask.
         deterministic: Whether dropout is off.
         dtype: The type that `query`, `key` and `value` are cast to.
         precision: That of both products, as in `jnp.dot`.
@@ -140,79 +152,75 @@ def dot_product_attention(
         implementation: "kernel", "xla", or None for a kernel wherever one can be made.
     """
     query, key, value = floats("query", query), floats("key", key), floats("value", value)
-    _flax.refuse_dropout(dropout_rate, deterministic)
     _flax.refuse_weights(
         module=module,
         qk_attn_weights_einsum=qk_attn_weights_einsum,
         attn_weights_value_einsum=attn_weights_value_einsum,
     )
     query, key, value = _flax.cast(dtype, query, key, value)
-    unbatched = query.ndim == 3
+    given_batch = query.shape[:-3]
     query, key, value = _batched(query, key, value)
-    (batches, queries, heads, size), (_, keys, kv_heads, _) = query.shape, key.shape
-    group = heads // max(kv_heads, 1)
-    scale = max(size, 1) ** -0.5 if scale is None else scale
-    if jnp.ndim(scale):
-        raise ValueError(f"scale must be a scalar, got shape {jnp.shape(scale)}; use score_mod for one per head")
-    for name, function in (("score_mod", score_mod), ("mask_mod", mask_mod)):
-        if function is not None and not callable(function):
-            raise TypeError(f"{name} must be a function or None, got {type(function).__name__}")
-    left, right = _window(local_window_size, queries + keys)
+    batch, (queries, heads, size), (keys, kv_heads, _) = query.shape[:-3], query.shape[-3:], key.shape[-3:]
+    group, batch_axes = heads // max(kv_heads, 1), list(range(len(batch)))
+    scale, window = _scores.checked_scale(scale, size), _scores.checked_window(local_window_size)
+    _scores.check_mods(score_mod=score_mod, mask_mod=mask_mod)
     score_dtype = at_least_float32(query, key)
     output_dtype = at_least_float32(query) if force_fp32_for_softmax else query.dtype
     mask_is_valid = _check_mask(mask)
+    dropout = None
+    if (rate := _flax.dropout_rate(dropout_rate, deterministic)) is not None:
+        dropout = Dropout(rate, dropout_rng, (queries, keys) if broadcast_dropout else (*batch, heads, queries, keys))
 
-    def attend(
-        q: jax.Array,
-        k: jax.Array,
-        v: jax.Array,
-        bias: jax.Array | None,
-        mask: jax.Array | None,
-        q_length: jax.Array | None,
-        kv_length: jax.Array | None,
-    ) -> tuple[jax.Array, jax.Array | None]:
-        batch, head, q_index = index_along("b"), index_along("k") * group + index_along("g"), index_along("t")
-        start = None if left is None else q_index - left
-        stop = keys if kv_length is None else kv_length
-        stop = stop if right is None else jnp.minimum(stop, q_index + right + 1)
-        stop = jnp.minimum(stop, q_index + 1) if is_causal else stop
-        stop = stop if q_length is None else jnp.where(q_index < q_length, stop, 0)
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, *arrays: jax.Array | None) -> tuple[jax.Array, ...]:
+        bias, mask, q_length, kv_length, offset, sink, q_id, kv_ids, id_start, id_stop = arrays
+        sequence = functools.reduce(
+            lambda flat, axis: flat * batch[axis] + index_along(axis), batch_axes[1:], index_along(0)
+        )
+        head, row = index_along("k") * group + index_along("g"), index_along("t")
+        q_index = row if offset is None else _scores.plus(offset, row)
+        keeps = dropout and dropout.row(row if broadcast_dropout else (sequence * heads + head) * queries + row)
+
+        starts, stops = _scores.limits(q_index, window, is_causal)
+        starts += [] if id_start is None else [id_start]
+        stops += [stop for stop in (id_stop, kv_length) if stop is not None]
+        stops += [] if q_length is None else [jnp.where(row < q_length, keys, 0)]
 
         # A bias or mask that is the same for all keys is captured. The others are walked with them.
-        given = {"k": k, "v": v, "index": jnp.arange(keys), "bias": bias, "mask": mask}
+        given = {"k": k, "v": v, "index": jnp.arange(keys), "id": kv_ids, "bias": bias, "mask": mask}
         rows = {name: row for name, row in given.items() if row is not None}
         walked = {name: row for name, row in rows.items() if row.shape[0] == keys}
         entry = lambda x, name: x[name] if name in x else rows[name].squeeze()
 
-        def score_and_value(x: _Key) -> tuple[jax.Array, jax.Array]:
+        def score_and_value(x: _Key) -> tuple[jax.Array, ...]:
             score = jnp.dot(q, x["k"], precision=precision, preferred_element_type=score_dtype)
             score *= jnp.asarray(scale, score_dtype)
             if bias is not None:
                 score += entry(x, "bias").astype(score_dtype)
             if score_mod is not None:
-                score = _scalar("score_mod", score_mod, score, batch, head, q_index, x["index"]).astype(score_dtype)
-            return score, x["v"]
+                score = _scores.modified("score_mod", score_mod, score, sequence, head, q_index, x["index"])
+            return score.astype(score_dtype), x["v"], *([keeps(x["index"])] if keeps else [])
 
         def sees(x: _Key) -> ArrayLike:
             seen = True if mask is None else entry(x, "mask").astype(bool)
             if mask_mod is not None:
-                seen &= _scalar("mask_mod", mask_mod, batch, head, q_index, x["index"]).astype(bool)
-            return seen
+                seen &= _scores.modified("mask_mod", mask_mod, sequence, head, q_index, x["index"]).astype(bool)
+            return seen if q_id is None else seen & (x["id"] == q_id)
 
         # The whole row of the mask counts, even where the walk skips it.
         spoil = None if mask is None or mask_is_valid else jnp.where((mask >= 0).all(), 1, jnp.nan)
 
-        def finish(result: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array | None]:
+        def finish(result: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
             mean, logsumexp = result if spoil is None else (leaf * spoil for leaf in result)
-            return mean.astype(output_dtype), logsumexp if return_residual else None
+            mean, logsumexp = _scores.with_sink(mean * dropout.gain if dropout else mean, logsumexp, sink)
+            return mean.astype(output_dtype), *[logsumexp] * bool(return_residual)
 
         return reduce(
-            reducers.softmax_mean,
+            thinned_softmax_mean if dropout else reducers.softmax_mean,
             walked,
             prologue=score_and_value,
-            where=None if mask is None and mask_mod is None else sees,
-            start=start,
-            stop=None if stop is keys else stop,
+            where=None if mask is None and mask_mod is None and q_id is None else sees,
+            start=functools.reduce(jnp.maximum, starts) if starts else None,
+            stop=functools.reduce(jnp.minimum, stops) if stops else None,
             epilogue=finish,
             implementation=implementation,
         )
@@ -220,43 +228,65 @@ def dot_product_attention(
     def grouped(name: str, array: object) -> jax.Array | None:
         if array is None:
             return None
-        array = with_rank_of(name, array, (batches, heads, queries, keys))
-        return array.reshape(
-            array.shape[0], *((kv_heads, group) if array.shape[1] == heads else (1, 1)), *array.shape[2:]
-        )
+        array = with_rank_of(name, array, (*batch, heads, queries, keys))
+        split = (kv_heads, group) if array.shape[-3] == heads else (1, 1)
+        return array.reshape(*array.shape[:-3], *split, *array.shape[-2:])
 
     def lengths(name: str, array: object, highest: int) -> jax.Array | None:
-        return None if array is None else clamped(name, array, (batches,), highest)
+        return None if array is None else clamped(name, batch_shaped(name, array, given_batch, 0), batch, highest)
+
+    def by(names: str) -> list[int | str]:
+        return [*batch_axes, *names]
+
+    q_ids = kv_ids = id_starts = id_stops = None
+    if segment_ids is not None:
+        q_ids, kv_ids = _documents.checked_ids(segment_ids, given_batch, queries, keys)
+        spans = functools.partial(_documents.spans, implementation=implementation)
+        id_starts, id_stops = vmap_over(batch_axes, spans, (q_ids, by("t")), (kv_ids, by("s")))
 
     # Mapping in the order of the result's dimensions leaves nothing to transpose.
-    output, residual = vmap_over(
-        "btkg",
+    output, *residual = vmap_over(
+        by("tkg"),
         attend,
-        (query.reshape(batches, queries, kv_heads, group, size), "btkgd"),
-        (key, "bskd"),
-        (value, "bskd"),
-        (grouped("bias", None if bias is None else floats("bias", bias)), "bkgts"),
-        (grouped("mask", mask), "bkgts"),
-        (lengths("query_seq_lengths", query_seq_lengths, queries), "b"),
-        (lengths("key_value_seq_lengths", key_value_seq_lengths, keys), "b"),
+        (query.reshape(*batch, queries, kv_heads, group, size), by("tkgd")),
+        (key, by("skd")),
+        (value, by("skd")),
+        (grouped("bias", None if bias is None else floats("bias", bias)), by("kgts")),
+        (grouped("mask", mask), by("kgts")),
+        (lengths("query_seq_lengths", query_seq_lengths, queries), batch_axes),
+        (lengths("key_value_seq_lengths", key_value_seq_lengths, keys), batch_axes),
+        (_offsets(query_offset, batch), batch_axes),
+        (_scores.checked_sinks(sinks, kv_heads, group), ["k", "g"]),
+        (q_ids, by("t")),
+        (kv_ids, by("s")),
+        (id_starts, by("t")),
+        (id_stops, by("t")),
     )
-    shape = (queries, heads) if unbatched else (batches, queries, heads)
+    shape = (*given_batch, queries, heads)
     output = output.reshape(*shape, value.shape[-1])
-    return output if residual is None else (output, residual.reshape(shape))
+    return (output, residual[0].reshape(shape)) if residual else output
 
 
 def _batched(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """With at least one batch dimension."""
     shapes = f"got query {query.shape}, key {key.shape} and value {value.shape}"
-    if not {query.ndim, key.ndim, value.ndim} <= {3, 4}:
+    if min(query.ndim, key.ndim, value.ndim) < 3:
         raise ValueError(f"query, key and value must be [batch, length, heads, size] or lack the batch; {shapes}")
-    query, key, value = (array if array.ndim == 4 else array[None] for array in (query, key, value))
-    if key.shape[:3] != value.shape[:3]:
+    query, key, value = (array if array.ndim > 3 else array[None] for array in (query, key, value))
+    if key.shape[:-1] != value.shape[:-1]:
         raise ValueError(f"key and value must agree in batch, length and heads; {shapes}")
-    if query.shape[::3] != key.shape[::3]:
+    if (query.shape[:-3], query.shape[-1]) != (key.shape[:-3], key.shape[-1]):
         raise ValueError(f"query and key must agree in batch and head size; {shapes}")
-    if query.shape[2] % key.shape[2] if key.shape[2] else query.shape[2]:
+    if query.shape[-2] % key.shape[-2] if key.shape[-2] else query.shape[-2]:
         raise ValueError(f"the heads of query must be a multiple of those of key; {shapes}")
     return query, key, value
+
+
+def _offsets(offset: object, batch: Shape) -> jax.Array | None:
+    if offset is None:
+        return None
+    is_scalar = isinstance(offset, int) or not as_array("query_offset", offset).ndim
+    return with_rank_of("query_offset", _scores.signed("query_offset", offset, () if is_scalar else batch), batch)
 
 
 def _check_mask(mask: object) -> bool:
@@ -280,30 +310,3 @@ def _check_mask(mask: object) -> bool:
             "pass a mask that is added to the scores as bias"
         )
     return True
-
-
-def _window(window: object, widest: int) -> Sequence[jax.Array | None]:
-    """How far a query sees to each side, cut to a size at which adding an index cannot overflow."""
-    if window is None:
-        return [None, None]
-    sides = window if isinstance(window, tuple | list) else (window, window)
-    sides = [min(side, np.iinfo(np.int32).max) if isinstance(side, int) else side for side in sides]
-    if len(sides) != 2 or any(jnp.ndim(side) for side in sides):
-        raise TypeError(f"local_window_size must be an int or a pair of ints, got {window!r}")
-    return [clamped("local_window_size", side, (), widest, lowest=-widest) for side in sides]
-
-
-def _scalar(name: str, mod: Callable[..., ArrayLike], *arguments: ArrayLike) -> jax.Array:
-    try:
-        result = mod(*arguments)
-    except TypeError as error:
-        # Only now, since a decorated function may take more than its signature says.
-        try:
-            inspect.signature(mod).bind(*arguments)
-        except TypeError:
-            wanted = ", ".join(("score", "batch", "head", "q_index", "kv_index")[-len(arguments) :])
-            raise TypeError(f"{name} must take ({wanted}), but it takes {inspect.signature(mod)}") from error
-        raise
-    if not isinstance(result, jax.Array | np.ndarray | np.generic | int | float) or jnp.ndim(result):
-        raise ValueError(f"{name} must return a scalar, got {jax.tree.map(jnp.shape, result)}")
-    return jnp.asarray(result)

@@ -2,18 +2,21 @@
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 
-def refuse_dropout(rate: float, deterministic: bool) -> None:
+def dropout_rate(rate: ArrayLike, deterministic: ArrayLike) -> ArrayLike | None:
+    """None if dropout is sure to be off."""
     is_traced = isinstance(rate, jax.core.Tracer)
-    if not is_traced and not (jnp.isscalar(rate) and not isinstance(rate, str | complex) and 0 <= rate <= 1):
+    is_number = jnp.isscalar(rate) and not isinstance(rate, str) and not jnp.iscomplexobj(rate)
+    if not is_number or not (is_traced or 0 <= np.asarray(rate) <= 1):
         raise ValueError(f"dropout_rate must be a number from 0 to 1, got {rate!r}")
-    if (is_traced or rate > 0) and (isinstance(deterministic, jax.core.Tracer) or not deterministic):
-        raise NotImplementedError(
-            f"this attention has no dropout, so it needs a static dropout_rate=0 or deterministic=True, got {rate} and "
-            f"{deterministic}; to train with dropout, use Flax's own attention_fn"
-        )
+    if not is_traced and np.asarray(rate) == 0:
+        return None
+    if isinstance(deterministic, jax.core.Tracer):
+        return jnp.where(deterministic, 0.0, rate)
+    return None if deterministic else rate
 
 
 def refuse_weights(**options: object) -> None:

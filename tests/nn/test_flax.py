@@ -11,7 +11,7 @@ import numpy as np
 import oracles
 import pytest
 from flax import linen, nnx
-from oracles import KERNEL, assert_close, normal
+from oracles import KERNEL, assert_close, assert_gradients_close, normal
 
 import jaxfold as jf
 
@@ -22,15 +22,18 @@ X, QKV = normal(0, (2, 7, 8)), normal(1, *[(2, 7, 2, 4)] * 3)
 MASK = np.tri(7, dtype=np.float32)[None, None]
 
 
-def with_linen(attention_fn=linen.dot_product_attention, sow_weights=False, **options):
-    layer = linen.MultiHeadDotProductAttention(2, attention_fn=attention_fn, kernel_init=initial, **options)
+def with_linen(attention_fn=linen.dot_product_attention, x=X, weights=None, sow_weights=False, **options):
+    """`weights` scale the initial ones, so as to take their gradients."""
+    init = lambda *arguments: initial(*arguments) * (1 if weights is None else weights.reshape(arguments[1]))
+    layer = linen.MultiHeadDotProductAttention(2, attention_fn=attention_fn, kernel_init=init, **options)
     keys = {"params": jax.random.key(0), "dropout": jax.random.key(1)}
-    return layer.init_with_output(keys, X, mask=MASK, sow_weights=sow_weights)[0]
+    return layer.init_with_output(keys, x, mask=MASK, sow_weights=sow_weights)[0]
 
 
-def with_nnx(attention_fn=nnx.dot_product_attention, sow_weights=False, **options):
-    options |= {"attention_fn": attention_fn, "kernel_init": initial, "decode": False, "rngs": nnx.Rngs(0)}
-    return nnx.MultiHeadAttention(2, 8, **options)(X, mask=MASK, sow_weights=sow_weights)
+def with_nnx(attention_fn=nnx.dot_product_attention, x=X, weights=None, sow_weights=False, **options):
+    init = lambda *arguments: initial(*arguments) * (1 if weights is None else weights.reshape(arguments[1]))
+    options |= {"attention_fn": attention_fn, "kernel_init": init, "decode": False, "rngs": nnx.Rngs(0)}
+    return nnx.MultiHeadAttention(2, 8, **options)(x, mask=MASK, sow_weights=sow_weights)
 
 
 def initial(key, shape, dtype):
@@ -46,9 +49,15 @@ def test_modules_work_while_dropout_is_off(layer, options):
 
 
 @pytest.mark.parametrize("layer", [with_linen, with_nnx])
-def test_dropout_and_sowing_are_errors(layer):
-    with pytest.raises(NotImplementedError, match=r"dropout_rate=0 or deterministic=True, got 0\.5 and False"):
-        jax.eval_shape(lambda: layer(attention, dropout_rate=0.5, deterministic=False))
+@pytest.mark.parametrize("broadcast_dropout", [True, False])
+def test_modules_give_their_own_results_and_gradients_with_dropout(layer, broadcast_dropout):
+    layer = functools.partial(layer, dropout_rate=0.3, deterministic=False, broadcast_dropout=broadcast_dropout)
+    ours, theirs = (lambda x, weights: layer(attention, x, weights)), lambda x, weights: layer(x=x, weights=weights)
+    assert_gradients_close(ours, theirs, X, 1 + normal(3, (64,)) / 3)
+
+
+@pytest.mark.parametrize("layer", [with_linen, with_nnx])
+def test_sowing_is_an_error(layer):
     with pytest.raises(NotImplementedError, match=r"module must be None.*sow_weights"):
         jax.eval_shape(lambda: layer(attention, sow_weights=True))
 
@@ -73,12 +82,10 @@ def test_linen_drops_no_keyword():
     assert passed and all(passed.values()), passed
 
 
-def test_dropout_that_may_be_on_is_an_error():
-    with pytest.raises(NotImplementedError, match="static dropout_rate=0"):
-        jax.eval_shape(lambda rate: attention(*QKV, dropout_rate=rate), 0.0)
-    with pytest.raises(NotImplementedError, match="static dropout_rate=0"):
-        jax.eval_shape(lambda off: attention(*QKV, dropout_rate=0.1, deterministic=off), True)
-    jax.eval_shape(lambda off: attention(*QKV, dropout_rng=jax.random.key(0), deterministic=off), False)
+def test_dropout_needs_a_key_and_a_rate():
+    for key in None, 0, jax.random.split(jax.random.key(0)), np.zeros(3, np.uint32):
+        with pytest.raises(TypeError, match="dropout_rng must be one key"):
+            attention(*QKV, dropout_rate=0.1, dropout_rng=key)
     for rate in -0.1, 2, np.nan, None, "0", np.zeros(2):
         with pytest.raises(ValueError, match="dropout_rate must be a number from 0 to 1"):
             attention(*QKV, dropout_rate=rate)

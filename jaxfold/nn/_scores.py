@@ -1,0 +1,92 @@
+"""What the attention layers share: the options that shape one query's scores, and the keys that it sees."""
+
+import inspect
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxfold.nn._arrays import clamped, floats
+
+Mod = Callable[..., ArrayLike]
+Window = Sequence[jax.Array | None]  # How far a query sees to the left and to the right.
+
+
+def checked_scale(scale: ArrayLike | None, size: int) -> ArrayLike:
+    if jnp.ndim(scale := max(size, 1) ** -0.5 if scale is None else scale):
+        raise ValueError(f"scale must be a scalar, got shape {jnp.shape(scale)}; use score_mod for one per head")
+    return scale
+
+
+def check_mods(**mods: object) -> None:
+    for name, mod in mods.items():
+        if mod is not None and not callable(mod):
+            raise TypeError(f"{name} must be a function or None, got {type(mod).__name__}")
+
+
+def modified(name: str, mod: Mod, *arguments: ArrayLike) -> jax.Array:
+    try:
+        result = mod(*arguments)
+    except TypeError as error:
+        # Only now, since a decorated function may take more than its signature says.
+        try:
+            inspect.signature(mod).bind(*arguments)
+        except TypeError:
+            wanted = ", ".join(("score", "batch", "head", "q_index", "kv_index")[-len(arguments) :])
+            raise TypeError(f"{name} must take ({wanted}), but it takes {inspect.signature(mod)}") from error
+        raise
+    if not isinstance(result, jax.Array | np.ndarray | np.generic | int | float) or jnp.ndim(result):
+        raise ValueError(f"{name} must return a scalar, got {jax.tree.map(jnp.shape, result)}")
+    return jnp.asarray(result)
+
+
+def largest_int() -> int:
+    return int(np.iinfo(jax.dtypes.canonicalize_dtype(int)).max)
+
+
+def signed(name: str, value: object, shape: tuple[int, ...]) -> jax.Array:
+    """Integers of any type as the nearest ones of JAX's default type that can be negated."""
+    value = max(-largest_int(), min(value, largest_int())) if type(value) is int else value
+    return clamped(name, value, shape, largest_int(), -largest_int())
+
+
+def plus(a: jax.Array, b: jax.Array | int) -> jax.Array:
+    """A sum that stops at the limits of `signed` where it would wrap."""
+    return a + jnp.clip(b, -largest_int() - jnp.minimum(a, 0), largest_int() - jnp.maximum(a, 0))
+
+
+def checked_window(window: object) -> Window:
+    if window is None:
+        return [None, None]
+    sides = window if isinstance(window, tuple | list) else (window, window)
+    if len(sides) != 2 or any(not isinstance(side, int) and jnp.ndim(side) for side in sides):
+        raise TypeError(f"local_window_size must be an int or a pair of ints, got {window!r}")
+    return [signed("local_window_size", side, ()) for side in sides]
+
+
+def limits(position: jax.Array, window: Window, is_causal: bool) -> tuple[list[jax.Array], list[jax.Array]]:
+    """The starts and the stops that bound the keys of the query at this position."""
+    left, right = window
+    ends = [*([] if right is None else [plus(position, right)]), *[position] * bool(is_causal)]
+    return [] if left is None else [plus(position, -left)], [plus(end, 1) for end in ends]
+
+
+def checked_sinks(sinks: object, kv_heads: int, group: int) -> jax.Array | None:
+    if sinks is None:
+        return None
+    array = floats("sinks", sinks)
+    if array.shape != (kv_heads * group,):
+        raise ValueError(f"sinks must have one logit for each head, shape {(kv_heads * group,)}; got {array.shape}")
+    return array.reshape(kv_heads, group)
+
+
+def with_sink(mean: jax.Array, logsumexp: jax.Array, sink: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """The result of a softmax once it has one more logit, whose value is zero."""
+    if sink is None:
+        return mean, logsumexp
+    sink, is_absent = sink.astype(logsumexp.dtype), sink == -jnp.inf
+    sink = jnp.where(is_absent, 0, sink)  # So that no gradient meets `-inf - -inf`.
+    share = jnp.where(is_absent, 1, jax.nn.sigmoid(logsumexp - sink))
+    return mean * share, jnp.where(is_absent, logsumexp, jnp.logaddexp(logsumexp, sink))
