@@ -209,6 +209,16 @@ def _integer(builder: ir.IRBuilder, name: str, signed: bool, values: Sequence[ir
     return intrinsic(builder, _INTRINSICS[name], a)
 
 
+def _saturated(builder: ir.IRBuilder, value: ir.Value, kind: ir.Type, bits: int, signed: bool) -> ir.Value:
+    """The nearest integer toward zero that fits, and 0 for a NaN. LLVM's own intrinsic goes lane by lane."""
+    low, past = (-(1 << bits - 1), 1 << bits - 1) if signed else (0, 1 << bits)
+    result = (builder.fptosi if signed else builder.fptoui)(value, kind)
+    for test, edge, limit in ((">=", past, past - 1), ("<=", low, low)):
+        is_beyond = builder.fcmp_ordered(test, value, filled(value.type, float(edge)))
+        result = builder.select(is_beyond, filled(kind, limit), result)
+    return builder.select(builder.fcmp_unordered("uno", value, value), filled(kind, 0), result)
+
+
 def _cast(builder: ir.IRBuilder, value: ir.Value, source: str, target: str) -> ir.Value:
     kind, half = like(value, scalar_type(target)), like(value, ir.HalfType())
     if source == "float16":
@@ -219,8 +229,7 @@ def _cast(builder: ir.IRBuilder, value: ir.Value, source: str, target: str) -> i
     if is_float(source) and is_float(target):
         return (builder.fpext if grows else builder.fptrunc)(value, kind)
     if is_float(source):
-        name = f"llvm.fpto{'us'[is_signed(target)]}i.sat.{mangled(kind)}.{mangled(value.type)}"
-        return call(builder, name, kind, [value])
+        return _saturated(builder, value, kind, 8 * itemsize(target), is_signed(target))
     if is_float(target):
         return (builder.sitofp if is_signed(source) else builder.uitofp)(value, kind)
     if kind == value.type:
