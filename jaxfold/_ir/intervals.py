@@ -12,7 +12,23 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxfold._ir import algebra
-from jaxfold._ir.algebra import FALSE, TRUE, add, both, cast, clamped, eq, le, lt, maximum, minimum, op, select, sub
+from jaxfold._ir.algebra import (
+    FALSE,
+    TRUE,
+    add,
+    both,
+    cast,
+    clamped,
+    eq,
+    is_op,
+    le,
+    lt,
+    maximum,
+    minimum,
+    op,
+    select,
+    sub,
+)
 from jaxfold._ir.nodes import INDEX, Axis, Const, Expr, Kept, Load, Map, is_float, points
 from jaxfold._ir.rewrite import substitution
 
@@ -65,7 +81,9 @@ def _measured(node: Expr) -> Interval:
     if isinstance(node, Axis):
         return Interval(algebra.ZERO, sub(node.count or node.extent, 1))
     if node.dtype == INDEX and node.axes:  # The neutral elements of an index are those of 32 bits.
-        return Interval(*(cast(end, INDEX) for end in _measured(cast(node, "int64"))[:2]))
+        is_narrow = is_op(node, "cast") and node.children[0].dtype == "int32"
+        low, high, _ = _measured(node.children[0] if is_narrow else cast(node, "int64"))
+        return Interval(cast(low, INDEX), cast(high, INDEX))
     axes = node.axes
     low, high = (algebra.keep(algebra.reduce_all(name, axes, node)) if axes else node for name in ("min", "max"))
     return Interval(low, high, le(low, high) if is_float(node.dtype) else TRUE)

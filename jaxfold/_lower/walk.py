@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from jaxfold._ir import algebra
 from jaxfold._ir.algebra import TRUE, ZERO, add, both, cast, clamped, div, le, lt, maximum, minimum, mul, sub
-from jaxfold._ir.nodes import INDEX, Axis, Const, Expr
+from jaxfold._ir.nodes import INDEX, Axis, Const, Expr, Load, nodes
 from jaxfold._loop.dims import index_dtype
 from jaxfold._lower.site import Site
 from jaxfold._lower.values import Value
+
+_COSTLY_MASK = 4  # Operations. A mask is read several times, so a dearer one is stored.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +74,10 @@ def _range(site: Site) -> _Range:
     return _Range(origin, start, stop, room)
 
 
+def _gathers(expr: Expr, axis: Expr) -> bool:
+    return any(isinstance(n, Load) and algebra.stride(n.buffer, n.index, axis) is None for n in nodes([expr]))
+
+
 @contextlib.contextmanager
 def blocks(site: Site, run: Run | None = None) -> Iterator[Block]:
     """Emits the loop over the blocks in which some point of the tile may take a step or has an output to write."""
@@ -112,6 +118,7 @@ def blocks(site: Site, run: Run | None = None) -> Iterator[Block]:
             if loop.guard:
                 with builder.within(active=live):
                     live = both(live, *(flag.at() for flag in here.call("guard")))
-                live = builder.kept(Value.of(live), least_cost=4).at() if size > 1 and live is not TRUE else live
+                if size > 1 and live is not TRUE:
+                    live = builder.kept(Value.of(live), 0 if _gathers(live, axis) else _COSTLY_MASK).at()
                 some, every = (algebra.reduce(name, axis, live) for name in ("or", "and"))
             yield Block(here, axis, count, live, some, every)

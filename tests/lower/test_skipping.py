@@ -115,7 +115,8 @@ def test_a_users_own_table_of_blocks_is_not_read_for_each_pair(full_tiles, backe
     sums = jax.jit(functools.partial(masked_sums, lambda i, j, table: table[i // 128, j // 128]))
     none, every = (jnp.full((count // 128,) * 2, flag) for flag in (False, True))
     costs = [cost(functools.partial(sums, *vectors, indices, indices, table), backend) for table in (none, every)]
-    assert costs[0] < costs[1] / 8
+    # Reading the table for each pair would cost 0.4 of a full block in the simulator, and more on a CPU.
+    assert costs[0] < costs[1] / (3 if backend == "sim" else 8)
 
 
 def test_a_scan_stacks_zeros_for_blocks_that_are_ruled_out(full_tiles):
