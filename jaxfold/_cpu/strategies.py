@@ -9,6 +9,7 @@ from jaxfold._cpu.configs import ENOUGH_TASKS, PARALLEL_WORK, lane_tile, tables_
 from jaxfold._cpu.toolchain import Host
 from jaxfold._loop.blocks import nested_steps
 from jaxfold._loop.rewrite import without_dead_state
+from jaxfold._schedule.adding import SCATTERS, Traffic, private_states, traffic
 from jaxfold._schedule.features import has_dot, has_ranges, is_in_place, state_elements, step_elements, work
 from jaxfold._schedule.pieces import PARTIAL_ELEMENTS, can_split, crowds, pieces_near, splits_near
 from jaxfold._schedule.planned import Planned
@@ -18,6 +19,8 @@ _SHORTEST_PIECE, _SHORTEST_SERIAL_PIECE = 128, 256  # Steps that repay a piece's
 _GRAIN = 64  # Pieces are multiples of this, so that their blocks are whole.
 _HOT_RANGE = 2**14  # A place with more steps than this would keep one thread busy while the others wait.
 _RANGE_COST = 32  # In elements. Very short ranges of small elements do not repay it.
+_VECTOR_POINTS, _VECTOR_STATE = 64, 16  # So many points, each with so few places, are best updated side by side.
+_BLOCK_SCATTERS = Strategy("block_scatters")
 _GUARDED_VECTORS = 2  # The places fill at most so many vectors where each goes through all the steps.
 
 
@@ -29,6 +32,8 @@ def strategies(loop: Planned, host: Host) -> Iterator[Strategy]:
         yield from (strategy for strategy, is_favoured in options if is_favoured)
         yield from _walks(loop, host)
         yield from (strategy for strategy, _ in options)
+    elif found := traffic(loop):
+        yield from _adding(loop, found)
     else:
         piece = _piece(loop, host) if can_split(loop) else None
         yield from [Strategy("split", piece)] if piece and piece < loop.length else []
@@ -58,13 +63,26 @@ def _piece(loop: Planned, host: Host) -> int | None:
     return -(-max(-(-loop.length // pieces), shortest, _SHORTEST_PIECE) // _GRAIN) * _GRAIN
 
 
+def _adding(loop: Planned, step: Traffic) -> Iterator[Strategy]:
+    """A scatter fills vectors with the keys of a block of steps. The step as it is written has only its own."""
+    points, touched = math.prod(loop.grid), loop.length * step.touched
+    is_long = loop.length >= _SHORTEST_PIECE and points * touched >= PARALLEL_WORK
+    fills_vectors = points >= _VECTOR_POINTS and state_elements(loop) <= _VECTOR_STATE
+    pieces = min(-(-ENOUGH_TASKS // points), touched // state_elements(loop))
+    yield from [_BLOCK_SCATTERS] * (step.can_scatter and (step.is_wasteful or (is_long and not fills_vectors)))
+    yield from private_states(loop, pieces) if pieces > 1 and points * touched >= PARALLEL_WORK else ()
+    yield KERNEL
+    yield from [_BLOCK_SCATTERS, SCATTERS] * step.can_scatter
+    yield from private_states(loop, ENOUGH_TASKS)
+
+
 def _keyed(loop: Planned, host: Host) -> Iterator[tuple[Strategy, bool]]:
     """The strategies that need more than a key, each with whether the model favours it over a plain walk."""
     places, piece = loop.places, -(-loop.length // ENOUGH_TASKS)
     is_parallel = work(loop) >= PARALLEL_WORK and piece > 1
     vectors = math.prod(loop.grid) * step_elements(loop) / width_for(loop, host)
     is_narrow = places == 1 or bool(loop.share and vectors <= _GUARDED_VECTORS and not loop.sorted)
-    if not loop.stacked_dims and (
+    if not (loop.stacked_dims or loop.repeats) and (
         is_narrow or places <= min(loop.length, 2 * _GUARDED_VECTORS * host.vector_bytes // 4)
     ):
         yield Strategy("guard"), is_narrow
@@ -76,7 +94,7 @@ def _keyed(loop: Planned, host: Host) -> Iterator[tuple[Strategy, bool]]:
         yield from ((Strategy("shared_tables", n), is_parallel and n == piece) for n in pieces_near(loop, piece))
     if is_parallel and crowds(loop, piece):
         yield Strategy("split", piece), True
-    if places <= loop.length:
+    if places <= loop.length * loop.visits:
         yield from ((strategy, False) for strategy in splits_near(loop, 2 * piece))
 
 

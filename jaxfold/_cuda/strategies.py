@@ -8,8 +8,9 @@ from jaxfold._cuda.configs import THREADS, block_of, tile_of, tile_range
 from jaxfold._cuda.products import LEAST_EXTENT
 from jaxfold._cuda.profile import profile
 from jaxfold._loop.blocks import step_operations
-from jaxfold._schedule.features import has_ranges, visits_few_places
-from jaxfold._schedule.pieces import can_split, crowds, pieces_near, splits_near
+from jaxfold._schedule.adding import SCATTERS, Traffic, private_states, traffic
+from jaxfold._schedule.features import has_ranges, state_elements, visits_few_places
+from jaxfold._schedule.pieces import STEPS_PER_PLACE, can_split, crowds, pieces_near, splits_near
 from jaxfold._schedule.planned import Planned
 from jaxfold._schedule.space import at_most
 
@@ -18,11 +19,16 @@ _LONGEST_WALK = 4096  # With more, that is not even worth a try.
 _HOT_RANGE = 256  # A longer range of one place is cut, so that one block does not keep the others waiting.
 _SHORTEST_PIECE, _SHORTEST_SERIAL_PIECE, _SHORTEST_SHARED_PIECE = 32, 64, 256  # Each piece writes a state.
 _FEW_PIECES = 8
+_THREAD_STATE = 64  # Elements that fit in a thread's registers.
+_MOST_SORTED = 2**28
 
 
 def strategies(loop: Planned, enough_tasks: int) -> Iterator[Strategy]:
     if loop.key:
         yield from _keyed(loop, enough_tasks)
+        return
+    if found := traffic(loop):
+        yield from _adding(loop, found, enough_tasks)
         return
     piece = _piece(loop, enough_tasks) if can_split(loop) else None
     yield Strategy("split", piece) if piece and piece < loop.length else KERNEL
@@ -49,6 +55,19 @@ def _piece(loop: Planned, enough_tasks: int) -> int | None:
     if tasks >= enough_tasks or loop.length < 2 * shortest:
         return None
     return max(shortest, loop.length // -(-enough_tasks // tasks) // steps * steps)
+
+
+def _adding(loop: Planned, step: Traffic, enough_tasks: int) -> Iterator[Strategy]:
+    """The step as it is written makes its visits one after the other, on one thread for each point."""
+    points, state, visits = math.prod(loop.grid), state_elements(loop), loop.length * step.visits
+    is_served = visits <= _SHORT_WALK or (points >= enough_tasks * THREADS // 4 and state <= _THREAD_STATE)
+    # Unless each thread's visits crowd its places, a scatter stores and sorts all its keys.
+    is_crowded = STEPS_PER_PLACE * state * enough_tasks * THREADS <= points * visits
+    can_scatter = step.can_scatter and (is_crowded or points * visits <= _MOST_SORTED)
+    yield from [KERNEL] * (is_served and not step.is_wasteful)
+    yield from [SCATTERS] * can_scatter
+    yield from private_states(loop, -(-enough_tasks * THREADS // points)) if visits > state else ()
+    yield KERNEL
 
 
 def _keyed(loop: Planned, enough_tasks: int) -> Iterator[Strategy]:

@@ -15,6 +15,7 @@ from jaxfold._derivatives.rows import row_cotangents, rows_of
 from jaxfold._derivatives.sums import derived
 from jaxfold._jaxpr.copies import keeps_elements
 from jaxfold._jaxpr.dependencies import union
+from jaxfold._loop.additions import additions, as_summing
 from jaxfold._loop.dims import index_dtype
 from jaxfold._loop.dispatch import dispatch
 from jaxfold._loop.inline import equations
@@ -28,6 +29,7 @@ _CHEAP = _COPYING | {"add", "add_any", "div", "eq", "jit", "max", "mul", "neg", 
 
 def operand_terms(linear: Linear, cotangents: Arrays) -> Terms:
     """The cotangents of the moving operands, from one for each of the results."""
+    linear = linear._replace(loop=_with_share(linear.loop))
     loop, moving, finals = linear.loop, linear.moving, linear.finals
     if 0 in loop.grid:
         return []
@@ -52,6 +54,15 @@ def operand_terms(linear: Linear, cotangents: Arrays) -> Terms:
         return terms + operand_cotangents(once(loop), selected(linear.share_of("enter"), live), final, moving)
     stacked = loop.only([number in linear.results[len(finals) :] for number in range(len(loop.out_dims))])
     return terms + backward_in_levels(Backward(stacked, moving, live, final, given_stacked, linear.history))
+
+
+def _with_share(loop: Loop) -> Loop:
+    """If the steps only add to places, each has the final state's cotangent, and gathers what it touched of that."""
+    if additions(loop) is None:
+        return loop
+    summing = as_summing(loop).traced()
+    lift = lambda views: loop.part("step")(views, summing.part("identity")(views))
+    return summing.replace(lift=lift, share=lambda views, part, total: part).traced()
 
 
 def _with_cotangents(loop: Loop, outputs: Sequence[int], cotangents: Arrays) -> tuple[Loop, Function]:

@@ -102,11 +102,23 @@ class Places:
         sources = jnp.where(follows.any(1), follows.argmax(1), numbers)
         return leaf.at[self._index(leaf.ndim, places)].set(jnp.take(slices, sources, self.first, mode="clip"))
 
-    def leaders(self) -> jax.Array:
-        """For each position, the first position that hits the same place, or -1 if it hits none."""
+    def add(self, leaf: jax.Array, updates: jax.Array) -> jax.Array:
+        """`leaf` with the updates added. A position that hits no place adds -0.0, which changes no float."""
+        shape = self.read_shape(leaf)
+        live = lax.broadcast_in_dim(self._live(), shape, self.walked)
+        terms = jnp.where(live, updates.astype(leaf.dtype), -jnp.zeros((), leaf.dtype))
+        nearest = [index.reshape(self.positions) for index in self._nearest()]
+        return leaf.at[self._index(leaf.ndim, nearest)].add(terms)
+
+    def _live(self) -> jax.Array:
         live = jnp.ones(self.positions, bool) if self.where is None else self.where
         for index, size in zip(self.indices, self.grid):
             live = live & in_range(index, size)
+        return jnp.broadcast_to(live, self.positions)
+
+    def leaders(self) -> jax.Array:
+        """For each position, the first position that hits the same place, or -1 if it hits none."""
+        live = self._live()
         keys = [jnp.where(live, clamp(index, size), -1).ravel() for index, size in zip(self.indices, self.grid)]
         if meshless.in_body() and self.are_few:  # A kernel cannot sort.
             return jnp.where(live, _are_same(keys).argmax(1).reshape(self.positions), -1)

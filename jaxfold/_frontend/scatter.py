@@ -68,6 +68,9 @@ def scatter(
     if not leaves:
         raise ValueError(f"operand must hold at least one array, got {operand!r}")
     places = Places(leaves, indices, axis, where)
+    if meshless.in_body() and places.are_few and combine == "add" and all(map(_adds_exactly, leaves)):
+        pairs = zip(leaves, leaves_like("updates", updates, "operand", operand))
+        return jax.tree.unflatten(structure, [places.add(leaf, _named_update(places, leaf, u)) for leaf, u in pairs])
     if meshless.in_body() and places.are_few:
         # Inside a step, the whole operand would be copied. JAX's own indexing costs only what it touches.
         touched = jax.tree.unflatten(structure, list(map(places.gathered, leaves)))
@@ -98,6 +101,11 @@ def scatter(
         raise kind(f"combine must be one of {list(OPERATIONS)} or a function, got {combine!r}")
     pairs = zip(leaves, leaves_like("updates", updates, "operand", operand))
     return jax.tree.unflatten(structure, call.with_name(combine, [_named_update(places, *pair) for pair in pairs]))
+
+
+def _adds_exactly(leaf: jax.Array) -> bool:
+    """Whether JAX's own indexed add means the same. In that form, a fold sees that its step only adds."""
+    return leaf.dtype != bool and not is_narrow_float(leaf.dtype)
 
 
 def _named_update(places: Places, leaf: jax.Array, value: object) -> jax.Array:

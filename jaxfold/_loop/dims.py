@@ -1,5 +1,6 @@
 """How the axes of a loop map to the dimensions of an array."""
 
+import math
 from collections.abc import Sequence
 
 import jax
@@ -68,6 +69,13 @@ def take(array: jax.Array, dims: Dims, indices: Sequence[jax.Array | int]) -> ja
         if mark == COUNT:
             array = array + lax.convert_element_type(index, array.dtype)
     return array
+
+
+def unravel(position: jax.Array, shape: Sequence[int]) -> list[jax.Array]:
+    """The index of a position that is not negative, in row-major order."""
+    number = position.dtype.type
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return [lax.rem(lax.div(position, number(stride)), number(size)) for stride, size in zip(strides, shape)]
 
 
 def index_dtype(extent: int) -> DType:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from jax import lax
 
@@ -15,7 +15,7 @@ from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._loop.dims import Dims, leading, mapped
 from jaxfold._loop.inline import loop_equations
 from jaxfold._loop.spec import Loop
-from jaxfold._lower import staging
+from jaxfold._lower import patches, staging
 from jaxfold._lower.arguments import place_in
 from jaxfold._lower.builder import Builder
 from jaxfold._lower.keyed import Owned, local_tables, visit_places
@@ -101,17 +101,22 @@ def _fastest_first(loop: Loop) -> list[int]:
     return sorted(reversed(range(len(loop.grid))), key=distance)
 
 
-def _run(site: Site, stacked: Sequence[Place], owned: Owned) -> list[Value]:
+def _run(site: Site, stacked: Sequence[Place], owned: Owned, takes_over: Collection[int] = ()) -> list[Value]:
     """Walks the loop axis, writing the stacked outputs, and returns the finals."""
     builder, loop = site.builder, site.loop
-    entered = site.call("enter")
+    # With no grid the operands are their own views, and unlike those they know the places that they come from.
+    views = dict(enumerate(site.operands)) if takes_over else site.views("enter")
+    entered = site.translator.call(loop.part("enter"), views)
     if not loop.length or not (entered or stacked):
         return site.call("leave", entered)
     outputs = list(zip(stacked, loop.stacked_dims or ()))
     tables = local_tables(site, entered, owned)
     dims = leading(loop.keyed, len(loop.extents))
     state = [site.place(table, dims) for table in tables]
-    builder.assign(list(zip(state, entered)))
+    taken = {leaf: place for leaf in takes_over if (place := patches.take_over(builder, entered[leaf]))}
+    builder.assign([pair for leaf, pair in enumerate(zip(state, entered)) if leaf not in taken])
+    ends = [entered[leaf].origin or own if leaf in taken else own for leaf, own in enumerate(state)]
+    state = [taken.get(leaf, own) for leaf, own in enumerate(state)]
     if loop.key:
         visit_places(site, [*((table, dims) for table in tables), *outputs], owned)
     elif loop.until:
@@ -119,7 +124,7 @@ def _run(site: Site, stacked: Sequence[Place], owned: Owned) -> list[Value]:
     else:
         with blocks(site) as block:
             take_steps(block, state, [block.site.place(*output) for output in outputs])
-    return site.call("leave", [builder.read(place) for place in state])
+    return site.call("leave", [builder.read(place) for place in ends])
 
 
 def _nested(translator: Translator, inner: Inner, operands: Sequence[Value]) -> list[Value]:
@@ -131,9 +136,10 @@ def _nested(translator: Translator, inner: Inner, operands: Sequence[Value]) -> 
     outer = axes_of(axis for value in operands for axis in value.outer_axes)
     stacked = [builder.allocate(aval.shape, dtype_name(aval), outer) for aval in loop.out_avals[loop.final_count :]]
     with builder.within(point):
-        finals = _run(Site(translator, loop, inner.block, operands, point, axes_of([*outer, *point])), stacked, {})
+        site = Site(translator, loop, inner.block, operands, point, axes_of([*outer, *point]))
+        finals = _run(site, stacked, {}, inner.takes_over)
     wholes = [
-        Value(aval.shape, view.dtype, functools.partial(_element, view, point, dims))
+        view if inner.takes_over else Value(aval.shape, view.dtype, functools.partial(_element, view, point, dims))
         for view, aval, dims in zip(finals, loop.out_avals, loop.out_dims)
     ]
     return wholes + [builder.read(place) for place in stacked]

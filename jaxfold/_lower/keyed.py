@@ -3,22 +3,24 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from jaxfold._ir import algebra
 from jaxfold._ir.algebra import TRUE, ZERO, add, both, cast, clamped, le, lt, minimum, sub
-from jaxfold._ir.nodes import INDEX, LIST, Buffer, Const, Expr, Index, axes_of, itemsize
+from jaxfold._ir.nodes import INDEX, LIST, Axis, Buffer, Const, Expr, Index, axes_of, itemsize
 from jaxfold._ir.rewrite import substitution
 from jaxfold._loop.blocks import step_operations
 from jaxfold._loop.dims import Dims
-from jaxfold._lower import patches
+from jaxfold._lower import elementwise, patches
 from jaxfold._lower.site import Site
 from jaxfold._lower.translate import chosen, zeros
 from jaxfold._lower.values import Place, Value
 from jaxfold._lower.walk import Block, Run, blocks
+from jaxfold._schedule.planned import Repeats
 
 # For each keyed axis that tasks share out, the first place that this one owns and how many it owns.
 Owned = Mapping[int, tuple[Expr, int]]
+Substitution = Callable[[Expr], Expr]
 
 
 def visit_places(site: Site, outputs: Sequence[tuple[Place, Dims]], owned: Owned) -> None:
@@ -26,7 +28,10 @@ def visit_places(site: Site, outputs: Sequence[tuple[Place, Dims]], owned: Owned
     loop = site.loop
     is_run = bool(owned) and loop.sorted and len(loop.keyed) == 1
     with blocks(site, _own_run(site, *owned[loop.keyed[0]]) if is_run else None) as block:
-        _visit_block(block, outputs, owned, skips_many=loop.guard is not None or (bool(owned) and not is_run))
+        if loop.repeats:
+            _repeat_block(block, outputs, owned, loop.repeats)
+        else:
+            _visit_block(block, outputs, owned, skips_many=loop.guard is not None or (bool(owned) and not is_run))
 
 
 def local_tables(site: Site, leaves: Sequence[Value], owned: Owned) -> list[Place]:
@@ -77,14 +82,59 @@ def _own_run(site: Site, origin: Expr, size: int) -> Run:
 
 
 def _visit_block(block: Block, outputs: Sequence[tuple[Place, Dims]], owned: Owned, skips_many: bool) -> None:
-    site, builder = block.site.at(staging=False), block.site.builder
-    live = both(block.live, _locate(site, block.live, owned)[1])
+    site = block.site.at(staging=False)
+
+    def visit(now: Substitution, live: Expr) -> None:
+        assert site.position is not None
+        _visit(site.at(position=now(site.position), inside=site.inside and now(site.inside)), outputs, live)
+
+    _in_turn(block, both(block.live, _locate(site, block.live, owned)[1]), owned, skips_many, visit)
+
+
+def _repeat_block(block: Block, outputs: Sequence[tuple[Place, Dims]], owned: Owned, repeats: Repeats) -> None:
+    """For each repeat, computes the keys and the terms of the whole block in vectors, and then adds those in turn."""
+    site, builder, lane = block.site, block.site.builder, block.site.builder.lane
+    builder.lane = block.axis if lane is None and isinstance(block.axis, Axis) else lane
+
+    with builder.repeat(Const(repeats.times, INDEX), turns=repeats.times) as repeat:
+        repeated = site.at(point=(*site.point[: repeats.axis], repeat, *site.point[repeats.axis + 1 :]))
+        with builder.within(active=block.live):
+            values = [*repeated.call("key"), *repeated.call("step", list(map(zeros, site.loop.state_avals)))]
+        # One statement stores them all, so that they share their work. What fills vectors by itself can wait.
+        stored = {
+            value: builder.allocate((), value.dtype, value.outer_axes)
+            for value in values
+            if not value.shape and block.axis in value.outer_axes and lane not in value.outer_axes
+        }
+        builder.assign([(place, value) for value, place in stored.items()])
+        values = [builder.read(stored[value]) if value in stored else value for value in values]
+        keys, terms = values[: len(site.loop.keyed)], values[len(site.loop.keyed) :]
+        found, is_owned = _place_of(site, keys, owned)
+
+        def visit(now: Substitution, live: Expr) -> None:
+            tables = [site.at(point=tuple(map(now, found.point))).place(*output) for output in outputs]
+            sums = [_sum(builder.read(table), term.map(now)) for table, term in zip(tables, terms)]
+            with builder.when(live):
+                builder.assign([(table.masked(live if live.axes else None), new) for table, new in zip(tables, sums)])
+
+        _in_turn(block, both(block.live, is_owned), owned, True, visit)
+    builder.lane = lane
+
+
+def _sum(first: Value, second: Value) -> Value:
+    return Value(first.shape, first.dtype, lambda index: elementwise.apply("add", first.at(index), second.at(index)))
+
+
+def _in_turn(
+    block: Block, live: Expr, owned: Owned, skips_many: bool, take: Callable[[Substitution, Expr], None]
+) -> None:
+    """Calls `take` for each step of the block, with what moves an expression there and whether the step is live."""
+    site, builder = block.site, block.site.builder
 
     def visit(index: Expr, live: Expr) -> None:
         now = substitution({block.axis: index})
-        assert site.position is not None
         with builder.without(block.axis):
-            _visit(site.at(position=now(site.position), inside=site.inside and now(site.inside)), outputs, now(live))
+            take(now, now(live))
 
     if not (skips_many and builder.limits.lists and live.axes == (block.axis,) and not site.loop.stacked_dims):
         with builder.repeat(block.count, turns=block.turns) as turn:
@@ -103,9 +153,12 @@ def _visit_block(block: Block, outputs: Sequence[tuple[Place, Dims]], owned: Own
 
 def _locate(site: Site, live: Expr, owned: Owned) -> tuple[Site, Expr]:
     """The site of the place that the key names, and whether this task owns that."""
-    loop, point, hits = site.loop, list(site.point), []
     with site.builder.within(active=live):
-        keys = site.call("key")
+        return _place_of(site, site.call("key"), owned)
+
+
+def _place_of(site: Site, keys: Sequence[Value], owned: Owned) -> tuple[Site, Expr]:
+    loop, point, hits = site.loop, list(site.point), []
     for axis, value in zip(loop.keyed, keys):
         # Without its sign, a key that lies before a range is far past it, which saves a comparison.
         places = loop.grid[axis]

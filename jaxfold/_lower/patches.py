@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxfold._ir import algebra
 from jaxfold._ir.algebra import TRUE, ZERO, add, both, clamped, op
-from jaxfold._ir.nodes import INDEX, NARROW, Const, Expr, Index
+from jaxfold._ir.nodes import INDEX, NARROW, Axis, Const, Expr, Index
 from jaxfold._lower import elementwise
 from jaxfold._lower.builder import Builder
 from jaxfold._lower.shapes import inserted, unravel, window_starts, without
@@ -79,10 +79,11 @@ def _scattered(name: str, params: Params, base: Value, indices: Value, updates: 
     dims = without(range(len(base.shape)), [*numbers.inserted_window_dims, *numbers.operand_batching_dims])
     sizes = dict(zip(dims, (updates.shape[dim] for dim in numbers.update_window_dims)))
     window = [sizes.get(dim, 1) for dim in range(len(base.shape))]
-    room, count = [full - size for full, size in zip(base.shape, window)], math.prod(indices.shape[:-1])
+    room, listed = [full - size for full, size in zip(base.shape, window)], indices.shape[:-1]
+    count = math.prod(listed)
 
     def located(row: Expr) -> tuple[list[Expr], list[Expr], Expr]:
-        batch = unravel(row, indices.shape[:-1])
+        batch = list(_spread([row], listed) if count in listed and count > 1 else unravel(row, listed))
         starts, inside = window_starts(indices, batch, numbers.scatter_dims_to_operand_dims, room)
         starts |= {d: batch[n] for d, n in zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims)}
         is_clipped = params["mode"] == lax.GatherScatterMode.CLIP
@@ -107,8 +108,26 @@ def _scattered(name: str, params: Params, base: Value, indices: Value, updates: 
 
 def update(builder: Builder, assignments: Sequence[tuple[Place, Value]]) -> None:
     """`builder.assign`, which only patches each place that its value differs little from."""
-    patched = [(place, value) for place, value in assignments if value.origin is place and value.patches]
+    patched = [(place, value) for place, value in assignments if value.origin is place]
+    # Patches and the other values all read the old state, so the patches are computed first and applied last.
+    pending = [(place, _computed(builder, patch)) for place, value in patched for patch in value.patches]
+    builder.assign([pair for pair in assignments if pair not in patched])
+    for place, patch in pending:
+        _apply(builder, place, patch)
 
+
+def take_over(builder: Builder, value: Value) -> Place | None:
+    """The place that a large `value` is a few patches away from, with those applied, for active points to write."""
+    if value.origin is None or value.origin.shape != value.shape or value.size <= SMALL_STATE:
+        return None
+    active = both(value.origin.mask, active_along(builder, value.origin.read().outer_axes))
+    place = value.origin.masked(None if active is TRUE else algebra.keep(active))
+    for patch in [_computed(builder, patch) for patch in value.patches]:
+        _apply(builder, place, patch)
+    return place
+
+
+def _computed(builder: Builder, patch: Patch) -> Patch:
     def saved(value: Value) -> Value:
         if isinstance(value.tile, Const):
             return value
@@ -116,15 +135,12 @@ def update(builder: Builder, assignments: Sequence[tuple[Place, Value]]) -> None
         builder.assign([(copy, value)])
         return builder.read(copy)
 
-    # Patches and the other values all read the old state, so the patches are computed first and applied last.
-    pending = [
-        (place, Patch(patch.combine, list(map(saved, patch.starts)), saved(patch.windows), saved(patch.live)))
-        for place, value in patched
-        for patch in value.patches
-    ]
-    builder.assign([pair for pair in assignments if pair not in patched])
-    for place, patch in pending:
-        _apply(builder, place, patch)
+    return Patch(patch.combine, list(map(saved, patch.starts)), saved(patch.windows), saved(patch.live))
+
+
+def active_along(builder: Builder, axes: Sequence[Axis]) -> Expr:
+    """Whether the results at a point of these axes will be used anywhere along the others."""
+    return algebra.reduce_all("or", [axis for axis in builder.active.axes if axis not in axes], builder.active)
 
 
 def _apply(builder: Builder, place: Place, patch: Patch) -> None:

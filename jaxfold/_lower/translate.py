@@ -16,7 +16,6 @@ from jaxfold._ir import algebra
 from jaxfold._ir.nodes import NARROW, Expr, Index, axes_of, is_complex, reduces
 from jaxfold._jaxpr.atoms import aval_of, variables
 from jaxfold._jaxpr.interpreter import advance, read
-from jaxfold._loop.decompositions import excess
 from jaxfold._loop.spec import Loop, Part, fold_p, scatter_p
 from jaxfold._lower import elementwise, patches, reductions, shapes
 from jaxfold._lower.builder import COSTLY, Builder
@@ -92,7 +91,7 @@ class Translator:
             if len(eqn.outvars) == 1 and (value := self._array(name, params, inputs, aval_of(eqn.outvars[0]))):
                 return [value]
         place = source_info_util.summarize(eqn.source_info)
-        raise UnsupportedError(f"the operation `{name}` at {place} has no kernel{excess(eqn)}")
+        raise UnsupportedError(f"the operation `{name}` at {place} has no kernel")
 
     def _array(self, name: str, params: Params, inputs: list[Value], aval: Shaped) -> Value | None:
         if not hasattr(aval, "dtype") or str(aval.dtype) not in _DTYPES:

@@ -16,7 +16,7 @@ def walk_until(site: Site, state: Sequence[Place]) -> None:
     start, stop = _turns(site)
     axes = axes_of(axis for own in site.state_axes() for axis in own)
     # Points whose results are discarded may hold anything, and must not keep the loop going.
-    active = reduce_all("or", [axis for axis in builder.active.axes if axis not in axes], builder.active)
+    active = patches.active_along(builder, axes)
     turn, any_running = builder.allocate((), INDEX, ()), builder.allocate((), "bool", ())
     running = builder.allocate((), "bool", axes)
 

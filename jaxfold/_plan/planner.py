@@ -16,7 +16,7 @@ from jaxfold._jaxpr.atoms import as_array
 from jaxfold._jaxpr.equations import rebind
 from jaxfold._jaxpr.interpreter import interpret
 from jaxfold._loop.spec import Loop, fold_p, no_state, scatter_p
-from jaxfold._plan import finals, ranges, tables
+from jaxfold._plan import adding, finals, ranges, tables
 from jaxfold._plan.calls import CustomCall, as_kernel, call_p, kernel_p, with_custom_calls
 from jaxfold._plan.simplify import check_limits, is_ragged, sequential, simplified
 from jaxfold._plan.split import split
@@ -29,6 +29,9 @@ from jaxfold._types import Arrays
 STRATEGIES: Mapping[str, Callable[..., Arrays]] = {
     "kernel": lambda loop: as_kernel(sequential(loop)),
     "split": lambda loop, piece: finals.before_heavy_finals(loop) or split(loop, piece),
+    "scatters": adding.as_scatters,
+    "block_scatters": lambda loop: adding.as_scatters(loop, adding.block_by_block),
+    "private_states": adding.in_private_states,
     "guard": tables.as_guard,
     "local_tables": tables.in_local_tables,
     "tables": tables.in_tables,

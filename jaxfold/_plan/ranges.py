@@ -33,7 +33,7 @@ def as_ranges(loop: Planned, chunk: int | None = None) -> list[jax.Array]:
 
 def grouped(loop: Planned, chunk: int | None) -> list[jax.Array]:
     """For any keys: XLA sorts them, stably."""
-    places, along = _place_count(loop), len(loop.grid)
+    loop, places, along = _with_stored_steps(loop), _place_count(loop), len(loop.grid)
     flat = _with_flat_key(loop)
     axes = [axis for axis in flat.axes_of(flat.part("key")) if axis < along]
     (keys,), positions, order, starts_run = sorted_into_runs(
@@ -53,6 +53,36 @@ def grouped(loop: Planned, chunk: int | None) -> list[jax.Array]:
     rank = Operand(lax.sort_key_val(order, positions, len(axes))[1], dims)
     in_sorted_order = map(Operand, results[loop.final_count :], loop.stacked_dims)
     return results[: loop.final_count] + [_unsorted(loop, stacked, rank) for stacked in in_sorted_order]
+
+
+def _with_stored_steps(loop: Planned) -> Planned:
+    """Stores the keys and what each step brings, both from one kernel, if they are computed from the same floats.
+
+    XLA might round a coordinate into one cell, and the kernel then compute the weight of its neighbour.
+    """
+    key, step = loop.part("key"), loop.part("step")
+    shared = (loop.operands[number].value.dtype for number in set(key.uses) & set(step.uses))
+    if not any(jnp.issubdtype(dtype, jnp.inexact) for dtype in shared):
+        return loop
+    if loop.combine is None or loop.stacked_dims or set(loop.keyed) & set(loop.axes_of(step)):
+        return loop
+    free = [axis for axis in range(len(loop.extents)) if axis not in loop.keyed]
+    dims, count = leading(free, len(loop.extents)), len(loop.keyed)
+    storing = like(
+        loop,
+        grid=tuple(1 if axis in loop.keyed else extent for axis, extent in enumerate(loop.grid)),
+        length=loop.length,
+        bounds=loop.bounds,
+        guard=loop.guard,
+        step=lambda views, _: [*key(views), *step(views, loop.part("identity")(views))],
+        stacked_dims=(dims,) * (count + len(loop.state_avals)),
+    )
+    wider, stored = loop.with_operands(Operand(array, dims) for array in storing.bind())
+    return wider.replace(
+        key=lambda views: views[stored[:count]],
+        step=lambda views, state: loop.part("combine")(views, state, views[stored[count:]]),
+        lift=loop.lift and (lambda views: views[stored[count:]]),
+    ).traced()
 
 
 def _permuted(loop: L, order: Operand) -> L:

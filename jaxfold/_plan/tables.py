@@ -21,13 +21,13 @@ def in_tables(loop: Planned, spread: Callable[[Planned], Planned] | None = None)
     loop = without_dead_state(loop.without_combine().traced())
     count = len(loop.state_avals)
     layouts = [_layout(loop, leaf) for leaf in range(count)]
-    entered = [] if loop.covers else _tabulated(like(loop, leave=lambda views, _: loop.enter(views)), layouts)
+    entered = [] if loop.covers else tabulated(like(loop, leave=lambda views, _: loop.enter(views)), layouts)
     walk = resumed(loop, map(Operand, entered, layouts)) if entered else loop
     walk = walk.replace(leave=keep_state, final_dims=tuple(layouts), in_place=True).traced()
     results = as_kernel(walk if spread is None else spread(walk))
     leaving, tables = like(loop).with_operands(map(Operand, results, layouts))
     leaving = leaving.replace(leave=lambda views, _: loop.leave(views, views[tables]))
-    return _tabulated(leaving, loop.final_dims or ()) + results[count:]
+    return tabulated(leaving, loop.final_dims or ()) + results[count:]
 
 
 def in_shared_tables(loop: Planned, chunk: int) -> list[jax.Array]:
@@ -65,7 +65,7 @@ def _layout(loop: Planned, leaf: int) -> Dims:
     return leading(axes[-1:] + axes[:-1] if loop.chunk else axes, len(loop.extents))
 
 
-def _tabulated(loop: Loop, layouts: Sequence[Dims]) -> list[jax.Array]:
+def tabulated(loop: Loop, layouts: Sequence[Dims]) -> list[jax.Array]:
     """The finals of a loop of no steps. One that only repeats an operand is that operand, not a copy."""
     loop = loop.replace(final_dims=tuple(layouts)).traced()
     leave, results = loop.part("leave"), []

@@ -8,7 +8,7 @@ from jaxfold._schedule.features import state_elements
 from jaxfold._schedule.planned import Planned
 
 PARTIAL_ELEMENTS = 2**22  # In the states of all the pieces together.
-_STEPS_PER_PLACE = 8
+STEPS_PER_PLACE = 8
 
 
 def can_split(loop: Planned) -> bool:
@@ -17,7 +17,7 @@ def can_split(loop: Planned) -> bool:
 
 def crowds(loop: Planned, piece: int) -> bool:
     """Whether a piece of a loop with a key visits each place so often that tables of its own pay."""
-    return can_split(loop) and _STEPS_PER_PLACE * loop.places <= piece
+    return can_split(loop) and STEPS_PER_PLACE * loop.places <= piece * loop.visits
 
 
 def pieces_near(loop: Planned, piece: int) -> list[int]:

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxfold._jaxpr.dependencies import dependents
+from jaxfold._loop.additions import Addition, additions
 from jaxfold._loop.inline import loop_equations
-from jaxfold._loop.spec import Loop
+from jaxfold._loop.ownership import leaves_taken_over
+from jaxfold._loop.spec import Loop, wide
+
+
+class Repeats(NamedTuple):
+    """Each step of a sum with a key is taken so many `times`. The counters along `axis`, of extent 1, number those."""
+
+    axis: int
+    times: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -22,6 +32,7 @@ class Planned(Loop):
     ragged: bool = False  # The bounds of neighbouring points overlap little, so each should walk its own range.
     in_place: bool = False  # The finals are the state's tables, already entered and updated where they lie.
     atomic: bool = False  # Several points may visit one keyed place at once.
+    repeats: Repeats | None = None
 
     @staticmethod
     def of(loop: Loop) -> Planned:
@@ -29,10 +40,21 @@ class Planned(Loop):
             return loop
         return Planned(**{field.name: getattr(loop, field.name) for field in dataclasses.fields(loop)})
 
+    @functools.cached_property
+    def additions(self) -> list[list[Addition]] | None:
+        """If its steps may be regrouped as sums. A narrow float is rounded at each step, which decides its value."""
+        is_narrow = any(wide(aval.dtype) != aval.dtype for aval in self.state_avals)
+        return None if is_narrow or not self.length else additions(self)
+
     @property
     def most_steps(self) -> int:
         """That one point takes."""
         return self.chunk or self.length
+
+    @property
+    def visits(self) -> int:
+        """How often each step is taken."""
+        return self.repeats.times if self.repeats else 1
 
     @property
     def expected_steps(self) -> int:
@@ -67,6 +89,7 @@ def ordered_lengths(loop: Loop) -> frozenset[int]:
 class Inner(NamedTuple):
     loop: Planned
     block: int
+    takes_over: Collection[int]  # The leaves that it may update where they lie, in the state of the loop around it.
 
 
 def inner_loops(loop: Planned, points: int, block: int, choose: Callable[[Planned, int], int]) -> dict[Loop, Inner]:
@@ -78,20 +101,20 @@ def inner_loops(loop: Planned, points: int, block: int, choose: Callable[[Planne
     ordered, found = ordered_lengths(loop), dict[Loop, Inner]()
 
     def visit(loop: Planned, points: int, block: int) -> None:
-        for given, in_block in _directly_inside(loop):
+        for given, in_block, taken in _directly_inside(loop):
             if given not in found:
                 # The blocks of a sum differ between kernels, so one that must round alike goes step by step.
                 inner = Planned.of(given.without_combine() if given.length in ordered else given)
                 around = points * (block if in_block else 1) * math.prod(inner.grid)
-                found[given] = Inner(inner, max(1, min(choose(inner, max(around, 1)), inner.most_steps)))
+                found[given] = Inner(inner, max(1, min(choose(inner, max(around, 1)), inner.most_steps)), taken)
                 visit(inner, around, found[given].block)
 
     visit(loop, points, block)
     return found
 
 
-def _directly_inside(loop: Planned) -> Iterator[tuple[Loop, bool]]:
-    """Each with whether it runs for all the steps of a block at once."""
+def _directly_inside(loop: Planned) -> Iterator[tuple[Loop, bool, Collection[int]]]:
+    """Each with whether it runs for all the steps of a block at once, and with `Inner.takes_over`."""
     of_blocks = ("lift", "share", "combine") * bool(loop.share)
     for name in ("enter", "bounds", "until", "guard", "key", *of_blocks, "step", "leave"):
         if name == "step" or getattr(loop, name):
@@ -99,7 +122,8 @@ def _directly_inside(loop: Planned) -> Iterator[tuple[Loop, bool]]:
             serial = dependents(part.jaxpr, part.jaxpr.invars[len(part.uses) :] if name == "step" else [])
             is_blocked = name not in ("enter", "bounds", "leave") and not loop.key and not loop.until
             for eqn in part.jaxpr.eqns:
-                yield from ((inner, is_blocked and not serial.reach(eqn.invars)) for inner in _loops_of(eqn))
+                taken = leaves_taken_over(part, eqn) if name == "step" else ()
+                yield from ((inner, is_blocked and not serial.reach(eqn.invars), taken) for inner in _loops_of(eqn))
 
 
 def _loops_of(eqn: JaxprEqn) -> Iterator[Loop]:

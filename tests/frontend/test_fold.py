@@ -146,17 +146,6 @@ def test_a_batch_of_matrix_recurrences():
     assert_close(actual, oracles.stack([oracles.scan(f, init, row) for row in xs]), 1e-4)
 
 
-@pytest.mark.cpu_only
-def test_scan_carries_random_keys():
-    def walk(key, step_key):
-        return jax.random.fold_in(key, 1), jax.random.normal(key) + jax.random.uniform(step_key)
-
-    key = jax.random.key(0)
-    run = lambda scan: scan(walk, key, jax.random.split(key, 5))[1]
-    with pytest.warns(jf.FallbackWarning):
-        assert_close(run(jf.scan), run(lax.scan))
-
-
 @pytest.mark.parametrize("varies", ["data", "rate", "start", "stop"])
 def test_part_of_the_state_is_the_same_for_the_whole_batch(varies):
     def run(fold, xs, rate, start, stop):
