@@ -17,6 +17,8 @@ from jaxfold._cpu.axes import (
     width_for,
 )
 from jaxfold._cpu.toolchain import Host
+from jaxfold._jaxpr.atoms import aval_of
+from jaxfold._jaxpr.equations import is_matrix_product
 from jaxfold._loop.blocks import has_windows, nested_steps, pivots
 from jaxfold._loop.dims import mapped
 from jaxfold._loop.inline import equations
@@ -97,6 +99,8 @@ def _block(loop: Planned, around: int, lane: int | None, host: Host) -> int:
     """A power of two, for steps that are each taken at `around` points. A block should stay in the cache."""
     if loop.key:
         return _KEYED_BLOCK
+    if lane is None and not loop.combine and _multiplies_matrices(loop):
+        return 1
     elements, widest = step_elements(loop), max([1, *(array.view.size for array in walked(loop))])
     if has_dot(loop):
         if not loop.combine or nested_steps(loop.part("step")) > 1:  # Each step stores arrays of its own.
@@ -112,6 +116,12 @@ def _block(loop: Planned, around: int, lane: int | None, host: Host) -> int:
     least = 1 if elements > _LONG_RUN else _MERGED_BLOCK if loop.share and pivots(loop) else _SHORTEST_BLOCK
     most = _SCALAR_BLOCK if around * elements == 1 else _LANE_BLOCK
     return at_most(min(max(room // (around * widest), least), most))
+
+
+def _multiplies_matrices(loop: Planned) -> bool:
+    """Whether one step at one point fills the vectors and the nearest cache by itself."""
+    dots = (eqn for eqn in loop.part("step").jaxpr.eqns if eqn.primitive.name == "dot_general")
+    return any(is_matrix_product([aval_of(atom).shape for atom in dot.invars], dot.params) for dot in dots)
 
 
 def lane_tile(loop: Planned, lane: int, host: Host) -> int:

@@ -2,15 +2,17 @@
 
 import contextlib
 import math
+from collections.abc import Sequence
 
 import jax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfold._jaxpr.atoms import aval_of
-from jaxfold._types import Arrays
+from jaxfold._types import Arrays, Params, Shape
 
 CALLS = {"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
+MATRIX_SIDE = 8  # With fewer rows or columns, a product uses each element too seldom to be worth preparing.
 
 
 def callee_of(eqn: JaxprEqn) -> ClosedJaxpr:
@@ -24,6 +26,13 @@ def reduced_size(eqn: JaxprEqn) -> int:
     dims = eqn.params["dimension_numbers"][0][0] if name == "dot_general" else ()
     dims = eqn.params.get("axes", ()) if name.startswith(("reduce_", "arg")) else dims
     return math.prod(aval_of(eqn.invars[0]).shape[dim] for dim in dims)
+
+
+def is_matrix_product(shapes: Sequence[Shape], params: Params) -> bool:
+    """Whether a `dot_general` of these shapes has rows and columns of its own, beside the axes of any tile."""
+    sides = zip(shapes, *params["dimension_numbers"])
+    free = ([size for dim, size in enumerate(shape) if dim not in (*summed, *batch)] for shape, summed, batch in sides)
+    return min(map(math.prod, free)) >= MATRIX_SIDE
 
 
 def rebind(eqn: JaxprEqn, arguments: Arrays, **changes: object) -> list[jax.Array]:

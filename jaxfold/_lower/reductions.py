@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from jaxfold._ir import algebra
 from jaxfold._ir.algebra import cast, eq, op, select
 from jaxfold._ir.nodes import INDEX, NARROW, Const, Expr, Index, is_complex, is_float
+from jaxfold._ir.rounding import narrowed
+from jaxfold._jaxpr.equations import is_matrix_product
 from jaxfold._lower import elementwise
 from jaxfold._lower.builder import Builder
 from jaxfold._lower.shapes import inserted, without
@@ -55,10 +57,19 @@ def position_of(best: Value, x: Value, dim: int, index: Index, builder: Builder)
     return over("min", [x.shape[dim]], candidate, INDEX, builder)
 
 
+def _factor(matrix: Value, builder: Builder) -> Value:
+    """A computed matrix is stored as it is shaped, once for all the products that read it."""
+    is_taken_narrow = builder.limits.tensor_cores and narrowed(matrix.tile) is not matrix.tile
+    return matrix if is_taken_narrow else builder.kept(matrix, least_cost=1)
+
+
 def dot(left: Value, right: Value, params: Params, dtype: str, index: Index, builder: Builder) -> Expr:
     (left_sum, right_sum), (left_batch, right_batch) = params["dimension_numbers"]
     batch, free = index[: len(left_batch)], index[len(left_batch) :]
     left_count = len(without(left.shape, [*left_sum, *left_batch]))
+
+    if is_matrix_product([left.shape, right.shape], params):
+        left, right = _factor(left, builder), _factor(right, builder)
 
     def term(inner: Index) -> Expr:
         a = left.at(inserted(free[:left_count], dict(zip([*left_batch, *left_sum], (*batch, *inner)))))

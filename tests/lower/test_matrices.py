@@ -1,7 +1,8 @@
 """Steps whose values are whole matrices."""
 
+import jax.numpy as jnp
 from jax import lax
-from oracles import KERNEL, assert_close, normal
+from oracles import KERNEL, assert_close, assert_gradients_close, normal
 
 import jaxfold as jf
 
@@ -12,3 +13,15 @@ def test_a_patch_at_the_first_column_leaves_the_rest_of_its_rows():
 
     state, xs = normal(0, (20, 32), (3, 13, 20))
     assert_close(jf.scan(step, state, xs, **KERNEL)[0], lax.scan(step, state, xs)[0])
+
+
+def crossed(state, x):
+    """Products and sums that want each matrix both ways round, one of them in a loop of its own."""
+    mixed = jnp.tanh(x @ state.T / 8)
+    mixed = mixed + jnp.cumsum(mixed.T, 1).T / 8
+    return (state + mixed.T @ x / 8).at[:9, :10].add(x[:10, :9].T), x.T @ mixed
+
+
+def test_transposed_products_and_their_gradients():
+    state, xs = normal(1, (19, 35), (2, 10, 35))
+    assert_gradients_close(lambda *a: jf.scan(crossed, *a, **KERNEL), lambda *a: lax.scan(crossed, *a), state, xs)
