@@ -16,6 +16,7 @@ from jaxfold._ir.algebra import (
     cast,
     div,
     eq,
+    fitted,
     lt,
     maximum,
     minimum,
@@ -45,13 +46,6 @@ def expand_maths(kernel: Kernel) -> Kernel:
 def _checked(fast: Expr, holds: Expr, function: str, *arguments: Expr) -> Expr:
     """`fast` where `holds`, and elsewhere the C library's `function` of the arguments."""
     return Intrinsic("checked", (fast, holds, *arguments), fast.dtype, (function,))
-
-
-@functools.cache
-def _fitted(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
-    """The polynomial through `function` at the Chebyshev points."""
-    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
-    return fit.convert(kind=np.polynomial.Polynomial).coef.astype(float).tolist()
 
 
 @functools.cache
@@ -130,12 +124,12 @@ def _erfc(x: Expr) -> Expr:
     size = minimum(op("abs", x), 10)
     t, square = div(2, add(size, 2)), mul(size, size)
     gauss = mul(_exp(op("neg", square)), sub(1, op("fma", size, size, op("neg", square))))
-    tail = mul(mul(polynomial(sub(t, 0.5), _fitted(_erfc_ratio, 1 / 6 - 0.5, 0.5, 10)), t), gauss)
+    tail = mul(mul(polynomial(sub(t, 0.5), fitted(_erfc_ratio, 1 / 6 - 0.5, 0.5, 10)), t), gauss)
     return select(lt(x, 0), sub(2, tail), tail)
 
 
 def _erf(x: Expr) -> Expr:
-    near = mul(x, polynomial(mul(x, x), _fitted(_erf_ratio, 0, 1, 6)))
+    near = mul(x, polynomial(mul(x, x), fitted(_erf_ratio, 0, 1, 6)))
     return select(lt(op("abs", x), 1), near, op("copysign", sub(1, _erfc(op("abs", x))), x))
 
 

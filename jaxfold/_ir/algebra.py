@@ -20,6 +20,7 @@ from jaxfold._ir.nodes import (
     HALVES,
     INDEX,
     NARROW,
+    PAIRS,
     Axis,
     Buffer,
     Const,
@@ -118,13 +119,13 @@ def is_op(expr: Expr, name: str) -> bool:
     return isinstance(expr, Map) and expr.op == name
 
 
-def pair(real: Expr, imag: Expr) -> Expr:
-    return Map("complex", (real, imag), {"float32": "complex64", "float64": "complex128"}[real.dtype])
+def pair(first: Expr, second: Expr) -> Expr:
+    return Map("pair", (first, second), next(dtype for dtype, part in PAIRS.items() if part == first.dtype))
 
 
 def parts(expr: Expr) -> Index:
-    """The real and the imaginary part of a complex number, or just a real one."""
-    return expr.children if is_complex(expr.dtype) else (expr,)
+    """The real and the imaginary part of a complex number, the two words of a key, or else just `expr`."""
+    return expr.children if expr.dtype in PAIRS else (expr,)
 
 
 def joined(pieces: Sequence[Expr]) -> Expr:
@@ -132,11 +133,11 @@ def joined(pieces: Sequence[Expr]) -> Expr:
 
 
 def part_dtypes(dtype: str) -> list[str]:
-    return {"complex64": ["float32"] * 2, "complex128": ["float64"] * 2}.get(dtype, [dtype])
+    return [PAIRS[dtype]] * 2 if dtype in PAIRS else [dtype]
 
 
 def constant(value: complex, dtype: str) -> Expr:
-    pieces = (complex(value).real, complex(value).imag) if is_complex(dtype) else (value.real,)
+    pieces = (complex(value).real, complex(value).imag) if dtype in PAIRS else (value.real,)
     return joined([Const(piece, kind) for piece, kind in zip(pieces, part_dtypes(dtype))])
 
 
@@ -147,7 +148,7 @@ def select(mask: Expr | None, yes: Expr | float, no: Expr | float) -> Expr:
         return yes
     if mask is FALSE:
         return no
-    if is_complex(dtype):
+    if dtype in PAIRS:
         return joined([select(mask, *choices) for choices in zip(parts(yes), parts(no))])
     return Map("select", (mask, yes, no), dtype)
 
@@ -244,7 +245,7 @@ def reduce_all(name: str, axes: Sequence[Expr], body: Expr, mask: Expr | None = 
 
 def keep(expr: Expr) -> Expr:
     """The same tile, computed once and stored."""
-    if is_complex(expr.dtype):
+    if expr.dtype in PAIRS:
         return joined([keep(piece) for piece in parts(expr)])
     return Kept(expr, expr.axes) if isinstance(expr, Map | Reduce | Load) else expr
 
@@ -255,6 +256,13 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     for coefficient in reversed(coefficients[:-1]):
         result = op("fma", result, x, coefficient)
     return result
+
+
+@functools.cache
+def fitted(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    """The polynomial through `function` at the Chebyshev points."""
+    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
+    return fit.convert(kind=np.polynomial.Polynomial).coef.astype(float).tolist()
 
 
 def offset_terms(buffer: Buffer, index: Index) -> dict[Expr | None, int]:

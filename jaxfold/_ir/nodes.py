@@ -5,7 +5,8 @@ Shape operations only change index expressions. A statement runs for every point
 the renderer decides which axes are serial, unrolled, or spread over lanes. Control flow is uniform over the tile.
 
 Types are NumPy's names, plus "index" for addresses and counters, which is 32 bits wide unless `Kernel.wide`.
-Floats of 8 and 16 bits are only loaded, stored, selected and cast. Complex numbers never reach a statement.
+Floats of 8 and 16 bits are only loaded, stored, selected and cast. Complex numbers and random keys are pairs, and
+only their parts reach a statement.
 """
 
 from __future__ import annotations
@@ -28,6 +29,8 @@ HALVES = ("float16", "bfloat16")
 _FORMATS = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 FLOAT8 = tuple(f"float8_{name}" for name in _FORMATS)
 NARROW = (*HALVES, *FLOAT8)  # Arithmetic on these is done in float32, and targets hold them as their bits.
+KEY = "key<fry>"
+PAIRS = {"complex64": "float32", "complex128": "float64", KEY: "uint32"}  # With the type of their parts.
 # A mode of stores. The value is an axis, whose points under the mask are listed in order from `buffer[index]` on.
 # The index is a local scalar, and advances. The list needs room for all the points, rounded up to the padding.
 LIST = "list"
@@ -50,7 +53,7 @@ def is_signed(dtype: str) -> bool:
 
 
 def itemsize(dtype: str) -> int:
-    return 8 if dtype == INDEX else jnp.dtype(dtype).itemsize
+    return 8 if dtype in (INDEX, KEY) else jnp.dtype(dtype).itemsize
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -52,7 +52,7 @@ def _rebuilt(node: Expr, children: tuple[Expr, ...]) -> Expr:
             return select(*children)
         case Map(op="cast"):
             return cast(children[0], node.dtype)
-        case Map(op="bitcast" | "complex"):
+        case Map(op="bitcast" | "pair"):
             return Map(node.op, children, node.dtype)
         case Map():
             return op(node.op, *children)

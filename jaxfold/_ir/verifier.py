@@ -8,6 +8,7 @@ from jaxfold._ir.nodes import (
     INDEX,
     LIST,
     NARROW,
+    PAIRS,
     Assign,
     Axis,
     Buffer,
@@ -24,7 +25,6 @@ from jaxfold._ir.nodes import (
     Store,
     Var,
     Wait,
-    is_complex,
     is_float,
     nodes,
     operands,
@@ -92,8 +92,8 @@ class _Verifier:
 
     def node(self, node: Expr) -> Iterator[str]:
         rounding = self.kernel.rounding
-        if is_complex(node.dtype) or isinstance(node, Kept):
-            yield "a complex number or a `Kept` has outlived lowering"
+        if node.dtype in PAIRS or isinstance(node, Kept):
+            yield "a pair or a `Kept` has outlived lowering"
         elif isinstance(node, Load):
             yield from _access(node.buffer, node.index, node.mask)
             if node.buffer.kind == "local" and node.buffer not in self.written:

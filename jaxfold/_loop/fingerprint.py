@@ -61,6 +61,8 @@ def _jaxpr_words(jaxpr: Jaxpr) -> Iterator[str]:
     yield from atoms([*jaxpr.constvars, *jaxpr.invars])
     for eqn in map(unshared, jaxpr.eqns):
         yield eqn.primitive.name
+        if eqn.primitive.name.startswith("random_"):
+            yield str(eqn.ctx.threefry_partitionable)
         if eqn.primitive in EXPANSIONS:
             yield from _words(expansion(eqn))
         else:

@@ -119,6 +119,8 @@ def _input_dims(name: str, params: Params, shapes: list[Shape], out: Shape, dim:
             return [dim if shape and shape[dim] != 1 else None for shape in shapes]
         case _ if name in _REDUCTIONS:
             return [_without(len(shapes[0]), params["axes"])[dim]]
+        case "random_wrap" | "random_unwrap" if dim < len(shapes[0]):
+            return same
         case "iota":
             return []
         case "broadcast_in_dim":

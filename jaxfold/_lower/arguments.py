@@ -1,4 +1,4 @@
-"""A kernel's operands and outputs as buffers. Complex numbers are pairs along a last dimension."""
+"""A kernel's operands and outputs as buffers. Complex numbers and keys are pairs along a last dimension."""
 
 from typing import Literal
 

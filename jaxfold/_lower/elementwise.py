@@ -2,12 +2,12 @@
 
 import functools
 import math
+import statistics
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfold._ir import algebra
 from jaxfold._ir.algebra import (
     MATHS,
     add,
@@ -16,16 +16,18 @@ from jaxfold._ir.algebra import (
     constant,
     div,
     eq,
+    fitted,
     le,
     lt,
     mul,
     op,
     pair,
+    parts,
     polynomial,
     select,
     sub,
 )
-from jaxfold._ir.nodes import NARROW, Const, Expr, is_complex, is_float
+from jaxfold._ir.nodes import KEY, NARROW, Const, Expr, is_complex, is_float
 from jaxfold._lower import complex_rules
 from jaxfold._types import Params
 
@@ -57,13 +59,21 @@ def _integer_pow(x: Expr, y: int) -> Expr:
 
 
 def _convert(x: Expr, dtype: str) -> Expr:
-    real = algebra.parts(x)[0]
+    real = parts(x)[0]
     if real.dtype != "float64" or dtype not in NARROW or isinstance(real, Const):
         return cast(x, dtype)
     # The cast goes through float32. Rounding to odd on the way there keeps it from making a tie of what was none.
     bits, dropped = bitcast(real, "int64"), 2**29 - 1
     odd = op("and", op("or", bits, add(op("and", bits, dropped), dropped)), ~dropped)
     return cast(bitcast(odd, "float64"), dtype)
+
+
+def nibble(x: Expr, dtype: str) -> Expr:
+    """`x` cast to an integer of 4 bits, in a byte. As for wider ones, floats saturate and integers wrap."""
+    byte, info = dtype.replace("4", "8"), jnp.iinfo(dtype)
+    if is_float(x.dtype):
+        return op("min", op("max", cast(x, byte), int(info.min)), int(info.max))
+    return op("sar" if info.min else "shr", op("shl", cast(x, byte), 4), 4)
 
 
 def _reduce_precision(x: Expr, exponent_bits: int, mantissa_bits: int) -> Expr:
@@ -97,7 +107,16 @@ def _digamma(x: Expr) -> Expr:
     return select(negative, reflected, result)
 
 
+def _erf_inv_ratio(t: float) -> float:
+    """`erf_inv(x) / x` where `t = sqrt(4 - log(1 - x * x)) - 3`. For float32, `t` lies between -1 and 1.47."""
+    x = math.sqrt(-math.expm1(4 - (t + 3) ** 2))
+    return -statistics.NormalDist().inv_cdf((1 - x) / 2) / math.sqrt(2) / x
+
+
 def _erf_inv(x: Expr) -> Expr:
+    if x.dtype == "float32":  # Every normal draw comes here.
+        t = sub(op("sqrt", sub(4, op("log", mul(sub(1, x), add(x, 1))))), 3)
+        return mul(select(eq(op("abs", x), 1), math.inf, polynomial(t, fitted(_erf_inv_ratio, -1, 1.47, 13))), x)
     # Winitzki's estimate, then Halley's iteration: on erf near zero and on erfc in the tails.
     size = op("abs", x)
     log = add(op("log1p", size), op("log1p", op("neg", size)))
@@ -153,7 +172,7 @@ def apply(name: str, *arguments: Expr, extra: Sequence[object] = ()) -> Expr:
         result = apply(name, *(cast(x, "float32") for x in arguments), extra=extra)
         return cast(result, dtype) if is_float(result.dtype) else result
     if is_complex(dtype) and name in complex_rules.RULES:
-        return complex_rules.RULES[name](*(piece for argument in arguments for piece in algebra.parts(argument)))
+        return complex_rules.RULES[name](*(piece for argument in arguments for piece in parts(argument)))
     return (_GENERIC.get(name) or _REAL[name])(*arguments, *extra)
 
 
@@ -162,10 +181,11 @@ def rule(name: str, params: Params, dtypes: list[str], result: str) -> Rule | No
     if name == "convert_element_type":
         return lambda x: _convert(x, result)
     if name == "bitcast_convert_type":
-        same_size = jnp.dtype(result).itemsize == jnp.dtype(dtypes[0]).itemsize
-        return (lambda x: bitcast(x, result)) if same_size else None
+        return lambda x: bitcast(x, result)
     if name == "select_n":
         return _choose
+    if KEY in dtypes:  # Keys are compared as complex numbers are, by both parts.
+        return (lambda x, y: complex_rules.RULES[name](*parts(x), *parts(y))) if name in ("eq", "ne") else None
     if name == "reduce_precision":
         return lambda x: _reduce_precision(x, params["exponent_bits"], params["mantissa_bits"])
     if not dtypes or name not in _GENERIC | (complex_rules.RULES if is_complex(dtypes[0]) else _REAL):

@@ -6,27 +6,28 @@ import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxfold._errors import UnsupportedError
 from jaxfold._ir import algebra
-from jaxfold._ir.nodes import NARROW, Expr, Index, axes_of, is_complex, reduces
+from jaxfold._ir.nodes import KEY, NARROW, Expr, Index, axes_of, is_complex, reduces
 from jaxfold._jaxpr.atoms import aval_of, variables
 from jaxfold._jaxpr.interpreter import advance, read
 from jaxfold._loop.spec import Loop, Part, fold_p, scatter_p
-from jaxfold._lower import elementwise, patches, reductions, shapes
+from jaxfold._lower import elementwise, patches, reductions, shapes, threefry
 from jaxfold._lower.builder import COSTLY, Builder
-from jaxfold._lower.threefry import threefry
 from jaxfold._lower.values import Place, Value
 from jaxfold._types import Params, Shaped
 
 _DTYPES = frozenset(
-    ["bool", *NARROW, "float32", "float64", "complex64", "complex128"]
+    ["bool", *NARROW, "float32", "float64", "complex64", "complex128", KEY]
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 )
+# Integers of 4 bits are held in bytes, between the cast that makes them and the one that widens them.
+_NIBBLES = {"int4": "int8", "uint4": "uint8"}
+_MOVES = {name for name in shapes.RULES if not name.startswith(("iota", "scatter-"))} | {"select_n"}
 _MOST_COMPLEX_FACTORS = 256  # A complex product is unrolled, so its code grows with its length.
 
 
@@ -38,6 +39,8 @@ def dtype_name(aval: Shaped) -> str:
 
 def literal(atom: Literal) -> Value:
     aval = aval_of(atom)
+    if dtype_name(aval) == KEY:
+        raise UnsupportedError("a key literal has no kernel")
     elements = np.asarray(atom.val, aval.dtype).reshape(-1)
     if len(set(map(bytes, elements[:, None].view(np.uint8)))) > 1:
         raise UnsupportedError("an array literal has no kernel")
@@ -94,9 +97,15 @@ class Translator:
         raise UnsupportedError(f"the operation `{name}` at {place} has no kernel")
 
     def _array(self, name: str, params: Params, inputs: list[Value], aval: Shaped) -> Value | None:
-        if not hasattr(aval, "dtype") or str(aval.dtype) not in _DTYPES:
+        shape, dtype, builder = getattr(aval, "shape", ()), str(getattr(aval, "dtype", None)), self.builder
+        if dtype in _NIBBLES and name == "convert_element_type":
+            return Value(shape, _NIBBLES[dtype], lambda index: elementwise.nibble(inputs[0].at(index), dtype))
+        if dtype in _NIBBLES and name in _MOVES:
+            dtype = _NIBBLES[dtype]
+        if dtype not in _DTYPES:
             return None
-        shape, dtype, builder = aval.shape, dtype_name(aval), self.builder
+        if name in threefry.KEY_RULES:
+            return Value(shape, dtype, functools.partial(threefry.KEY_RULES[name], inputs[0]))
         if name in ("empty", "empty2"):
             return zeros(aval)
         rule = elementwise.rule(name, params, [value.dtype for value in inputs], dtype)
@@ -174,7 +183,7 @@ class Translator:
 def _one_of_several(name: str, params: Params, inputs: list[Value], number: int, index: Index) -> Expr:
     """An element of result `number` of a primitive that has several."""
     if name == "threefry2x32":
-        return threefry(*(shapes.broadcast_at(value, index) for value in inputs))[number]
+        return threefry.encrypted(*(shapes.broadcast_at(value, index) for value in inputs))[number]
     return shapes.piece(name, number, index, inputs[0], params)
 
 
@@ -184,4 +193,4 @@ def chosen(mask: Expr | None, yes: Value, no: Value) -> Value:
 
 
 def zeros(aval: Shaped | Value | Place) -> Value:
-    return Value.of(algebra.constant(0, str(jnp.dtype(aval.dtype))), aval.shape)
+    return Value.of(algebra.constant(0, str(aval.dtype)), aval.shape)

@@ -1,0 +1,145 @@
+"""Random numbers and bitcasts that change the width, as arithmetic on words.
+
+None of these primitives has a derivative, so a loop is rid of them as soon as it is flattened. What is left of a draw
+is `threefry2x32` of a key and an `iota`, which peeling sees through. Keys keep their type: only their words are opened.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+from jax.extend.random import threefry2x32_p, threefry_prng_impl
+
+from jaxfold._jaxpr.atoms import aval_of
+from jaxfold._loop.decompositions import Decomposition
+from jaxfold._loop.dims import is_symbolic
+from jaxfold._types import Arrays, DType, Params, Shape, Shaped
+
+_MOST_DRAWS = 2**31  # Their numbers fit a word.
+
+
+def as_words(eqn: JaxprEqn) -> Decomposition | None:
+    """None for other primitives, and for other kinds of keys."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "bitcast_convert_type":
+        dtypes = aval_of(eqn.invars[0]).dtype, params["new_dtype"]
+        is_plain = _width(dtypes[0]) == _width(dtypes[1]) >= 8 or any(
+            _width(d) < 8 and "int" not in str(d) for d in dtypes
+        )
+        return None if is_plain else lambda x: [_bitcast(x, dtypes[1])]
+    if name not in (*_RANDOM, "iota_2x32_shape") or params.get("num_streams", 1) != 1:
+        return None
+    if any(map(is_symbolic, shape := params.get("shape", ()))) or math.prod(shape) >= _MOST_DRAWS:
+        return None
+    if name == "iota_2x32_shape":
+        return lambda: _counters(_numbers(shape))
+    if not any(is_key(aval_of(atom)) for atom in (*eqn.invars, *eqn.outvars)):
+        return None
+
+    def decomposed(*inputs: jax.Array) -> Arrays:
+        with jax.threefry_partitionable(eqn.ctx.threefry_partitionable):
+            return [_RANDOM[name](params, *inputs)]
+
+    return decomposed
+
+
+def _each(function: Callable[..., jax.Array], rank: int) -> Callable[..., jax.Array]:
+    return jax.vmap(_each(function, rank - 1)) if rank else function
+
+
+def is_key(array: Shaped) -> bool:
+    """Whether it holds threefry keys."""
+    return str(array.dtype) == "key<fry>"
+
+
+def as_keys(words: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(words, impl=threefry_prng_impl.name)
+
+
+def _seed(params: Params, seeds: jax.Array) -> jax.Array:
+    return as_keys(_each(threefry_prng_impl.seed, seeds.ndim)(seeds))
+
+
+def _fold_in(params: Params, keys: jax.Array, data: jax.Array) -> jax.Array:
+    shape = jnp.broadcast_shapes(keys.shape, data.shape)
+    words = jnp.broadcast_to(jax.random.key_data(keys), (*shape, 2))
+    return as_keys(_each(threefry_prng_impl.fold_in, len(shape))(words, jnp.broadcast_to(data, shape)))
+
+
+def _split(params: Params, keys: jax.Array) -> jax.Array:
+    older = lambda words, shape: _older_bits(words, 32, (*shape, 2))
+    split = threefry_prng_impl.split if jax.config.jax_threefry_partitionable else older
+    return as_keys(_each(lambda words: split(words, params["shape"]), keys.ndim)(jax.random.key_data(keys)))
+
+
+def _draw(params: Params, keys: jax.Array) -> jax.Array:
+    draw = threefry_prng_impl.random_bits if jax.config.jax_threefry_partitionable else _older_bits
+    return _each(lambda words: draw(words, params["bit_width"], params["shape"]), keys.ndim)(jax.random.key_data(keys))
+
+
+_RANDOM: dict[str, Callable[..., jax.Array]] = {
+    "random_seed": _seed,
+    "random_fold_in": _fold_in,
+    "random_split": _split,
+    "random_bits": _draw,
+    "random_clone": lambda params, keys: keys,
+}
+
+
+def _numbers(shape: Shape) -> jax.Array:
+    """Each element's number in row-major order, with no reshape that would hide the dimensions from peeling."""
+    iotas = (lax.broadcasted_iota(np.uint32, shape, dim) * math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return functools.reduce(lax.add, iotas) if shape else jnp.uint32(0)
+
+
+def _counters(numbers: jax.Array) -> Arrays:
+    """The high and the low words. Under `vmap`, XLA's threefry on CPUs needs the zeros to be batched as the rest is."""
+    return numbers & 0, numbers
+
+
+def _older_bits(key: jax.Array, width: int, shape: Shape) -> jax.Array:
+    """The bits without `jax_threefry_partitionable`, element by element, where JAX cuts and joins whole arrays.
+
+    The counters of `n` words are paired as `(i, i + ceil(n / 2))`, and a pair is encrypted into those two words. An
+    odd one out is paired with 0. A word holds several narrow draws, and a pair of words one of 64 bits.
+    """
+    count, per_word = -(-math.prod(shape) * width // 32), max(1, 32 // width)
+    half, numbers = np.uint32(-(-count // 2)), _numbers(shape)
+    word = lax.div(numbers, np.uint32(per_word))
+    first = lax.select(word < half, word, word - half)
+    second = jnp.where(first + half < np.uint32(count), first + half, 0)
+    left, right = threefry2x32_p.bind(key[0], key[1], first, second)
+    if width == 64:
+        return left.astype(np.uint64) << 32 | right.astype(np.uint64)
+    return (lax.select(word < half, left, right) >> lax.rem(numbers, np.uint32(per_word)) * width).astype(
+        f"uint{width}"
+    )
+
+
+def _width(dtype: DType) -> int:
+    return jax.dtypes.itemsize_bits(dtype)
+
+
+def _bitcast(x: jax.Array, dtype: DType) -> jax.Array:
+    """The pieces of a word lie along a last dimension, the lowest first."""
+    before, after = _width(x.dtype), _width(dtype)
+    word = jnp.dtype(f"uint{max(before, after, 8)}")
+
+    def alike(value: jax.Array, dtype: DType) -> jax.Array:
+        are_integers = all(jnp.issubdtype(each, jnp.integer) for each in (value.dtype, dtype))
+        return value.astype(dtype) if are_integers else lax.bitcast_convert_type(value, dtype)
+
+    bits = alike(x, jnp.dtype(f"uint{before}")).astype(word)
+    if before > after:
+        shape = (*x.shape, before // after)
+        bits = bits[..., None] >> lax.broadcasted_iota(word, shape, x.ndim) * after
+    elif before < after:
+        bits = functools.reduce(
+            lax.bitwise_or, (piece << n * before for n, piece in enumerate(jnp.unstack(bits, axis=-1)))
+        )
+    return alike(bits.astype(f"uint{after}"), dtype)
