@@ -18,7 +18,7 @@ from jax.extend.random import threefry2x32_p, threefry_prng_impl
 from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._loop.decompositions import Decomposition
 from jaxfold._loop.dims import is_symbolic
-from jaxfold._types import Arrays, DType, Params, Shape, Shaped
+from jaxfold._types import Arrays, DType, Shape, Shaped
 
 _MOST_DRAWS = 2**31  # Their numbers fit a word.
 
@@ -43,7 +43,7 @@ def as_words(eqn: JaxprEqn) -> Decomposition | None:
 
     def decomposed(*inputs: jax.Array) -> Arrays:
         with jax.threefry_partitionable(eqn.ctx.threefry_partitionable):
-            return [_RANDOM[name](params, *inputs)]
+            return [_RANDOM[name](eqn, *inputs)]
 
     return decomposed
 
@@ -61,25 +61,27 @@ def as_keys(words: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(words, impl=threefry_prng_impl.name)
 
 
-def _seed(params: Params, seeds: jax.Array) -> jax.Array:
+def _seed(eqn: JaxprEqn, seeds: jax.Array) -> jax.Array:
     return as_keys(_each(threefry_prng_impl.seed, seeds.ndim)(seeds))
 
 
-def _fold_in(params: Params, keys: jax.Array, data: jax.Array) -> jax.Array:
+def _fold_in(eqn: JaxprEqn, keys: jax.Array, data: jax.Array) -> jax.Array:
     shape = jnp.broadcast_shapes(keys.shape, data.shape)
     words = jnp.broadcast_to(jax.random.key_data(keys), (*shape, 2))
     return as_keys(_each(threefry_prng_impl.fold_in, len(shape))(words, jnp.broadcast_to(data, shape)))
 
 
-def _split(params: Params, keys: jax.Array) -> jax.Array:
+def _split(eqn: JaxprEqn, keys: jax.Array) -> jax.Array:
     older = lambda words, shape: _older_bits(words, 32, (*shape, 2))
-    split = threefry_prng_impl.split if jax.config.jax_threefry_partitionable else older
-    return as_keys(_each(lambda words: split(words, params["shape"]), keys.ndim)(jax.random.key_data(keys)))
+    split = threefry_prng_impl.split if eqn.ctx.threefry_partitionable else older
+    return as_keys(_each(lambda words: split(words, eqn.params["shape"]), keys.ndim)(jax.random.key_data(keys)))
 
 
-def _draw(params: Params, keys: jax.Array) -> jax.Array:
-    draw = threefry_prng_impl.random_bits if jax.config.jax_threefry_partitionable else _older_bits
-    return _each(lambda words: draw(words, params["bit_width"], params["shape"]), keys.ndim)(jax.random.key_data(keys))
+def _draw(eqn: JaxprEqn, keys: jax.Array) -> jax.Array:
+    draw = threefry_prng_impl.random_bits if eqn.ctx.threefry_partitionable else _older_bits
+    return _each(lambda words: draw(words, eqn.params["bit_width"], eqn.params["shape"]), keys.ndim)(
+        jax.random.key_data(keys)
+    )
 
 
 _RANDOM: dict[str, Callable[..., jax.Array]] = {
@@ -87,7 +89,7 @@ _RANDOM: dict[str, Callable[..., jax.Array]] = {
     "random_fold_in": _fold_in,
     "random_split": _split,
     "random_bits": _draw,
-    "random_clone": lambda params, keys: keys,
+    "random_clone": lambda eqn, keys: keys,
 }
 
 
