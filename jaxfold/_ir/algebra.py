@@ -99,6 +99,8 @@ def _simplified(name: str, args: list[Expr], dtype: str) -> Expr | None:
             return other if value == (name == "and") else same
         if (name, value) in (("add", 0), ("mul", 1)) or (same is args[1] and (name, value) in (("sub", 0), ("div", 1))):
             return other
+        if (name, value) == ("and", 0):
+            return same
         if is_float(dtype) and (name, value) in (("max", -math.inf), ("min", math.inf)):
             return other
         if dtype == INDEX and ((name, value) == ("mul", 0) or (same is args[1] and (name, value) == ("rem", 1))):
