@@ -1,6 +1,6 @@
 """The backward pass of any loop: stack the state leaves that it needs, then walk the other way."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -28,15 +28,18 @@ from jaxfold._derivatives.flow import any_result_sources, own_sources
 from jaxfold._derivatives.prepare import with_forward_rules
 from jaxfold._derivatives.widening import widely
 from jaxfold._jaxpr.atoms import aval_of
-from jaxfold._loop.dims import Dims, index_dtype, mapped, take, view_dimensions
+from jaxfold._loop.dims import Dims, after_remove, full_shape, index_dtype, mapped, take, view_dimensions
 from jaxfold._loop.dispatch import dispatch
 from jaxfold._loop.inline import has_backward_rule
 from jaxfold._loop.operands import Handle, Operand, Views
+from jaxfold._loop.reach import varying_leaves
 from jaxfold._loop.rewrite import with_reader
 from jaxfold._loop.spec import Function, Loop, wide
 from jaxfold._types import Arrays, Shaped
 
 _LONG_ROW = 32  # A shorter one leaves vectors, or warps, to be filled by the points of the grid.
+_FEW_PARAMETERS = 16  # Elements. So many sums, and as large a state, stay in registers.
+_MOST_SUMMED_STEPS = 2**12  # A longer sum in order would drift.
 
 
 class Backward(NamedTuple):
@@ -55,8 +58,28 @@ class Backward(NamedTuple):
 
     def pull(self, views: Views, after: Arrays, state: Arrays) -> Sequence[list[jax.Array]]:
         """The cotangents of the wanted views and of `state`, from those of the state after the step."""
-        step = selected(self.loop.part("step"), self.results)
-        return pullback(step, [views, state], [self.wanted, self.live])([*after, *self.stacked(views)])
+        return self.transposed(views, state)([*after, *self.stacked(views)])
+
+    def transposed(self, views: Views, state: Arrays) -> Callable[[list[jax.Array]], Sequence[list[jax.Array]]]:
+        return pullback(selected(self.loop.part("step"), self.results), [views, state], [self.wanted, self.live])
+
+    def summed(self) -> list[int]:
+        """The operands that several steps read, if they are a few parameters whose cotangents the walk itself can sum.
+
+        That saves storing a cotangent for each step, and a pass over the steps. The sum would keep a large state from
+        being peeled, and the walk of a loop with a `combine` from being cut into pieces.
+        """
+        loop, shared = self.loop, self.operands_in("step")[1]
+        operands = pick(loop.operands, shared)
+        if (
+            loop.key
+            or loop.combine
+            or loop.length > _MOST_SUMMED_STEPS
+            or any(o.dims[-1] is not None for o in operands)
+        ):
+            return []
+        sizes = sum(operand.view.size for operand in operands), sum(aval.size for aval in loop.state_avals)
+        return shared if max(sizes) <= _FEW_PARAMETERS else []
 
     def relay(self) -> list[Var]:
         """The variables of the step whose cotangents are stored for the operands that several steps read.
@@ -65,18 +88,25 @@ class Backward(NamedTuple):
         a recomputed float, so no two kernels can disagree about a winner.
         """
         step, shared = self.loop.part("step"), self.operands_in("step")[1]
-        cut = prologue_results(step, shared)
+        cut = [] if self.summed() else prologue_results(step, shared)
         return cut if size_in_bytes(map(aval_of, cut)) <= size_in_bytes(self.loop.state_avals) else []
 
     def relayed_avals(self) -> list[ShapedArray]:
         shared = self.operands_in("step")[1]
         cut = [ShapedArray(aval.shape, wide(aval.dtype)) for aval in map(aval_of, self.relay())]
-        return cut or pick(self.loop.state_avals, self.live if shared else [])
+        return cut or pick(self.loop.state_avals, self.live if shared and not self.summed() else [])
 
     def needed(self) -> list[int]:
         """The state leaves that `pull` reads."""
         avals = self.loop.state_avals
         return leaves_read(self.pull, self.loop, pick(avals, self.live), avals)
+
+    def stacked_bytes(self, leaves: Sequence[int]) -> int:
+        """What these state leaves and the relayed cotangents take, for all the steps."""
+        loop = self.loop
+        arrays = [*zip(pick(loop.state_avals, leaves), pick(_state_dims(loop), leaves))]
+        arrays += [(aval, _stacked_dims(loop, aval)) for aval in self.relayed_avals()]
+        return size_in_bytes(ShapedArray(full_shape(a.shape, dims, loop.extents), a.dtype) for a, dims in arrays)
 
     def operands_in(self, name: str) -> tuple[list[int], list[int]]:
         """The wanted operands of `enter` or `step`: those whose views are read only once, and the others."""
@@ -107,31 +137,42 @@ def backward(problem: Backward, needed: Sequence[int]) -> Terms:
 
     if not live or (loop.unique and not own_enter and not shared_enter):  # No step affects another's cotangent.
         return through_steps(loop, problem.final, own_step + shared_step)
-    cut = problem.relay()
+    cut, summed = problem.relay(), problem.summed()
+    shared_step = [] if summed else shared_step
+    sums = [ShapedArray(operand.view.shape, wide(operand.view.dtype)) for operand in pick(loop.operands, summed)]
     prologue, rest = upstream(loop.part("step"), cut), selected(downstream(loop.part("step"), cut), problem.results)
 
-    def step(views: Views, after: Arrays) -> list[jax.Array]:
-        of_views, earlier = problem.pull(views, after, before(views))
+    def step(views: Views, state: Arrays) -> list[jax.Array]:
+        after, totals = state[: len(live)], state[len(live) :]
+        whole, seeds = problem.transposed(views, before(views)), [*after, *problem.stacked(views)]
+        of_views, earlier = whole(seeds)
+        if summed:
+            terms = widely(lambda given: pick(dict(zip(problem.wanted, whole(given)[0])), summed), seeds, seeds)
+            totals = list(map(lax.add, totals, terms))
         relayed = after if shared_step else []
         if cut:
             arguments: Arguments = [views, before(views), primal(prologue, [views], [problem.wanted])]
             transposed = pullback(rest, arguments, [problem.wanted, live, range(len(cut))])
-            seeds = [*after, *problem.stacked(views)]
             relayed = widely(lambda given: transposed(given)[2], seeds, seeds)
-        return [*earlier, *pick(dict(zip(problem.wanted, of_views)), own_step), *relayed]
+        return [*earlier, *totals, *pick(dict(zip(problem.wanted, of_views)), own_step), *relayed]
 
-    def leave(views: Views, entered: Arrays) -> list[jax.Array]:
+    def leave(views: Views, state: Arrays) -> list[jax.Array]:
+        entered, totals = state[: len(live)], state[len(live) :]
         of_views = pullback(enter, [views], [problem.wanted])(list(entered))[0]
-        return [*pick(dict(zip(problem.wanted, of_views)), own_enter), *(entered if shared_enter else [])]
+        return [*pick(dict(zip(problem.wanted, of_views)), own_enter), *(entered if shared_enter else []), *totals]
 
     avals = pick(loop.state_avals, live)
     entered_dims = [loop.grid_dims for _ in avals if shared_enter]
     relayed_dims = [_stacked_dims(loop, aval) for aval in problem.relayed_avals()]
     walk = loop.without_combine().replace(
-        enter=problem.final,
+        enter=lambda views: [*problem.final(views), *zeros(sums)],
         step=step,
         leave=leave,
-        final_dims=(*(operand.dims for operand in pick(loop.operands, own_enter)), *entered_dims),
+        final_dims=(
+            *(operand.dims for operand in pick(loop.operands, own_enter)),
+            *entered_dims,
+            *[loop.grid_dims] * len(sums),
+        ),
         stacked_dims=(*(operand.dims for operand in pick(loop.operands, own_step)), *relayed_dims),
         reverse=not loop.reverse,
         covers=False,
@@ -144,7 +185,9 @@ def backward(problem: Backward, needed: Sequence[int]) -> Terms:
     outputs = iter(dispatch(walk))
     terms = list(zip(own_enter, outputs))
     entering, entered = with_reader(loop, [Operand(next(outputs), dims) for dims in entered_dims])
+    summing, totals = with_reader(loop, [Operand(next(outputs), loop.grid_dims) for _ in sums])
     terms += zip(own_step, outputs)
+    terms += operand_cotangents(once(summing), lambda views: pick(views, summed), totals, summed)
     terms += operand_cotangents(once(entering), enter, entered, shared_enter)
     loop, relayed = with_reader(loop, map(Operand, outputs, relayed_dims))
     if cut:
@@ -163,6 +206,15 @@ def _stacked_dims(loop: Loop, aval: Shaped) -> Dims:
     return (*grid, 0)
 
 
+def _state_dims(loop: Loop) -> list[Dims]:
+    """A layout for each state leaf at every step. One that the points along an axis share, as a key, is kept once."""
+    layouts = [_stacked_dims(loop, aval) for aval in loop.state_avals]
+    for axis in range(len(loop.grid)):
+        varies = varying_leaves(loop, [n for n, operand in enumerate(loop.operands) if operand.dims[axis] is not None])
+        layouts = [dims if own else after_remove(dims, dims[axis]) for dims, own in zip(layouts, varies)]
+    return layouts
+
+
 def _with_states(problem: Backward, needed: Sequence[int]) -> tuple[Loop, Function]:
     """The loop with more operands, and a function from its views to the state before the step."""
     loop, avals = problem.loop, problem.loop.state_avals
@@ -172,7 +224,7 @@ def _with_states(problem: Backward, needed: Sequence[int]) -> tuple[Loop, Functi
         return loop, forward.enter
     known = {leaf: loop.operand(handle) for leaf in needed if (handle := problem.history[leaf]) is not None}
     missing = [leaf for leaf in needed if leaf not in known]
-    dims = tuple(_stacked_dims(loop, aval) for aval in pick(avals, missing))
+    dims = tuple(pick(_state_dims(loop), missing))
     stacking = forward.replace(
         step=lambda views, state: [*forward.part("step")(views, state)[: len(avals)], *pick(state, missing)],
         stacked_dims=dims,
