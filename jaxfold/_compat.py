@@ -38,3 +38,8 @@ def scan_arity(params: Params) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     constants, carries, _ = params["ft_in"].unpack()
     return len(constants), len(carries)
+
+
+def gamma_can_be_traced(params: Params) -> bool:
+    """Whether the eager rule of `random_gamma` is its sampler. In a JAX where it takes a sharding, it is not."""
+    return "out_sharding" not in params

@@ -12,8 +12,8 @@ from jaxfold._compat import scan_arity
 from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._jaxpr.equations import CALLS, at_line_of, callee_of, rebind
 from jaxfold._jaxpr.interpreter import replay
-from jaxfold._loop.bits import as_words
 from jaxfold._loop.decompositions import decomposition
+from jaxfold._loop.decompositions.bits import as_words
 from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.spec import Function, L, Loop, Part, fold_p, scatter_p, wide
 from jaxfold._types import Arrays, Params
@@ -109,7 +109,7 @@ class _Inliner:
             return self.loop(params["loop"].with_values([jnp.asarray(value) for value in inputs]))
         if eqn.primitive in EXPANSIONS:
             return self.call(expansion(eqn), *inputs)
-        if simpler := as_words(eqn) or (self.primal and decomposition(eqn)):
+        if simpler := as_words(eqn, self.primal) or (self.primal and decomposition(eqn)):
             return self.call(jax.make_jaxpr(simpler)(*map(aval_of, eqn.invars)), *inputs)
         if name == "scan":
             return self.scan([jnp.asarray(value) for value in inputs], params)

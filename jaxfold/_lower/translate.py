@@ -15,6 +15,8 @@ from jaxfold._ir import algebra
 from jaxfold._ir.nodes import KEY, NARROW, Expr, Index, axes_of, is_complex, reduces
 from jaxfold._jaxpr.atoms import aval_of, variables
 from jaxfold._jaxpr.interpreter import advance, read
+from jaxfold._loop.decompositions import excess
+from jaxfold._loop.inline import within
 from jaxfold._loop.spec import Loop, Part, fold_p, scatter_p
 from jaxfold._lower import elementwise, patches, reductions, shapes, threefry
 from jaxfold._lower.builder import COSTLY, Builder
@@ -35,6 +37,30 @@ def dtype_name(aval: Shaped) -> str:
     if str(aval.dtype) not in _DTYPES:
         raise UnsupportedError(f"the dtype {aval.dtype} has no kernel")
     return str(aval.dtype)
+
+
+def refusal(eqn: JaxprEqn, outer: JaxprEqn | None = None) -> UnsupportedError:
+    """An equation in a library's `jit` has no line of the user's, but the `outer` one around it does."""
+    place = source_info_util.summarize(eqn.source_info) or source_info_util.summarize((outer or eqn).source_info)
+    kinds = [f" for the dtype {dtype}" for dtype in _other_keys(eqn)]
+    return UnsupportedError(
+        f"the operation `{eqn.primitive.name}` at {place} has no kernel{kinds[0] if kinds else excess(eqn)}"
+    )
+
+
+def _other_keys(eqn: JaxprEqn) -> list[str]:
+    dtypes = (str(getattr(atom.aval, "dtype", "")) for atom in (*eqn.invars, *eqn.outvars))
+    return [dtype for dtype in dtypes if dtype.startswith("key<") and dtype != KEY]
+
+
+def check_types(loop: Loop) -> None:
+    """Keys of another kind than threefry are blamed on the first operation that uses one, if there is any."""
+    for outer in (eqn for _, part in loop.functions() for eqn in part.jaxpr.eqns):
+        for eqn in within(outer):
+            if eqn.primitive.name.startswith("random_") and _other_keys(eqn):
+                raise refusal(eqn, outer)
+    for aval in loop.array_types:
+        dtype_name(aval)
 
 
 def literal(atom: Literal) -> Value:
@@ -93,8 +119,7 @@ class Translator:
                 ]
             if len(eqn.outvars) == 1 and (value := self._array(name, params, inputs, aval_of(eqn.outvars[0]))):
                 return [value]
-        place = source_info_util.summarize(eqn.source_info)
-        raise UnsupportedError(f"the operation `{name}` at {place} has no kernel")
+        raise refusal(eqn)
 
     def _array(self, name: str, params: Params, inputs: list[Value], aval: Shaped) -> Value | None:
         shape, dtype, builder = getattr(aval, "shape", ()), str(getattr(aval, "dtype", None)), self.builder

@@ -1,7 +1,7 @@
 """Random numbers and bitcasts that change the width, as arithmetic on words.
 
-None of these primitives has a derivative, so a loop is rid of them as soon as it is flattened. What is left of a draw
-is `threefry2x32` of a key and an `iota`, which peeling sees through. Keys keep their type: only their words are opened.
+But for the gamma sampler, these primitives have no derivative, so a loop is rid of them as soon as it is flattened.
+What is left of a draw is `threefry2x32` of a key and an `iota`, which peeling sees through. Keys keep their type.
 """
 
 import functools
@@ -15,6 +15,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.extend.random import threefry2x32_p, threefry_prng_impl
 
+from jaxfold._compat import gamma_can_be_traced
 from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._loop.decompositions import Decomposition
 from jaxfold._loop.dims import is_symbolic
@@ -23,9 +24,11 @@ from jaxfold._types import Arrays, DType, Shape, Shaped
 _MOST_DRAWS = 2**31  # Their numbers fit a word.
 
 
-def as_words(eqn: JaxprEqn) -> Decomposition | None:
-    """None for other primitives, and for other kinds of keys."""
+def as_words(eqn: JaxprEqn, primal: bool) -> Decomposition | None:
+    """None for other primitives, and for other kinds of keys. Only if `primal` may a derivative rule be lost."""
     name, params = eqn.primitive.name, eqn.params
+    if name == "random_gamma" and not (primal and gamma_can_be_traced(params)):
+        return None
     if name == "bitcast_convert_type":
         dtypes = aval_of(eqn.invars[0]).dtype, params["new_dtype"]
         is_plain = _width(dtypes[0]) == _width(dtypes[1]) >= 8 or any(
@@ -89,6 +92,7 @@ _RANDOM: dict[str, Callable[..., jax.Array]] = {
     "random_fold_in": _fold_in,
     "random_split": _split,
     "random_bits": _draw,
+    "random_gamma": lambda eqn, keys, alphas: eqn.primitive.impl(keys, alphas, use_vmap=True, **eqn.params),
     "random_clone": lambda eqn, keys: keys,
 }
 
