@@ -19,6 +19,7 @@ from jaxfold._lower.walk import Block
 
 _WORTH_A_TEST = 8  # A state of this many elements is left alone, not rewritten, by a step that changes nothing.
 _LONG_BLOCK = 64  # So many cheap steps are worth the intervals that may rule them out.
+_COSTLY_SCALAR = 8 * COSTLY  # Operations, as in a hash, that the code of several reductions should not repeat.
 _COSTLY_PIVOT = 3  # Operations. A pivot's part is read again by the shares, and a store and a load cost two.
 
 
@@ -80,6 +81,8 @@ def _all_at_once(block: Block, state: Sequence[Place]) -> None:
 
     with builder.within(active=live):
         parts = site.call("lift")
+        if any(1 < part.size <= builder.limits.unroll for part in parts):  # Each element gets a reduction of its own.
+            parts = [builder.kept(part, _COSTLY_SCALAR) if part.size == 1 else part for part in parts]
         total = [zeros(part) for part in parts]
         for leaf, name in operations.items():
             if name is None:
