@@ -11,7 +11,7 @@ from jaxfold._derivatives.bounds import with_level_bounds
 from jaxfold._derivatives.calculus import pick, size_in_bytes, widen, zeros
 from jaxfold._derivatives.windows import in_any_order
 from jaxfold._errors import UnsupportedError
-from jaxfold._loop.dims import COUNT, Dims, index_dtype, mapped, view_dimensions
+from jaxfold._loop.dims import COUNT, Dims, index_dtype, mapped, unravel, view_dimensions
 from jaxfold._loop.dispatch import dispatch
 from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.rewrite import like
@@ -122,7 +122,7 @@ def _nest(
 
         def locate(views: Views) -> list[Operand]:
             located = indexed(operands, views, [*grid, *walked])
-            return index_axes(located, level, _unravel(views[position], shape)) if len(level) > 1 else located
+            return index_axes(located, level, unravel(views[position], shape)) if len(level) > 1 else located
 
         def at_point(function: Function) -> Function:
             return lambda views, *state: function(Views(locate(views)))
@@ -162,12 +162,6 @@ def index_axes(operands: Sequence[Operand], axes: Sequence[int], indices: Arrays
         return sum(counted, value)
 
     return indexed(operands, Views(operands, [view(operand.array, operand.dims) for operand in operands]), axes)
-
-
-def _unravel(position: jax.Array, shape: Sequence[int]) -> list[jax.Array]:
-    number = position.dtype.type
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return [lax.rem(lax.div(position, number(stride)), number(size)) for stride, size in zip(strides, shape)]
 
 
 def _position_dtype(length: int) -> DType:

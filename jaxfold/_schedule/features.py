@@ -95,7 +95,7 @@ def widest_row(loop: Loop) -> int:
 
 def work(loop: Planned) -> int:
     """Roughly how many elements the whole loop moves."""
-    return loop.walkers * max(1, loop.most_steps) * step_elements(loop)
+    return loop.walkers * max(1, loop.most_steps) * loop.visits * step_elements(loop)
 
 
 def has_dot(loop: Loop) -> bool:
