@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jaxfold._cpu.maths import expand_maths
+from jaxfold._cpu.matrices import arrange_matrices
 from jaxfold._cpu.seams import cut_at_seams
 from jaxfold._cpu.target import Cpu
 from jaxfold._cpu.unmask import unmask
@@ -27,6 +28,6 @@ class Passes(NamedTuple):
 
 
 PASSES: dict[type, Passes] = {
-    Cpu: Passes([cut_at_seams], [unmask, vectorise, expand_maths]),
+    Cpu: Passes([cut_at_seams, arrange_matrices], [unmask, vectorise, expand_maths]),
     Cuda: Passes([approximate, mask_gathers, cut_strips, use_tensor_cores, place, prefetch, add_barriers]),
 }

@@ -1,6 +1,9 @@
 """Steps whose values are whole matrices."""
 
+import re
+
 import jax.numpy as jnp
+import pytest
 from jax import lax
 from oracles import KERNEL, assert_close, assert_gradients_close, normal
 
@@ -25,3 +28,12 @@ def crossed(state, x):
 def test_transposed_products_and_their_gradients():
     state, xs = normal(1, (19, 35), (2, 10, 35))
     assert_gradients_close(lambda *a: jf.scan(crossed, *a, **KERNEL), lambda *a: lax.scan(crossed, *a), state, xs)
+
+
+@pytest.mark.cpu_only
+def test_a_transposed_factor_is_neither_gathered_nor_summed_across_lanes():
+    state, xs = normal(2, (32, 64), (2, 32, 64))
+    ir = jf.explain(lambda *a: jf.fold(lambda s, x: s @ x.T @ s, *a, **KERNEL), state, xs).ir
+    arranged = ir.split("after arrange_matrices:")[1].split("after unmask:")[0]
+    products = re.findall(r"\w+\[\w+, (\w+)\] = add\(.* \* \w+\[(?:.*, )?(\w+)\] for", arranged)
+    assert len(products) == 2 and all(stored == loaded for stored, loaded in products)
