@@ -7,7 +7,7 @@ from jaxfold._loop.inline import flatten, loop_equations
 from jaxfold._loop.peel import peel_flat
 from jaxfold._loop.rewrite import without_dead_state
 from jaxfold._loop.spec import Loop
-from jaxfold._lower.translate import dtype_name
+from jaxfold._lower.translate import check_types
 from jaxfold._schedule.features import read_by_step
 from jaxfold._schedule.planned import Planned
 
@@ -17,8 +17,7 @@ _LONG_ROW = 8  # Elements. Fewer are coordinates or weights, and no dot that a t
 
 
 def check_limits(loop: Loop) -> None:
-    for aval in loop.array_types:
-        dtype_name(aval)
+    check_types(loop)
     if loop.effects:
         raise UnsupportedError(f"its functions have the side effects {sorted(map(str, loop.effects))}")
     size = sum(1 for _ in loop_equations(loop))
