@@ -45,6 +45,7 @@ _LOCAL_TABLES = 2**23  # Bytes. A thread keeps this much scratch memory from cal
 _MOST_TILE_ELEMENTS = 2**18  # In one step of a tile. Far more than a cache holds.
 
 _KEYED_BLOCK = 8192  # Even a small share of the steps should make a list long enough to prefetch along.
+_REPEATED_BLOCK = 1024  # Its elements, keys and terms stay in the nearest cache.
 _PRODUCT_BLOCK = 64  # Enough for a contraction to keep its sums in registers.
 _SHORTEST_BLOCK = 8
 _MERGED_BLOCK = 16  # The least where merging a block into the state is dear.
@@ -98,7 +99,7 @@ def _config(loop: Planned, host: Host, tile: tuple[int, ...], lane: int | None) 
 def _block(loop: Planned, around: int, lane: int | None, host: Host) -> int:
     """A power of two, for steps that are each taken at `around` points. A block should stay in the cache."""
     if loop.key:
-        return _KEYED_BLOCK
+        return _REPEATED_BLOCK if loop.repeats else _KEYED_BLOCK
     if lane is None and not loop.combine and _multiplies_matrices(loop):
         return 1
     elements, widest = step_elements(loop), max([1, *(array.view.size for array in walked(loop))])
