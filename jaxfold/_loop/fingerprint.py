@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
 from jaxfold._jaxpr.atoms import Atom
+from jaxfold._jaxpr.draws import is_partitionable
 from jaxfold._loop.inline import EXPANSIONS, expansion, unshared
 from jaxfold._loop.operands import Operand
 from jaxfold._loop.spec import Loop, Part
@@ -61,8 +62,8 @@ def _jaxpr_words(jaxpr: Jaxpr) -> Iterator[str]:
     yield from atoms([*jaxpr.constvars, *jaxpr.invars])
     for eqn in map(unshared, jaxpr.eqns):
         yield eqn.primitive.name
-        if eqn.primitive.name.startswith("random_"):
-            yield str(eqn.ctx.threefry_partitionable)
+        if is_partitionable(eqn) is False:
+            yield "not partitionable"
         if eqn.primitive in EXPANSIONS:
             yield from _words(expansion(eqn))
         else:

@@ -11,6 +11,8 @@ from oracles import KERNEL, assert_close, coins, normal, wide
 
 import jaxfold as jf
 
+pytestmark = pytest.mark.cpu_only  # Both are rewrites of loops, which no target takes part in.
+
 
 def plain_fold(step, init, xs, where):
     return lax.scan(lambda state, x: (lax.cond(x[1], step, lambda s, _: s, state, x[0]), None), init, (xs, where))[0]

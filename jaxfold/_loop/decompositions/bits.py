@@ -17,6 +17,7 @@ from jax.extend.random import threefry2x32_p, threefry_prng_impl
 
 from jaxfold._compat import gamma_can_be_traced
 from jaxfold._jaxpr.atoms import aval_of
+from jaxfold._jaxpr.draws import drawing_as, is_partitionable
 from jaxfold._loop.decompositions import Decomposition
 from jaxfold._loop.dims import is_symbolic
 from jaxfold._types import Arrays, DType, Shape, Shaped
@@ -45,7 +46,7 @@ def as_words(eqn: JaxprEqn, primal: bool) -> Decomposition | None:
         return None
 
     def decomposed(*inputs: jax.Array) -> Arrays:
-        with jax.threefry_partitionable(eqn.ctx.threefry_partitionable):
+        with drawing_as(eqn):
             return [_RANDOM[name](eqn, *inputs)]
 
     return decomposed
@@ -76,12 +77,12 @@ def _fold_in(eqn: JaxprEqn, keys: jax.Array, data: jax.Array) -> jax.Array:
 
 def _split(eqn: JaxprEqn, keys: jax.Array) -> jax.Array:
     older = lambda words, shape: _older_bits(words, 32, (*shape, 2))
-    split = threefry_prng_impl.split if eqn.ctx.threefry_partitionable else older
+    split = threefry_prng_impl.split if is_partitionable(eqn) else older
     return as_keys(_each(lambda words: split(words, eqn.params["shape"]), keys.ndim)(jax.random.key_data(keys)))
 
 
 def _draw(eqn: JaxprEqn, keys: jax.Array) -> jax.Array:
-    draw = threefry_prng_impl.random_bits if eqn.ctx.threefry_partitionable else _older_bits
+    draw = threefry_prng_impl.random_bits if is_partitionable(eqn) else _older_bits
     return _each(lambda words: draw(words, eqn.params["bit_width"], eqn.params["shape"]), keys.ndim)(
         jax.random.key_data(keys)
     )
