@@ -32,4 +32,4 @@ def random_paths(paths, steps):
     spellings += [functools.partial(drawn_before, unroll) for unroll in (1, 4)]
     ours, *plain = (with_gradients(function, 2) for function in spellings)
     arguments = jnp.array([1, 0.3]), normal(paths), jnp.int32(0), normal(paths)
-    return Case(arguments, ours, plain, flops=3 * 170 * paths * steps)
+    return Case(arguments, ours, plain, flops=2 * 170 * paths * steps)  # The operations of a step, in each pass.
