@@ -17,7 +17,7 @@ from jaxfold._jaxpr.atoms import as_array, aval_of
 from jaxfold._jaxpr.equations import rebind
 from jaxfold._jaxpr.interpreter import interpret
 from jaxfold._loop import xla
-from jaxfold._loop.decompositions.bits import as_keys, is_key
+from jaxfold._loop.decompositions.bits import with_keys, without_keys
 from jaxfold._loop.fingerprint import fingerprint
 from jaxfold._loop.inline import flatten, loop_equations
 from jaxfold._loop.spec import Loop
@@ -108,12 +108,10 @@ def compiled(planned: Plan, target: Target) -> ClosedJaxpr:
         if eqn.primitive is not call_p:
             return rebind(eqn, inputs)
         call = eqn.params["call"]
-        # A custom call takes and gives the words of keys.
-        operands = [jax.random.key_data(x) if is_key(x) else x for x in inputs]
-        types = [jax.eval_shape(jax.random.key_data, aval) if is_key(aval) else aval for aval in call.result_types]
+        operands, types = without_keys(inputs), jax.eval_shape(without_keys, call.result_types)
         with room_to_build():
             results = target.call(call.key, lambda: build(call, target).program, operands, types, call.aliases)
-        return [as_keys(x) if is_key(aval) else x for x, aval in zip(results, call.result_types)]
+        return with_keys(results, call.result_types)
 
     def run(*arguments: jax.Array) -> Arrays:
         return interpret(planned.function.jaxpr, planned.function.consts, arguments, apply, as_array)

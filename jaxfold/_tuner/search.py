@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr
 from jaxfold._config.schedule import PLAIN_XLA, Schedule
 from jaxfold._config.stored import Entry
 from jaxfold._errors import UnsupportedError
+from jaxfold._loop.decompositions.bits import with_keys, without_keys
 from jaxfold._loop.fingerprint import fingerprint
 from jaxfold._loop.spec import Loop, wide
 from jaxfold._pipeline.build import Lowered, lowered
@@ -80,7 +81,7 @@ class Search:
 
     def _executable(self, loop: Loop, function: ClosedJaxpr | None) -> Callable[[], Arrays]:
         def run(*arrays: jax.Array) -> Arrays:
-            return outputs(loop.with_values(arrays), function)
+            return without_keys(outputs(loop.with_values(with_keys(arrays, loop.values)), function))
 
         with jax.default_device(self.device):  # For a call without operands.
             return functools.partial(jax.jit(run).lower(*self.arrays).compile(), *self.arrays)

@@ -6,7 +6,7 @@ What is left of a draw is `threefry2x32` of a key and an `iota`, which peeling s
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +42,7 @@ def as_words(eqn: JaxprEqn, primal: bool) -> Decomposition | None:
         return None
     if name == "iota_2x32_shape":
         return lambda: _counters(_numbers(shape))
-    if not any(is_key(aval_of(atom)) for atom in (*eqn.invars, *eqn.outvars)):
+    if not any(_is_key(aval_of(atom)) for atom in (*eqn.invars, *eqn.outvars)):
         return None
 
     def decomposed(*inputs: jax.Array) -> Arrays:
@@ -56,29 +56,39 @@ def _each(function: Callable[..., jax.Array], rank: int) -> Callable[..., jax.Ar
     return jax.vmap(_each(function, rank - 1)) if rank else function
 
 
-def is_key(array: Shaped) -> bool:
+def _is_key(array: Shaped) -> bool:
     """Whether it holds threefry keys."""
     return str(array.dtype) == "key<fry>"
 
 
-def as_keys(words: jax.Array) -> jax.Array:
+def without_keys(arrays: Arrays) -> list[jax.Array]:
+    """Keys become their words, for code outside JAX."""
+    return [jax.random.key_data(array) if _is_key(array) else array for array in arrays]
+
+
+def with_keys(arrays: Arrays, types: Sequence[Shaped]) -> list[jax.Array]:
+    """Undoes `without_keys` of arrays that had these types."""
+    return [_as_keys(array) if _is_key(kind) else array for array, kind in zip(arrays, types, strict=True)]
+
+
+def _as_keys(words: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(words, impl=threefry_prng_impl.name)
 
 
 def _seed(eqn: JaxprEqn, seeds: jax.Array) -> jax.Array:
-    return as_keys(_each(threefry_prng_impl.seed, seeds.ndim)(seeds))
+    return _as_keys(_each(threefry_prng_impl.seed, seeds.ndim)(seeds))
 
 
 def _fold_in(eqn: JaxprEqn, keys: jax.Array, data: jax.Array) -> jax.Array:
     shape = jnp.broadcast_shapes(keys.shape, data.shape)
     words = jnp.broadcast_to(jax.random.key_data(keys), (*shape, 2))
-    return as_keys(_each(threefry_prng_impl.fold_in, len(shape))(words, jnp.broadcast_to(data, shape)))
+    return _as_keys(_each(threefry_prng_impl.fold_in, len(shape))(words, jnp.broadcast_to(data, shape)))
 
 
 def _split(eqn: JaxprEqn, keys: jax.Array) -> jax.Array:
     older = lambda words, shape: _older_bits(words, 32, (*shape, 2))
     split = threefry_prng_impl.split if is_partitionable(eqn) else older
-    return as_keys(_each(lambda words: split(words, eqn.params["shape"]), keys.ndim)(jax.random.key_data(keys)))
+    return _as_keys(_each(lambda words: split(words, eqn.params["shape"]), keys.ndim)(jax.random.key_data(keys)))
 
 
 def _draw(eqn: JaxprEqn, keys: jax.Array) -> jax.Array:
