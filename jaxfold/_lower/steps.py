@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from jaxfold._ir import algebra
 from jaxfold._ir.algebra import FALSE, TRUE, both, is_op, op, reduce_all
 from jaxfold._ir.intervals import Interval, interval_of
-from jaxfold._ir.nodes import Axis, Expr
-from jaxfold._ir.rewrite import substitution
+from jaxfold._ir.nodes import Axis, Expr, Kept, Reduce
+from jaxfold._ir.rewrite import rewriter, substitution
 from jaxfold._jaxpr.atoms import variables
 from jaxfold._loop.blocks import has_windows, is_costly, nested_steps, pivots
 from jaxfold._lower import patches
-from jaxfold._lower.builder import COSTLY
+from jaxfold._lower.builder import COSTLY, Builder
 from jaxfold._lower.tails import Tails
 from jaxfold._lower.translate import chosen, zeros
 from jaxfold._lower.values import Place, Value
@@ -19,7 +19,7 @@ from jaxfold._lower.walk import Block
 
 _WORTH_A_TEST = 8  # A state of this many elements is left alone, not rewritten, by a step that changes nothing.
 _LONG_BLOCK = 64  # So many cheap steps are worth the intervals that may rule them out.
-_COSTLY_SCALAR = 8 * COSTLY  # Operations, as in a hash, that the code of several reductions should not repeat.
+_COSTLY_SCALAR = 8 * COSTLY  # Operations, as in a hash. Repeating so many would bloat the code.
 _COSTLY_PIVOT = 3  # Operations. A pivot's part is read again by the shares, and a store and a load cost two.
 
 
@@ -81,8 +81,6 @@ def _all_at_once(block: Block, state: Sequence[Place]) -> None:
 
     with builder.within(active=live):
         parts = site.call("lift")
-        if any(1 < part.size <= builder.limits.unroll for part in parts):  # Each element gets a reduction of its own.
-            parts = [builder.kept(part, _COSTLY_SCALAR) if part.size == 1 else part for part in parts]
         total = [zeros(part) for part in parts]
         for leaf, name in operations.items():
             if name is None:
@@ -90,13 +88,24 @@ def _all_at_once(block: Block, state: Sequence[Place]) -> None:
                 continue
             parts[leaf] = builder.kept(parts[leaf], _COSTLY_PIVOT) if len(operations) < len(parts) else parts[leaf]
             total[leaf] = builder.kept(reduced(name, parts[leaf]))
-        shares = site.call("share", parts, total)
+        shares = [_with_scalars_kept(share, builder) for share in site.call("share", parts, total)]
     total = [total[leaf] if leaf in operations else reduced("add", share) for leaf, share in enumerate(shares)]
     seen = None if live is None else algebra.keep(block.some)
     old = [builder.read(place) for place in state]
     with builder.within(active=seen):
         new = site.at(position=None).call("combine", old, total)
     builder.assign([(place, chosen(seen, *choices)) for place, *choices in zip(state, new, old)])
+
+
+def _with_scalars_kept(term: Value, builder: Builder) -> Value:
+    """Each element of a small array gets a reduction of its own, so what they share would be emitted for each."""
+
+    def kept(node: Expr) -> Expr | None:
+        if set(node.axes).isdisjoint(term.own_axes):
+            return algebra.keep(node) if builder.cost(node) >= _COSTLY_SCALAR and builder.fits(node) else node
+        return node if isinstance(node, Reduce | Kept) else None
+
+    return term.with_tile(rewriter(kept)(term.tile)) if 1 < term.size <= builder.limits.unroll else term
 
 
 def _one_by_one(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -> None:
