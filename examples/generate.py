@@ -56,9 +56,11 @@ def load(name):
     return Model(config, weights, tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer)  # From 1.0 on.
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
-def forward(operations, is_prefill, weights, cache, tokens, slots, positions):
-    """The next token of each row of `tokens`, and the cache. A prefill starts a slot; a decode continues them all."""
+def next_tokens(weights, cache, tokens, positions, attend, last):
+    """The token that follows each of `tokens[last]`, and the new cache.
+
+    `attend(q, k, v, stored)` gives one layer's attention and its part of the cache, with `k` and `v` written.
+    """
 
     def linear(name, x):
         return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
@@ -70,15 +72,24 @@ def forward(operations, is_prefill, weights, cache, tokens, slots, positions):
     for number, stored in enumerate(cache):
         layer = f"h.{number}"
         qkv = linear(f"{layer}.attn.c_attn", norm(f"{layer}.ln_1", x))
-        q, k, v = jnp.unstack(qkv.reshape(*tokens.shape, 3, *stored[0].shape[2:]), axis=2)
-        written.append(operations.write(stored, (slots[:, None], positions), (k, v)))
-        if is_prefill:
-            mixed = operations.attention(q, k, v, is_causal=True)
-        else:
-            mixed = operations.attention(q, *written[-1], key_value_seq_lengths=positions[:, 0] + 1)
+        mixed, stored = attend(*jnp.unstack(qkv.reshape(*tokens.shape, 3, *stored[0].shape[2:]), axis=-3), stored)
+        written.append(stored)
         x += linear(f"{layer}.attn.c_proj", mixed.reshape(x.shape))
         x += linear(f"{layer}.mlp.c_proj", jax.nn.gelu(linear(f"{layer}.mlp.c_fc", norm(f"{layer}.ln_2", x))))
-    return jnp.einsum("bd,vd->bv", norm("ln_f", x[:, -1]), weights["wte.weight"]).argmax(-1), written
+    return jnp.einsum("bd,vd->bv", norm("ln_f", x[last]), weights["wte.weight"]).argmax(-1), written
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+def forward(operations, is_prefill, weights, cache, tokens, slots, positions):
+    """The next token of each row of `tokens`, and the cache. A prefill starts a slot; a decode continues them all."""
+
+    def attend(q, k, v, stored):
+        stored = operations.write(stored, (slots[:, None], positions), (k, v))
+        if is_prefill:
+            return operations.attention(q, k, v, is_causal=True), stored
+        return operations.attention(q, *stored, key_value_seq_lengths=positions[:, 0] + 1), stored
+
+    return next_tokens(weights, cache, tokens, positions, attend, np.s_[:, -1])
 
 
 def generate(model, prompts, steps, operations=JAXFOLD):

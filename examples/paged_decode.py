@@ -1,72 +1,88 @@
-"""One step of decoding from a paged KV cache, with grouped heads, a sliding window and ALiBi.
+"""Greedy text from GPT-2 with a paged KV cache, as a server makes it. The model is that of generate.py.
 
-The new key and value are written in place. Each head then reads only the rows in its window, through the page table.
+Every call has room for the same number of tokens, so one compiled function serves all. Running requests decode a token
+each, and prompts fill the rest in chunks. Pages are handed out in shuffled order, and unused slots hold NaN.
 """
 
+import argparse
 import functools
+import warnings
 
+import generate
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxfold as jf
 
-PAGE = 16
+PAGE, ROOM = 16, 24
+PROMPTS = [
+    "One, two, three, four,",
+    "The telescope was invented in the Netherlands in 1608, and within two years Galileo had turned one to the sky, "
+    "where he saw mountains on the Moon and four small stars that circled",
+    "My favourite food is",
+]
 
 
-@functools.partial(jax.jit, static_argnames="window", donate_argnames="cache")
-def decode(cache, tables, positions, query, new, slopes, window):
-    """Returns the updated cache, and an output shaped like `query`.
+@functools.partial(jax.jit, donate_argnums=1)
+def forward(weights, cache, tokens, positions, pages, table, lengths, starts):
+    """The token that follows each request's last row, and the cache. A page of -1 writes nothing."""
 
-    Args:
-        cache: Keys and values, each [pages, PAGE, kv_heads, size].
-        tables: [batch, most pages], the pages of each sequence in order.
-        positions: [batch], where the new token goes in each sequence.
-        query: [batch, kv_heads, group, size].
-        new: The new token's key and value, each [batch, kv_heads, size].
-        slopes: [kv_heads, group].
-        window: How many tokens a query sees, its own included.
-    """
-    cache = jf.scatter(cache, (tables[jnp.arange(len(tables)), positions // PAGE], positions % PAGE), new)
+    def attend(q, k, v, stored):
+        stored = jf.scatter(stored, (pages, positions % PAGE), (k, v))
+        return jf.nn.paged_attention(q, *stored, table, lengths, starts), stored
 
-    def attend(q, slope, cache, table, position):
-        def score_and_value(token):
-            key, value = (pool[table[token // PAGE], token % PAGE] for pool in cache)
-            return q @ key * len(q) ** -0.5 - slope * (position - token), value
-
-        tokens = jnp.arange(len(table) * PAGE)
-        bounds = {"start": position + 1 - window, "stop": position + 1}
-        return jf.reduce(jf.reducers.softmax_mean, tokens, prologue=score_and_value, **bounds).mean
-
-    group = jax.vmap(attend, (0, 0, None, None, None))
-    heads = jax.vmap(group, (0, 0, 2, None, None))
-    return cache, jax.vmap(heads, (0, None, None, 0, 0))(query, slopes, cache, tables, positions)
+    return generate.next_tokens(weights, cache, tokens, positions, attend, starts[1:] - 1)
 
 
-def plain_decode(cache, tables, positions, query, new, slopes, window):
-    place = tables[np.arange(len(tables)), positions // PAGE], positions % PAGE
-    cache = tuple(jnp.asarray(pool).at[place].set(row) for pool, row in zip(cache, new))
-    keys, values = (jnp.nan_to_num(pool[tables]).reshape(len(tables), -1, *pool.shape[2:]) for pool in cache)
-    age = (positions[:, None] - np.arange(keys.shape[1]))[:, None, None]
-    scores = jnp.einsum("bhgd,bshd->bhgs", query, keys) * query.shape[-1] ** -0.5 - slopes[..., None] * age
-    return cache, jnp.einsum("bhgs,bshd->bhgd", jax.nn.softmax(scores, where=(age >= 0) & (age < window)), values)
+def serve(model, prompts, steps):
+    """The tokens of each prompt with `steps` more, and how many rows each request had in each call."""
+    texts, heads = [list(model.tokenizer.encode(prompt).ids) for prompt in prompts], model.config["n_head"]
+    wanted = np.array([len(text) + steps for text in texts])
+    if not all(texts) or wanted.max() > model.config["n_positions"]:
+        raise ValueError(f"a prompt must not be empty, or grow past {model.config['n_positions']} tokens")
+    needed = -(-wanted // PAGE)
+    free = np.random.default_rng(0).permutation(needed.sum()).tolist()
+    table, lengths = np.full((len(texts), needed.max()), -1), np.zeros(len(texts), int)
+    blank = lambda: jnp.full((len(free), PAGE, heads, model.config["n_embd"] // heads), np.nan, np.float32)
+    cache, history = [(blank(), blank()) for _ in range(model.config["n_layer"])], []
+
+    while (waiting := np.array([len(t) - n if len(t) < end else 0 for t, n, end in zip(texts, lengths, wanted)])).any():
+        counts = np.zeros_like(waiting)
+        for request in np.argsort(waiting, kind="stable"):
+            counts[request] = min(waiting[request], ROOM - counts.sum())
+        rows = []
+        for request, text in enumerate(texts):
+            for position in range(lengths[request], lengths[request] + counts[request]):
+                if position % PAGE == 0:
+                    table[request, position // PAGE] = free.pop()
+                rows.append((text[position], position, table[request, position // PAGE]))
+        lengths, starts = lengths + counts, np.cumsum([0, *counts])
+        columns = np.array(rows + [(0, 0, -1)] * (ROOM - len(rows))).T
+        chosen, cache = forward(model.weights, cache, *columns, table.copy(), lengths, starts)
+        for text, token, length, count in zip(texts, chosen.tolist(), lengths, counts):
+            text += [token] * bool(count and length == len(text))
+        history.append(counts.tolist())
+    return texts, history
 
 
-def random_inputs(batch, pages_each, kv_heads=2, group=4, size=64):
-    """Sequences of random lengths on shuffled pages. Rows that were never written hold NaN."""
-    random = np.random.default_rng(0)
-    normal = lambda *shape: random.standard_normal(shape, np.float32)
-    tables = random.permutation(batch * pages_each).reshape(batch, pages_each)
-    positions = random.integers(pages_each * PAGE, size=batch)
-    cache = normal(2, tables.size, PAGE, kv_heads, size)
-    sequence, token = np.nonzero(np.arange(pages_each * PAGE) >= positions[:, None])
-    cache[:, tables[sequence, token // PAGE], token % PAGE] = np.nan
-    slopes = np.geomspace(2**-1, 2**-8, kv_heads * group, dtype=np.float32).reshape(kv_heads, group)
-    query, new = normal(batch, kv_heads, group, size), tuple(normal(2, batch, kv_heads, size))
-    return tuple(cache), tables, positions, query, new, slopes
+def unpaged(model, prompts, steps):
+    """The same tokens from plain JAX, with a contiguous cache."""
+    ends = [len(model.tokenizer.encode(prompt).ids) + steps for prompt in prompts]
+    return [text[:end] for text, end in zip(generate.generate(model, prompts, steps, generate.PLAIN), ends)]
 
 
 if __name__ == "__main__":
-    inputs = random_inputs(batch=8, pages_each=256)
-    difference = decode(*inputs, window=1024)[1] - plain_decode(*inputs, window=1024)[1]
-    print("largest difference from JAX:", abs(difference).max())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts", nargs="*", default=PROMPTS)
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on Hugging Face, or a folder")
+    parser.add_argument("--steps", type=int, default=16)
+    options = parser.parse_args()
+    warnings.simplefilter("error", jf.FallbackWarning)  # Plain XLA must not stand in for a kernel.
+    jax.config.update("jax_default_matmul_precision", "highest")  # On a GPU, TF32 could tip a close choice.
+    model = generate.load(options.model)
+    texts, _ = serve(model, options.prompts, options.steps)
+    print(*map(model.tokenizer.decode, texts), sep="\n---\n")
+    if texts != unpaged(model, options.prompts, options.steps):
+        raise SystemExit("An unpaged cache in plain JAX gives different tokens.")
+    print("---\nAn unpaged cache in plain JAX gives the same tokens.")

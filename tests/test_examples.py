@@ -11,10 +11,11 @@ from oracles import assert_close, assert_gradients_close, normal, primitives, qu
 
 # The examples leave `implementation` out, as users do, so a fallback has to fail here.
 pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("error::jaxfold.FallbackWarning")]
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def example(name):
-    return types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py")))
+    return types.SimpleNamespace(**runpy.run_path(str(EXAMPLES / f"{name}.py")))
 
 
 def test_online_softmax():
@@ -78,9 +79,10 @@ def test_point_clouds(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_paged_decode():
+def test_paged_decode(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
     paged = example("paged_decode")
-    inputs = paged.random_inputs(batch=3, pages_each=5, size=16)
-    assert_close(
-        paged.decode(*inputs, window=23), quick_jit(lambda *arrays: paged.plain_decode(*arrays, window=23))(*inputs)
-    )
+    model, steps = paged.generate.load("distilbert/distilgpt2"), 6
+    texts, counts = paged.serve(model, paged.PROMPTS, steps)
+    assert texts == paged.unpaged(model, paged.PROMPTS, steps)
+    assert any(1 in row and max(row) >= 8 for row in counts)  # One call both decodes and prefills.
