@@ -15,13 +15,14 @@ ROWS = {}
 class Case:
     """`ours` and `plain` are JAX functions of `arguments`; the fastest of `plain` counts, and the first is the usual.
 
-    `floor` is one elementwise operation that moves the same bytes. `torch` and `keops` take the arguments as tensors.
+    `torch` and `keops` take the arguments as tensors. `unchecked` names functions that are timed for their cost alone:
+    a "floor" is one elementwise operation that moves the same bytes, and others are jaxfold on an easier problem.
     """
 
     arguments: tuple
     ours: Callable
     plain: list
-    floor: Callable | None = None
+    unchecked: dict = dataclasses.field(default_factory=dict)
     torch: Callable | None = None
     keops: Callable | None = None
     cudnn: Callable | None = None

@@ -30,7 +30,9 @@ _SEQUENCES = (8, 2048, 512), (7, 2039, 523)
 
 @row(*_SEQUENCES, jax=2.5, floor=0.85)
 def recurrence(*shape):
-    return Case((jax.nn.sigmoid(normal(*shape)), normal(*shape)), recur, [recur_by_scan, recur_by_tree], jnp.multiply)
+    return Case(
+        (jax.nn.sigmoid(normal(*shape)), normal(*shape)), recur, [recur_by_scan, recur_by_tree], {"floor": jnp.multiply}
+    )
 
 
 @row(*_SEQUENCES, jax=1.5)
@@ -68,12 +70,14 @@ _MATRIX = (4096, 4096), (4093, 4099)
 @row(*_MATRIX, jax=2, floor=0.75)
 def cumsum(*shape):
     ours = functools.partial(jf.accumulate, jf.reducers.sum, axis=1, **KERNEL)
-    return Case((normal(*shape),), ours, [lambda x: jnp.cumsum(x, 1)], jnp.negative)
+    return Case((normal(*shape),), ours, [lambda x: jnp.cumsum(x, 1)], {"floor": jnp.negative})
 
 
 @row(*_MATRIX, jax=1, floor=0.75)
 def softmax(*shape):
-    return Case((normal(*shape),), functools.partial(jf.nn.softmax, **KERNEL), [jax.nn.softmax], jnp.negative)
+    return Case(
+        (normal(*shape),), functools.partial(jf.nn.softmax, **KERNEL), [jax.nn.softmax], {"floor": jnp.negative}
+    )
 
 
 @row(*_MATRIX, jax=5)

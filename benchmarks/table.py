@@ -7,7 +7,7 @@ import warnings
 import jax
 import numpy as np
 
-from benchmarks import measure, pairwise, streaming  # noqa: F401 (importing them registers their rows)
+from benchmarks import masks, measure, pairwise, streaming  # noqa: F401 (importing them registers their rows)
 from benchmarks.case import ROWS, installed
 
 
@@ -25,7 +25,7 @@ def make_case(row, odd):
 def rivals(case):
     bound = lambda function: functools.partial(jax.jit(function), *case.arguments)
     calls = {f"jax {number}": bound(function) for number, function in enumerate(case.plain)}
-    calls |= {"floor": bound(case.floor)} if case.floor else {}
+    calls |= {name: bound(function) for name, function in case.unchecked.items()}
     if jax.default_backend() != "cpu":
         return calls | ({"cudnn": bound(case.cudnn)} if case.cudnn else {})
     if installed("torch") and (case.torch or case.keops):
@@ -57,7 +57,7 @@ def run_row(row, odd, rounds):
             print(f"  {name} did not run: {str(error).splitlines()[0]}")
             del calls[name]
             continue
-        if name != "floor":
+        if name not in case.unchecked:
             check_values(name, result, theirs, case.tolerance)
     moved = measure.total_bytes((case.arguments, result))
     result = theirs = None
