@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jaxfold._jaxpr.atoms import aval_of
@@ -23,6 +24,18 @@ def _linear_solve(*inputs: jax.Array, **params: Params) -> Arrays:
     return jaxpr_as_fun(solver)(*inputs[first : first + solve], *inputs[first + solve + transpose_solve :])
 
 
+def _scatter_sub(
+    operand: jax.Array,
+    indices: jax.Array,
+    updates: jax.Array,
+    *,
+    dimension_numbers: lax.ScatterDimensionNumbers,
+    mode: lax.GatherScatterMode,
+    **_: object,
+) -> Arrays:
+    return [lax.scatter_add(operand, indices, -updates, dimension_numbers, mode=mode)]
+
+
 # Each takes the inputs and the parameters.
 _RULES: dict[str, Callable[..., Arrays]] = {
     "triangular_solve": matrices.triangular_solve,
@@ -33,6 +46,7 @@ _RULES: dict[str, Callable[..., Arrays]] = {
     "sort": sorting.sort,
     "top_k": sorting.top_k,
     **{f"{name}_to": functools.partial(sorting.compare, name) for name in ("lt", "le", "eq")},
+    "scatter-sub": _scatter_sub,
     "conv_general_dilated": convolution.convolve,
 }
 
