@@ -18,6 +18,8 @@ from jaxfold._types import Params, Shape
 Rule = Callable[..., Expr]
 T = TypeVar("T")
 
+_TINY, _FEW_CHOICES = 16, 4  # Elements, and places where a window may start.
+
 
 def without(items: Sequence[T], dims: Sequence[int]) -> list[T]:
     return [item for dim, item in enumerate(items) if dim not in dims]
@@ -117,6 +119,18 @@ def window_starts(
     return {dim: clamped(start, room[dim]) for dim, start in raw.items()}, inside
 
 
+def _looked_up(x: Value, starts: dict[int, Expr], within: Index, room: Sequence[int]) -> Expr:
+    """A tiny array, such as the rows that a pivot permutes, stays in registers if selects choose among its parts."""
+    at = lambda starts: x.at([add(starts.get(dim, ZERO), i) for dim, i in enumerate(within)])
+    if len(starts) != 1 or x.size > _TINY or max(room[dim] for dim in starts) >= _FEW_CHOICES:
+        return at(starts)
+    ((dim, start),) = starts.items()
+    result = at({})
+    for choice in range(1, room[dim] + 1):
+        result = select(eq(start, choice), at({dim: Const(choice, INDEX)}), result)
+    return result
+
+
 def _gather(
     shape: Shape,
     index: Index,
@@ -134,8 +148,9 @@ def _gather(
     paired = {dim: batch[n] for dim, n in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims)}
     fixed = dict.fromkeys(numbers.collapsed_slice_dims, ZERO) | paired
     within = inserted([index[dim] for dim in numbers.offset_dims], fixed)
-    starts, inside = window_starts(indices, batch, numbers.start_index_map, [n - s for n, s in zip(x.shape, sizes)])
-    element = x.direct.at([add(starts.get(dim, ZERO), i) for dim, i in enumerate(within)])
+    room = [full - size for full, size in zip(x.shape, sizes)]
+    starts, inside = window_starts(indices, batch, numbers.start_index_map, room)
+    element = _looked_up(x.direct, starts, within, room)
     if mode == lax.GatherScatterMode.FILL_OR_DROP:
         return select(inside, element, algebra.constant(fill_value, x.dtype))
     return element
