@@ -13,6 +13,9 @@ from jaxfold.nn._arrays import clamped, floats
 Mod = Callable[..., ArrayLike]
 Window = Sequence[jax.Array | None]  # How far a query sees to the left and to the right.
 
+_PLACE = "batch, head, q_index, kv_index"
+_TAKES = {"score_mod": f"score, {_PLACE}", "mask_mod": _PLACE, "logit_mod": "logit"}
+
 
 def checked_scale(scale: ArrayLike | None, size: int) -> ArrayLike:
     if jnp.ndim(scale := max(size, 1) ** -0.5 if scale is None else scale):
@@ -34,8 +37,7 @@ def modified(name: str, mod: Mod, *arguments: ArrayLike) -> jax.Array:
         try:
             inspect.signature(mod).bind(*arguments)
         except TypeError:
-            wanted = ", ".join(("score", "batch", "head", "q_index", "kv_index")[-len(arguments) :])
-            raise TypeError(f"{name} must take ({wanted}), but it takes {inspect.signature(mod)}") from error
+            raise TypeError(f"{name} must take ({_TAKES[name]}), but it takes {inspect.signature(mod)}") from error
         raise
     if not isinstance(result, jax.Array | np.ndarray | np.generic | int | float) or jnp.ndim(result):
         raise ValueError(f"{name} must return a scalar, got {jax.tree.map(jnp.shape, result)}")

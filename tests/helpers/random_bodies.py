@@ -33,6 +33,15 @@ CONTRACTIONS = templates("""
     ($v * $g).sum($a) / $n; ($v * $g).mean(); jnp.tensordot($v, jnp.broadcast_to($g, $v.shape), ($a, $a)) / $n
     $v @ jnp.resize($g, ($v.shape[-1], 3)) / $v.shape[-1]
 """)
+ALGEBRA = templates("""
+    jnp.linalg.solve(matrix($v, 2)[::-1], matrix($g, 2)[0]).astype(F) / 2 => jnp.zeros(2)
+    jnp.linalg.inv(matrix($v, 5)[::-1]).astype(F) => jnp.eye(5)
+    jnp.linalg.slogdet(matrix($v, 3))[1].astype(F) / 4 => 0.0
+    jnp.linalg.cholesky(matrix($v, 3)).astype(F) / 2 => jnp.eye(3); jnp.linalg.det(matrix($v, 4)).astype(F) / 32 => 0.0
+    lax.linalg.triangular_solve(matrix($v, 6), matrix($g, 6)[:2], lower=$a > 0).astype(F) / 2 => jnp.zeros((2, 6))
+    jnp.convolve($v.ravel(), jnp.resize($g, 3)) / 3; jnp.correlate($v.ravel(), jnp.resize($g, 2), 'same') / 2
+    jnp.interp($e, jnp.linspace(-2, 2, 7, dtype='float32') + 1 / 99, jnp.resize($g, 7)).astype(F) => $e; root($f) => $f
+""")
 CONTROL = templates("""
     jax.jit(jnp.multiply)($f, $g); jax.checkpoint($h)($f); lax.cond($P, lambda: $f * $g, lambda: ($h($f) - $g) / 2)
     lax.switch($N % 3, [$h, jnp.negative, jnp.tanh], $f); lax.fori_loop(0, 3, lambda _, s: (s + $g) / 2, $f * $g)
@@ -50,6 +59,7 @@ NESTED = templates("""
 # Continuous, but their derivatives jump.
 KINKS = templates("""
     abs($f); jnp.maximum($f, $g); jnp.minimum($f, $g); jax.nn.relu($f); jnp.clip($f, -0.5, 0.25); $v.max($a)
+    jnp.sort($v[..., :64]); lax.top_k($v.ravel()[:64], 1 + ($n > 1))[0] => $v.ravel()[: 1 + ($n > 1)]
 """)
 EXACT = templates("""
     -$f; jnp.where($p, $f, $g); jnp.floor(4 * $e) / 4; jnp.round($e); jnp.sign($e); $p.astype(F)
@@ -57,6 +67,8 @@ EXACT = templates("""
     $i + $j; $i - $j; $i * $j; $i & $j; $i ^ $j; $i >> 2; $i << 3; $i // ($j | 1); $i % 7; jnp.maximum($i, $j)
     jnp.where($p, $i, $j); (16 * abs($e)).astype(I); $i.astype('int8').astype(I); $p.any(); $p.all()
     $i.astype('int32').sum().astype(I); jnp.argmax(jnp.atleast_1d($e), -1).astype(I)
+    jnp.argsort(jnp.atleast_1d($e)[..., :64], stable=True).astype(I)
+    jnp.searchsorted(jnp.arange(-4, 4) / 4, $e).astype(I)
     $i + lax.iota(I, jnp.atleast_1d($i).shape[-1]) => jnp.atleast_1d($i)
     $u.T; $u.ravel(); $u.reshape($u.shape[::-1]); jnp.flip($u, $a); $u[::2]; $u[..., -1]; $u[$n // 2 :]
     jnp.expand_dims($u, $a); jnp.broadcast_to($u, (2, *$u.shape)); jnp.roll($u, 1); jnp.pad($u, (1, 2))
@@ -179,7 +191,7 @@ class Body(Chooser):
         """
         usual = [KINKS, EXACT, EXACT]
         if kind == "f":
-            usual += [ARITHMETIC, ARITHMETIC, FUNCTIONS, FUNCTIONS, CONTRACTIONS]
+            usual += [ARITHMETIC, ARITHMETIC, FUNCTIONS, FUNCTIONS, CONTRACTIONS, ALGEBRA]
             usual.append(CONTROL + NO_GRADIENT * (not self.differentiable))
         groups = [group for group in groups if kind == "f" and group not in self.groups]
         # Compiling takes most of the test's time, so most bodies are short, and so is each result after the first.

@@ -10,7 +10,7 @@ def namespace(jf, floats, ints, slope=0.5):
     """`jf` is jaxfold or its oracle. `slope` changes the custom rules, and no value."""
     types = {"F": jnp.dtype(floats).type, "W": jnp.promote_types(floats, "float32").type, "I": jnp.dtype(ints).type}
     modules = {"jax": jax, "jnp": jnp, "lax": lax, "jf": jf, "R": jf.reducers, "KERNEL": {"implementation": "kernel"}}
-    helpers = {function.__name__: function for function in (bounded, gradient, tangent)}
+    helpers = {function.__name__: function for function in (bounded, gradient, tangent, matrix, root)}
     return types | modules | helpers | _rules(slope) | _reducers(jf.Reducer)
 
 
@@ -52,6 +52,19 @@ def _is_float(leaf):
 def bounded(result):
     """Any result as a float in [-1, 1]. An integer gives only its low bits, which are the same at any width."""
     return jnp.tanh(result / 4) if _is_float(result) else (result.astype("int32") % 16).astype("float32") / 16
+
+
+def matrix(values, size):
+    """Close to twice the identity. XLA, which may get a part of a body, factorises no 16-bit floats."""
+    return jnp.resize(values, (size, size)).astype(jnp.promote_types(values.dtype, "float32")) / size / 2 + 2 * jnp.eye(
+        size, dtype=values.dtype
+    )
+
+
+def root(value):
+    """The `x` with `x + sin(x) / 4 = value`, whose derivative is implicit."""
+    iterate = lambda f, x: lax.fori_loop(0, 24, lambda _, x: x - f(x), x)
+    return lax.custom_root(lambda x: x + jnp.sin(x) / 4 - value, value, iterate, lambda f, y: y / f(jnp.ones_like(y)))
 
 
 def dyadic(random, shape, dtype):
