@@ -19,6 +19,7 @@ _SHORTEST_PIECE, _SHORTEST_SERIAL_PIECE = 128, 256  # Steps that repay a piece's
 _GRAIN = 64  # Pieces are multiples of this, so that their blocks are whole.
 _HOT_RANGE = 2**14  # A place with more steps than this would keep one thread busy while the others wait.
 _RANGE_COST = 32  # In elements. Very short ranges of small elements do not repay it.
+_VECTOR_STEPS = 16  # Fewer leave a block's vectors partly empty.
 _VECTOR_POINTS, _VECTOR_STATE = 64, 16  # So many points, each with so few places, are best updated side by side.
 _BLOCK_SCATTERS = Strategy("block_scatters")
 _GUARDED_VECTORS = 2  # The places fill at most so many vectors where each goes through all the steps.
@@ -66,7 +67,7 @@ def _piece(loop: Planned, host: Host) -> int | None:
 def _adding(loop: Planned, step: Traffic) -> Iterator[Strategy]:
     """A scatter fills vectors with the keys of a block of steps. The step as it is written has only its own."""
     points, touched = math.prod(loop.grid), loop.length * step.touched
-    is_long = loop.length >= _SHORTEST_PIECE and points * touched >= PARALLEL_WORK
+    is_long = loop.length >= _VECTOR_STEPS and points * touched >= PARALLEL_WORK
     fills_vectors = points >= _VECTOR_POINTS and state_elements(loop) <= _VECTOR_STATE
     pieces = min(-(-ENOUGH_TASKS // points), touched // state_elements(loop))
     yield from [_BLOCK_SCATTERS] * (step.can_scatter and (step.is_wasteful or (is_long and not fills_vectors)))
@@ -78,7 +79,7 @@ def _adding(loop: Planned, step: Traffic) -> Iterator[Strategy]:
 
 def _keyed(loop: Planned, host: Host) -> Iterator[tuple[Strategy, bool]]:
     """The strategies that need more than a key, each with whether the model favours it over a plain walk."""
-    places, piece = loop.places, -(-loop.length // ENOUGH_TASKS)
+    places, piece = loop.places, max(-(-loop.length // ENOUGH_TASKS), _VECTOR_STEPS if loop.repeats else 1)
     is_parallel = work(loop) >= PARALLEL_WORK and piece > 1
     vectors = math.prod(loop.grid) * step_elements(loop) / width_for(loop, host)
     is_narrow = places == 1 or bool(loop.share and vectors <= _GUARDED_VECTORS and not loop.sorted)

@@ -99,7 +99,7 @@ class _Chain:
 
     def to(self, atom: Atom) -> list[Addition]:
         if id(atom) not in self._found:
-            self._found[id(atom)] = [addition for addition in self._find(atom) if addition.touched]
+            self._found[id(atom)] = [each for each in self._find(atom) if each.count and math.prod(each.shape)]
         return self._found[id(atom)]
 
     def _find(self, atom: Atom) -> list[Addition]:
@@ -113,10 +113,13 @@ class _Chain:
         if is_reshape or (keeps_elements(eqn) and aval_of(first).dtype == aval_of(atom).dtype):
             return self.to(first)
         if name in ("scatter-add", "scatter-sub"):
-            return [*self.to(first), *self._scattered(eqn)]
+            return [*self.to(first), self._scattered(eqn)]
         if name in ("add", "add_any"):
             base, term = eqn.invars[:: -1 if eqn.invars[1] in self.stateful else 1]
             return [*self.to(self._shaped(base, aval_of(atom).shape)), *self._term(term, aval_of(atom).shape)]
+        if name == "slice" and self.root is None and set(eqn.params["strides"] or ()) <= {1}:
+            whole, starts = aval_of(first).shape, eqn.params["start_indices"]
+            return [_cropped(addition, whole, starts, aval_of(atom).shape) for addition in self.to(first)]
         if name == "select_n":
             cases = [self.to(case) for case in eqn.invars[1:]]
             # What was added before the cases parted takes place in any case.
@@ -158,7 +161,7 @@ class _Chain:
             Addition(own, (), 1, lambda inputs, _: Visit((), (), jnp.broadcast_to(whole(inputs), shape).reshape(own)))
         ]
 
-    def _scattered(self, eqn: JaxprEqn) -> list[Addition]:
+    def _scattered(self, eqn: JaxprEqn) -> Addition:
         numbers, (shape, _, given) = eqn.params["dimension_numbers"], (aval_of(a).shape for a in eqn.invars)
         batch = [dim for dim in range(len(given)) if dim not in numbers.update_window_dims]
         absent = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
@@ -189,7 +192,7 @@ class _Chain:
         # Only a state that keeps its shape is patched. Otherwise each element looks through all the updates.
         is_patched = self.root is not None and _long(aval_of(self.root).shape) == _long(shape)
         are_separate = count <= _FEW_VISITS or (indices.are_separate and updates.are_separate)
-        return [Addition(shape, keyed, count, visit, are_separate, 0 if is_patched else size * count)] * (size > 0)
+        return Addition(shape, keyed, count, visit, are_separate, 0 if is_patched else size * count)
 
     def _chosen(self, addition: Addition, which: Atom, case: int, cases: int) -> Addition:
         """`addition`, only where the scalar behind `which` picks this case."""
@@ -278,6 +281,20 @@ def _passed_on(part: Part, result: int) -> int:
     if found is None:
         raise _NotAdditive
     return found
+
+
+def _cropped(addition: Addition, whole: Shape, starts: Sequence[int], shape: Shape) -> Addition:
+    """The visits that fall into a slice of the array, as when `jnp.histogram` drops its outermost bin."""
+    if addition.shape != whole or any(whole[dim] != shape[dim] for dim in view_dimensions(len(whole), addition.keyed)):
+        raise _NotAdditive
+
+    def visit(inputs: Numbered[jax.Array], number: jax.Array) -> Visit:
+        found = addition.visit(inputs, number)
+        place = [index - starts[dim] for index, dim in zip(found.place, addition.keyed)]
+        inside = [in_range(index, shape[dim]) for index, dim in zip(place, addition.keyed)]
+        return Visit([*found.conditions, *inside], place, found.update)
+
+    return dataclasses.replace(addition, shape=shape, visit=visit)
 
 
 def _wasting(addition: Addition, elements: int) -> Addition:

@@ -3,14 +3,15 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 from jax import lax
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxfold._jaxpr.atoms import Atom, aval_of
 from jaxfold._loop import meshless
+from jaxfold._loop.blocks import is_costly_equation
 from jaxfold._loop.operands import Numbered
 from jaxfold._loop.slicing import Entangled, Slice
 from jaxfold._loop.spec import Part, plain
@@ -34,7 +35,7 @@ class Elements:
     def are_separate(self) -> bool:
         """Whether one costs only its own share of the whole."""
         slices = (_slice(self._part.jaxpr, dim) for dim in self.dims if aval_of(self.atom).shape[dim] > 1)
-        return all(work is not None and not work.repeats_costly_work for work in slices)
+        return all(work is not None and not any(map(is_costly_equation, _shared(work))) for work in slices)
 
     def __call__(self, inputs: Numbered[jax.Array], indices: Arrays = ()) -> jax.Array:
         """`inputs` are those of the jaxpr. Only the ones that the value depends on are looked up."""
@@ -50,6 +51,11 @@ def _slice(jaxpr: Jaxpr, dim: int) -> Slice | None:
     with contextlib.suppress(Entangled):
         return Slice(jaxpr, {0: dim})
     return None
+
+
+def _shared(work: Slice) -> Iterator[JaxprEqn]:
+    """What each slice would compute again."""
+    return (eqn for eqn, (_, dims) in work.uses if set(dims) == {None})
 
 
 def _one(jaxpr: Jaxpr, dim: int, *arguments: jax.Array) -> list[jax.Array]:

@@ -35,7 +35,7 @@ def by_other_calls(library, ys, state, x):
     grid, count, total = state
     add = lambda flat, y: flat.at[cell(y[0] + x[0], 156)].add(y[1] * x[1])
     flat = library.fold(add, grid.ravel(), ys, where=ys[:, 2] > x[2])
-    flat += jnp.bincount(abs(cell(x, 156)), x, length=156)
+    flat += jnp.histogram(x, jnp.arange(157) / 32 - 2, weights=x)[0]
     grid = library.scatter(
         flat.reshape(grid.shape), cell(ys[:4, 0], 12), jnp.outer(ys[:4, 1] * x[0], ys[:13, 2]), "add"
     )

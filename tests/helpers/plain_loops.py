@@ -33,9 +33,9 @@ def _fitted(tree, types):
     return jax.tree.map(lambda leaf, to: jnp.broadcast_to(jnp.asarray(leaf, to.dtype), to.shape), tree, types)
 
 
-def _visits(xs, where=None, start=None, stop=None):
+def _visits(xs, where=None, start=None, stop=None, length=None):
     """For each element: itself, its position, and whether it counts, or None if all do."""
-    positions = jnp.arange(len(jax.tree.leaves(xs)[0]))
+    positions = jnp.arange(len(jax.tree.leaves(xs)[0]) if length is None else length)
     masks = [] if where is None else [jax.vmap(where)(xs) if callable(where) else where]
     masks += [] if start is None else [start <= positions]
     masks += [] if stop is None else [positions < stop]
@@ -75,9 +75,10 @@ class _Reduction:
         return self.each(lambda r, own: r.finish(own), state)
 
 
-def _walk(step, state, visits, reverse=False):
+def _walk(step, state, visits, reverse=False, until=None):
     def visit(state, item):
         x, position, kept = item
+        kept = kept if until is None else ~until(state) & (True if kept is None else kept)
         return _if(kept, step(state, _if(kept, x), position), state), None
 
     return lax.scan(visit, state, visits, reverse=reverse)[0]
@@ -102,13 +103,18 @@ def _is_per_row(where):
     return getattr(where, "ndim", 0) > 1
 
 
-def fold(step, init, xs, *, axis=0, where=None, start=None, stop=None, reverse=False, epilogue=_same, **hints):
-    visits = _visits(_moved(xs, axis, 0), where, start, stop)
-    return epilogue(_walk(lambda state, x, _: step(state, x), init, visits, reverse))
+def fold(step, init, xs, *, axis=0, where=None, start=None, stop=None, reverse=False, epilogue=_same, **options):
+    visits = _visits(_moved(xs, axis, 0), where, start, stop, options.get("length"))
+    return epilogue(_walk(lambda state, x, _: step(state, x), init, visits, reverse, options.get("until")))
 
 
-def scan(f, init, xs, *, reverse=False, axis=0, **hints):
-    state, ys = lax.scan(f, init, _moved(xs, axis, 0), reverse=reverse)
+def scan(f, init, xs, *, reverse=False, axis=0, start=None, stop=None, **hints):
+    def visit(state, item):
+        x, _, kept = item
+        after, y = f(state, _if(kept, x))
+        return _if(kept, after, state), _if(kept, y)
+
+    state, ys = lax.scan(visit, init, _visits(_moved(xs, axis, 0), None, start, stop), reverse=reverse)
     return state, _moved(ys, 0, axis)
 
 
@@ -138,7 +144,8 @@ def accumulate(reducer, xs, *, axis=0, prologue=_same, where=None, restart=None,
         return after, result if output is None else _if(kept, output(result, x))
 
     first, reverse = reduction.first(options.get("init")), options.get("reverse", False)
-    state, results = lax.scan(visit, first, (_visits(xs, where), restart), reverse=reverse)
+    visits = _visits(xs, where, options.get("start"), options.get("stop"))
+    state, results = lax.scan(visit, first, (visits, restart), reverse=reverse)
     return (_moved(results, 0, axis), state) if options.get("return_state") else _moved(results, 0, axis)
 
 

@@ -18,6 +18,9 @@ class Reducer:
     positional: bool = False
     share: Callable | None = None
 
+    def on(self, fn):
+        return dataclasses.replace(self, lift=lambda element, *position: self.lift(fn(element), *position))
+
 
 def _wide(x):
     if jnp.issubdtype(x.dtype, jnp.floating):

@@ -75,6 +75,18 @@ UPDATES = [
     "bins.at[jnp.stack([place, place // 2])].add({})",
     "lax.dynamic_update_slice(bins, jnp.stack([{}, bins[place] / 2]), (place,))",
 ]
+# What a step may do to the `state` if it only adds. `{0}` and `{1}` are places, `{2}` a scalar and `{3}` a whole row.
+ADDITIONS = [
+    "state.at[{0}].add({3})",
+    "state.at[{0}].add({2}, mode='clip')",
+    "state.at[jnp.stack([{0}, {1}])].add({3})",
+    "state.at[{0} + {1} * jnp.arange(70)].add({3} / 8)",
+    "state.at[{0}].add({3}).at[{1}].add({2})",
+    "jnp.where({1} % 2 == 0, state.at[{0}].add({3}), state)",
+    "state + jnp.zeros_like(state).at[{0}].add({2})",
+    "jf.scatter(state, jnp.stack([{0}, {1}]), jnp.stack([{3}, {3} / 2]), 'add')",
+    "jf.fold(lambda state, n: state.at[{0} - n].add({3}), state, jnp.arange(3), where=jnp.arange(3) != {1} % 4)",
+]
 STACKS = {"x": "xs", "y": "ys", "k": "ks", "row": "rows"}
 
 
@@ -233,6 +245,7 @@ class Case(Chooser):
         families = [(FLOAT_REDUCERS, "{f}.astype(W)"), (FLOAT_REDUCERS + EXACT_REDUCERS * 2, "{e}.astype(W)")]
         names, element = self.choose(families + [(INT_REDUCERS, "{i}")] * (not self.derivatives))
         first, second = self.choose(names), self.choose(names)
+        second += ".on(jnp.negative)" * self.feature("on", 0.4)
         nesting = self.choose(["({}, {})", "({}, {})", "dict(a={}, b=[{}, R.sum])"])
         return Form(nesting.format(first, second), element)
 
@@ -275,7 +288,7 @@ class Case(Chooser):
         self.draws["ids"] = lambda random: order(random.integers(-1, count + 1, self.length).astype(dtype))
 
     def stepping(self, *outputs):
-        """The arguments of a fold or scan. Its state may also have bins, of which a step updates a few."""
+        """`init` and `xs` of a fold or scan. Its state may also have bins, of which a step updates a few."""
         body, init = self.body(stateful=True), "init"
         state = f"(state + {self.value(body)}) / 2"
         if self.feature("bins", 0.25):
@@ -285,16 +298,36 @@ class Case(Chooser):
             body.lines.append(f"place = {place}.astype('int32') % {self.places + 2}")
             state, init = f"({state}, {self.choose(UPDATES).format(update)})", "(init, counts)"
         result = ", ".join([state, *(self.value(body, kind) for kind in outputs)])
-        return f"body, {init}, {self.define('state, element', body, result)}, axis={self.axis}"
+        return init, self.define("state, element", body, result)
+
+    def adding(self):
+        """`init` and `xs` of a fold whose step only adds to places of its state."""
+        self.array("operand", (self.places, *self.shape))
+        body = self.body()
+        places = [f"({body.result('i', ())}.astype('int32') % {2 * self.places + 3} - {self.places + 1})" for _ in "ab"]
+        result = self.choose(ADDITIONS).format(*places, body.within(body.pick("f"), ()).name, self.value(body))
+        return "operand", self.define("state, element", body, result)
 
     def fold(self):
         self.maybe("where", "predicate", "start", "stop", "reverse")
         self.each_result("epilogue", "result", 0.3, EPILOGUES)
-        return self.stepping()
+        init, xs = self.adding() if self.feature("adding", 0.35 * ("16" not in self.float)) else self.stepping()
+        step, axis = "body", self.axis
+        if self.feature("length", 0.15 * ("predicate" not in self.features and self.length > 0)):
+            self.features = [name for name in self.features if name != "skipped_nan"]
+            self.lines.append(f"first = jax.tree.map(lambda xs: jnp.take(xs, 0, {axis}), {xs})")
+            self.options.append(f"length={self.length}")
+            step, xs, axis = "lambda state, _: body(state, first)", None, 0
+        if self.feature("until", 0.7 if xs is None else 0.25):
+            # It counts the steps, since rounding must not decide where the fold ends.
+            self.draws["limit"] = lambda random: np.int32(random.integers(-1, self.length + 2))
+            self.options.append("until=lambda state: state[1] >= limit")
+            step, init = f"lambda state, x: (({step})(state[0], x), state[1] + 1)", f"({init}, jnp.int32(0))"
+        return f"{step}, {init}, {xs}, axis={axis}"
 
     def scan(self):
-        self.maybe("reverse")
-        return self.stepping(self.choose("ffib"))
+        self.maybe("reverse", "start", "stop")
+        return f"body, {', '.join(self.stepping(self.choose('ffib')))}, axis={self.axis}"
 
     def reduce(self):
         arguments = self.reduction()
@@ -304,7 +337,7 @@ class Case(Chooser):
 
     def accumulate(self):
         arguments = self.reduction()
-        self.maybe("restart", "reverse", "exclusive")
+        self.maybe("restart", "reverse", "exclusive", "start", "stop")
         scale = " / unit" * ("extreme" in self.features and re.search(r"\([xy]s", arguments) is not None)
         output = f"bounded(r) * bounded(element[0].ravel()[0]{scale})"
         self.each_result("output", "result, element", 0.12 * ("row_mask" not in self.features), [output])
@@ -354,7 +387,7 @@ class Case(Chooser):
 
     def _axes(self):
         """For one `vmap`, each argument's axis. Bounds and masks are mapped most often."""
-        mapped = [name for name in self.draws if self.chance(0.7 if name in ("start", "stop", "where") else 0.35)]
+        mapped = [name for name in self.draws if self.chance(0.7 if name in ("start", "stop", "where", "limit") else 0.35)]
         mapped = mapped or [self.choose(list(self.draws))]
         return {name: self.choose([0, 0, -1]) if name in mapped else None for name in self.draws}
 

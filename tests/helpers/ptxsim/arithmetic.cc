@@ -234,6 +234,16 @@ Action DecodeInteger(Statement& statement, Type type) {
   if (name == "sad") return action(3, OF_BITS(c + (Rank(a, type) < Rank(b, type) ? b - a : a - b)));
   if (name == "prmt") return action(3, OF_BITS(Permute(Join(a, b), c)));
   if (name == "lop3") return action(4, OF_BITS(LookUpBits(a, b, c, e)));
+  if (name == "dp2a" || name == "dp4a") {
+    Type parts{type.kind, name == "dp2a" ? 16 : 8}, bytes{statement.TakeType().kind, 8};
+    int skipped = name == "dp2a" && statement.TakeOne({"lo", "hi"}) == "hi" ? 16 : 0;
+    auto dot = [=](Bits a, Bits b, Bits sum) {
+      for (int i = 0; i < 32 / parts.bits; ++i)
+        sum += parts.Extend(a >> i * parts.bits) * bytes.Extend(b >> (skipped + 8 * i));
+      return sum;
+    };
+    return action(3, OF_BITS(dot(a, b, c)));
+  }
   if (name == "bfind") {
     bool as_shift = statement.Take("shiftamt");
     auto find = [=](int length) { return length == 0 ? -1 : as_shift ? type.bits - length : length - 1; };
