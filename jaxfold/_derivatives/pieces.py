@@ -33,8 +33,7 @@ Totals = dict[int, jax.Array]
 def backward_in_pieces(problem: Backward) -> Terms:
     loop, needed = problem.loop, problem.needed()
     avals, relayed = loop.state_avals, problem.relayed_avals()
-    unsaved = [leaf for leaf in needed if problem.history[leaf] is None]
-    stored = size_in_bytes(pick(avals, unsaved) + relayed) * math.prod(loop.extents)
+    stored = problem.stacked_bytes([leaf for leaf in needed if problem.history[leaf] is None])
     walked = size_in_bytes(operand.value for operand in loop.operands if operand.dims[-1] is not None)
     budget = max(STORED_BYTES, walked // _PARTS_OF_WALKED)
     if loop.key or stored <= max(budget, _WALKED_AT_ONCE * walked):

@@ -92,8 +92,9 @@ def _may_copy_leaf(loop: Loop, leaf: Shaped) -> bool:
 
 
 def _may_agree_on_output(loop: Loop, output: Shaped) -> bool:
-    """All points may write one scalar, which they compute from their copies of the state."""
-    return bool(loop.state_avals) and not loop.keyed and output.ndim == 0
+    """All points may write one scalar or raw random key, which they compute from their copies of the state."""
+    is_single = output.ndim == 0 or (output.shape, output.dtype) == ((2,), jnp.uint32)
+    return bool(loop.state_avals) and not loop.keyed and is_single
 
 
 def _options(aval: Shaped, extent: int, may_stay_whole: bool) -> list[Dim]:
