@@ -81,7 +81,7 @@ def as_summing(loop: L) -> L:
 
 def _of_leaf(loop: Loop, leaf: int) -> list[Addition]:
     step = loop.part("step")
-    if loop.until or loop.state_avals[leaf].dtype == bool:
+    if loop.until or not jnp.issubdtype(loop.state_avals[leaf].dtype, jnp.number):
         raise _NotAdditive
     state = step.jaxpr.invars[len(step.uses) :]
     return _Chain(step.jaxpr, state, state[leaf]).to(step.jaxpr.outvars[leaf])

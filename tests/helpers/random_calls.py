@@ -387,7 +387,9 @@ class Case(Chooser):
 
     def _axes(self):
         """For one `vmap`, each argument's axis. Bounds and masks are mapped most often."""
-        mapped = [name for name in self.draws if self.chance(0.7 if name in ("start", "stop", "where", "limit") else 0.35)]
+        mapped = [
+            name for name in self.draws if self.chance(0.7 if name in ("start", "stop", "where", "limit") else 0.35)
+        ]
         mapped = mapped or [self.choose(list(self.draws))]
         return {name: self.choose([0, 0, -1]) if name in mapped else None for name in self.draws}
 
