@@ -1,5 +1,6 @@
 """`vmap` of a loop. As with `lax.scan`, the outputs that no batched operand reaches stay unbatched."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -10,19 +11,31 @@ from jaxfold._loop.spec import Loop
 from jaxfold._types import Arrays
 
 
-def with_batch_axis(loop: Loop, values: Arrays, batch_dims: Sequence[int | None]) -> Loop:
-    """Adds a first grid axis, which leads in every output. The functions are not touched."""
+def batch_places(loop: Loop, batch_dims: Sequence[int | None]) -> list[int]:
+    """The dimension at which each output gets the batch.
+
+    It leads, unless a stacked output lies as a batched operand does. Then it goes where that has it, so that
+    `vmap(scan, 1, 1)` transposes nothing.
+    """
+    pairs = zip(loop.operands, loop.per_operand(batch_dims))
+    found = {(o.value.shape, o.dims): dim for o, dim in pairs if dim is not None and o.dims[-1] is not None}
+    return [found.get((aval.shape, dims), 0) for aval, dims in zip(loop.out_avals, loop.out_dims)]
+
+
+def with_batch_axis(loop: Loop, values: Arrays, batch_dims: Sequence[int | None], places: Sequence[int] = ()) -> Loop:
+    """Adds a first grid axis, which is at `places` in the outputs, or else leads. The functions are not touched."""
     size = next(value.shape[dim] for value, dim in zip(values, batch_dims) if dim is not None)
     operands = tuple(
         operand.along((dim, *(operand.dims if dim is None else after_insert(operand.dims, dim))))
         for operand, dim in zip(loop.with_values(values).operands, loop.per_operand(batch_dims))
     )
+    placed = tuple((at, *after_insert(dims, at)) for dims, at in zip(loop.out_dims, places or itertools.repeat(0)))
     return loop.replace(
         grid=(size, *loop.grid),
         operands=operands,
         keyed=tuple(axis + 1 for axis in loop.keyed),
-        final_dims=tuple((0, *after_insert(dims, 0)) for dims in loop.final_dims or ()),
-        stacked_dims=tuple((0, *after_insert(dims, 0)) for dims in loop.stacked_dims or ()),
+        final_dims=placed[: loop.final_count],
+        stacked_dims=placed[loop.final_count :],
     )
 
 
@@ -31,8 +44,9 @@ def batched_where_reached(
     varies: Sequence[bool],
     values: Arrays,
     dims: Sequence[int | None],
+    places: Sequence[int] = (),
 ) -> tuple[list[jax.Array], list[int | None]]:
-    """The result of a batching rule. `run(kept, values, is_batched)` gives some outputs, with any batch leading."""
+    """The result of a batching rule. `run(kept, values, is_batched)` gives some outputs, batched at `places`."""
     own, shared = iter(run(varies, values, True)), iter(list[jax.Array]())
     if not all(varies):
         # Only the state that these outputs do not need sees the zeros.
@@ -41,4 +55,5 @@ def batched_where_reached(
             for value, dim in zip(values, dims)
         ]
         shared = iter(run([not each for each in varies], alone, False))
-    return [next(own if each else shared) for each in varies], [0 if each else None for each in varies]
+    out_dims = [at if each else None for each, at in zip(varies, places or itertools.repeat(0))]
+    return [next(own if each else shared) for each in varies], out_dims

@@ -13,7 +13,7 @@ from jax.interpreters import partial_eval as pe
 
 from jaxfold._compat import Pruned, dce_rule
 from jaxfold._loop import meshless
-from jaxfold._loop.batches import batched_where_reached, with_batch_axis
+from jaxfold._loop.batches import batch_places, batched_where_reached, with_batch_axis
 from jaxfold._loop.dispatch import dispatch
 from jaxfold._loop.fingerprint import fingerprint
 from jaxfold._loop.reach import varying_outputs
@@ -65,11 +65,12 @@ def _batch(
 ) -> tuple[list[jax.Array], list[int | None]]:
     def run(kept: Sequence[bool], values: Arrays, is_batched: bool) -> list[jax.Array]:
         if is_batched:
-            return dispatch(with_batch_axis(loop if all(kept) else loop.only(kept), values, batch_dims))
+            chosen = loop if all(kept) else loop.only(kept)
+            return dispatch(with_batch_axis(chosen, values, batch_dims, batch_places(chosen, batch_dims)))
         return dispatch(without_printing(loop).only(kept).with_values(values))
 
     varies = varying_outputs(loop, [n for n, dim in enumerate(loop.per_operand(batch_dims)) if dim is not None])
-    return batched_where_reached(run, varies, values, batch_dims)
+    return batched_where_reached(run, varies, values, batch_dims, batch_places(loop, batch_dims))
 
 
 def _dce(used_outputs: Sequence[bool], eqn: JaxprEqn) -> Pruned:

@@ -1,7 +1,9 @@
 """Steps whose values are whole matrices."""
 
+import functools
 import re
 
+import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
@@ -37,3 +39,13 @@ def test_a_transposed_factor_is_neither_gathered_nor_summed_across_lanes():
     arranged = ir.split("after arrange_matrices:")[1].split("after unmask:")[0]
     products = re.findall(r"\w+\[\w+, (\w+)\] = add\(.* \* \w+\[(?:.*, )?(\w+)\] for", arranged)
     assert len(products) == 2 and all(stored == loaded for stored, loaded in products)
+
+
+def test_a_stacked_output_has_the_batch_where_its_like_has_it():
+    def run(scan):
+        step = lambda total, x: (total + x, (total * x, x.sum()))
+        return jax.vmap(lambda xs: scan(step, jnp.zeros(4), xs), 1, (0, (1, 0)))
+
+    xs, ours = normal(3, (5, 3, 4)), run(functools.partial(jf.scan, **KERNEL))
+    assert_gradients_close(ours, run(lax.scan), xs)
+    assert "transpose" not in str(jax.make_jaxpr(ours)(xs))
