@@ -113,20 +113,18 @@ def linear_attention(
     length = _chunk_length(whole)
     chunks = (tokens + length - 1) // length
 
-    def head(state: jax.Array, *rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-        state, output = _advance(state, jax.tree.map(lambda array: array.astype(dtype), _Tokens(*rows)))
+    def step(state: jax.Array, chunk: _Tokens) -> tuple[jax.Array, jax.Array]:
+        state, output = _advance(state, jax.tree.map(lambda rows: rows.astype(dtype), chunk))
         return state, (output * jnp.asarray(scale, dtype)).astype(query.dtype)
 
-    def step(state: jax.Array, chunk: _Tokens) -> tuple[jax.Array, jax.Array]:
-        # Mapped inside the scan, the heads are still parallel, and the result has them after the tokens.
-        state, output = vmap_over("h", head, (state, "h"), *((rows, "th") for rows in chunk))
-        return state, output.swapaxes(0, 1)
+    def head(state: jax.Array, *rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return scan(step, state, _Tokens(*rows), implementation=implementation)
 
     def sequence(state: jax.Array, *rows: jax.Array) -> tuple[jax.Array, jax.Array]:
         # A token of zeros leaves the state as it is.
         in_chunks = lambda array: _resized(array, chunks * length).reshape(chunks, length, *array.shape[1:])
-        state, output = scan(step, state, jax.tree.map(in_chunks, _Tokens(*rows)), implementation=implementation)
-        return _resized(output.reshape(chunks * length, heads, value_size), tokens), state
+        state, output = vmap_over("h", head, (state, "h"), *((x, "cth") for x in jax.tree.map(in_chunks, rows)))
+        return _resized(jnp.moveaxis(output, 0, 2).reshape(chunks * length, heads, value_size), tokens), state
 
     axes = range(len(batch))
     output, state = vmap_over(axes, sequence, *((array, axes) for array in (state, *whole)))

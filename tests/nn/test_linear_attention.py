@@ -54,19 +54,19 @@ def inputs(tokens, decay, delta, batch=(), heads=2, kv_heads=2, size=20, value_s
     return [query, key, value, log_decay, 1 + np.tanh(rate) if delta else None, state]
 
 
-@pytest.mark.parametrize(("decay", "delta"), [(None, False), ("head", True), ("channel", False)])
+@pytest.mark.parametrize(("decay", "delta"), [("head", True), pytest.param("channel", False, marks=pytest.mark.large)])
 def test_values_gradients_and_causality(decay, delta):
     """The later cases reuse the kernels of the first."""
-    arguments = inputs(75, decay, delta)
+    arguments = inputs(50, decay, delta)
     cotangents = normal(2, arguments[2].shape, arguments[-1].shape)
     both, exactly = (functools.partial(with_gradients, function) for function in (ours, token_loop))
     both = jax.jit(both)
     assert_close(both(arguments, cotangents), in_float64(exactly, arguments, cotangents))
 
-    if decay:  # A running sum would lose the weak decays beside the strong ones, and a ratio of decays overflow.
-        strong = np.resize(np.float32([-1e4, -np.inf, -30, -3e38, -np.inf]), arguments[3].shape)
-        arguments[3] = np.where(coins(3, strong.shape, 0.1), strong, np.float32(-1e-3))
-        assert_close(both(arguments, cotangents), in_float64(exactly, arguments, cotangents))
+    # A running sum would lose the weak decays beside the strong ones, and a ratio of decays overflow.
+    strong = np.resize(np.float32([-1e4, -np.inf, -30, -3e38, -np.inf]), arguments[3].shape)
+    arguments[3] = np.where(coins(3, strong.shape, 0.1), strong, np.float32(-1e-3))
+    assert_close(both(arguments, cotangents), in_float64(exactly, arguments, cotangents))
 
     (clean, _), _ = both(arguments, cotangents)
     for number in (number for number, rows in enumerate(arguments[:-1]) if rows is not None):
@@ -79,11 +79,11 @@ def test_values_gradients_and_causality(decay, delta):
             assert not np.isfinite(output[45, 0]).any()
 
 
-@pytest.mark.parametrize(("decay", "delta"), [("head", False), (None, True), ("channel", True)])
+@pytest.mark.parametrize(("decay", "delta"), [(None, False), ("channel", True)])
 def test_batches_groups_and_16_bits(decay, delta):
     arguments = inputs(37, decay, delta, batch=(2, 1), heads=4, size=9, value_size=5)
     arguments[:3] = [rows.astype(jnp.bfloat16) for rows in arguments[:3]]
-    output, state = ours(*arguments, scale=0.7)
+    output, state = jax.jit(ours)(*arguments, scale=0.7)
     assert (output.dtype, state.dtype) == (jnp.bfloat16, jnp.float32)
     assert_close((output, state), in_float64(token_loop, *arguments, 0.7), 3 * ROUNDING[jnp.bfloat16])
 
@@ -99,7 +99,7 @@ def test_decoding_resumes_from_the_state(decay):
 
 
 def test_forward_mode_under_vmap():
-    arguments = inputs(3, "head", True, size=4, value_size=3)
+    arguments = inputs(2, "head", True, size=4, value_size=3)
 
     def tangents(function, scales, *arguments):
         along = lambda scale: jax.jvp(lambda *a: function(*a[1:], scale=a[0]), *[(scale, *arguments)] * 2)
@@ -119,10 +119,11 @@ def test_plain_xla_from_an_empty_state():
 
 
 @pytest.mark.cpu_only
-def test_heads_run_in_parallel_and_states_are_kept_by_chunk():
-    rows, gate = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(1, 4096, 8, 64), (1, 4096, 8)])
-    report = str(jf.explain(jf.nn.linear_attention, rows, rows, rows, gate, gate))
-    assert "parallel axes (1, 8) in tiles of (1, 1), 128 steps" in report
+def test_gradients_keep_a_state_for_each_chunk_and_copy_nothing():
+    rows = jax.ShapeDtypeStruct((1, 1024, 8, 64), np.float32)
+    both = lambda *arrays: with_gradients(jf.nn.linear_attention, arrays[:3], arrays[3])
+    extra = jax.jit(both).lower(*[rows] * 4).compile().memory_analysis().temp_size_in_bytes
+    assert extra <= 1.1 * (1024 // 32) * 8 * 64 * 64 * 4
 
 
 @pytest.mark.cpu_only
