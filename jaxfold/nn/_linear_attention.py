@@ -219,7 +219,14 @@ def _by_head(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Ar
         return query, key, value
     if not kv_heads or heads % kv_heads:
         raise ValueError(f"the heads of query must be a multiple of those of key, or else repeat them; {shapes}")
-    return query, key.repeat(heads // kv_heads, -2), value.repeat(heads // kv_heads, -2)
+
+    def repeated(array: jax.Array) -> jax.Array:
+        """`jnp.repeat` refuses sharded heads."""
+        *tokens, _, size = array.shape
+        groups = jnp.broadcast_to(array[..., None, :], (*tokens, kv_heads, heads // kv_heads, size))
+        return groups.reshape(*tokens, heads, size)
+
+    return query, repeated(key), repeated(value)
 
 
 def _optional(name: str, value: object, *shapes: Shape) -> jax.Array | None:
