@@ -9,6 +9,7 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfold._jaxpr.atoms import aval_of
+from jaxfold._jaxpr.draws import drawing_as
 from jaxfold._types import Arrays, Params, Shape
 
 CALLS = {"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
@@ -37,7 +38,7 @@ def is_matrix_product(shapes: Sequence[Shape], params: Params) -> bool:
 
 def rebind(eqn: JaxprEqn, arguments: Arrays, **changes: object) -> list[jax.Array]:
     """Applies the equation's primitive again, keeping the user's source line."""
-    with at_line_of(eqn):
+    with at_line_of(eqn), drawing_as(eqn):
         results = eqn.primitive.bind(*arguments, **eqn.primitive.get_bind_params({**eqn.params, **changes}))
     return list(results) if eqn.primitive.multiple_results else [results]
 
