@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfold._derivatives.bounds import overall_bounds
 from jaxfold._derivatives.calculus import Terms, added, pick, selected, size_in_bytes
 from jaxfold._derivatives.cotangents import once, operand_cotangents
 from jaxfold._derivatives.prepare import with_forward_rules
@@ -138,12 +137,19 @@ def _by_blocks(problem: Backward, needed: Sequence[int], block: Sequence[int], w
     return list(totals.items())
 
 
+def _overall_bounds(loop: Loop) -> list[jax.Array]:
+    """A start and a stop outside which no point takes a step."""
+    clamped = lambda views, _: [clamp(bound, loop.length) for bound in loop.part("bounds")(views)]
+    start, stop = dispatch(like(loop, leave=clamped))
+    return [jnp.where(start < stop, start, loop.length).min(), jnp.where(start < stop, stop, 0).max()]
+
+
 def by_windows(problem: Backward, window: int, solve: Callable[[Backward], Terms]) -> Terms:
     """Keeps the state before each window, and goes back through them with `solve`."""
     loop, live = problem.loop, problem.live
     count, dims = len(loop.state_avals), loop.grid_dims
     stepped = [number for numbers in problem.operands_in("step") for number in numbers]
-    start, stop = overall_bounds(loop) if loop.bounds else (0, loop.length)
+    start, stop = _overall_bounds(loop) if loop.bounds else (0, loop.length)
 
     def stored(leaves: Arrays) -> list[Operand]:
         return [Operand(leaf, dims) for leaf in leaves]

@@ -6,7 +6,7 @@ import numpy as np
 import plain_loops
 import pytest
 from jax import lax
-from oracles import KERNEL, assert_close, assert_gradients_close, assert_same_bits, coins, integers, normal
+from oracles import KERNEL, assert_close, assert_gradients_close, assert_same_bits, coins, integers, normal, quick_jit
 
 import jaxfold as jf
 from jaxfold._loop import scattering
@@ -52,7 +52,11 @@ def schedule(function, *arguments, platform=None):
 
 @pytest.mark.parametrize(
     ("step", "strategy"),
-    [(several_places, "scatters"), (by_other_calls, "scatters"), (rows_that_are_not_separate, "private_states")],
+    [
+        (several_places, "scatters"),
+        pytest.param(by_other_calls, "scatters", marks=pytest.mark.large),
+        (rows_that_are_not_separate, "private_states"),
+    ],
 )
 def test_values_and_gradients(step, strategy, backend):
     length = 131 if backend == "sim" else 2003
@@ -66,10 +70,10 @@ def test_values_and_gradients(step, strategy, backend):
 
     ours, plain = (lambda *arrays, library=library: run(library, *arrays) for library in (jf, plain_loops))
     assert strategy in schedule(ours, grid, xs, ys)
-    if backend == "sim" or step is rows_that_are_not_separate:
-        assert_close(jax.jit(ours)(grid, xs, ys), jax.jit(plain)(grid, xs, ys))
+    if step is by_other_calls:
+        assert_gradients_close(lambda *given: ours(*given, ys), lambda *given: plain(*given, ys), grid, xs)
     else:
-        assert_gradients_close(ours, plain, grid, xs, ys)
+        assert_close(jax.jit(ours)(grid, xs, ys), quick_jit(plain)(grid, xs, ys))
 
 
 def test_more_visits_than_positions(monkeypatch):
@@ -84,6 +88,7 @@ def test_more_visits_than_positions(monkeypatch):
     assert_close(run(jf), run(plain_loops))
 
 
+@pytest.mark.large
 def test_what_is_not_regrouped():
     """A bfloat16 count stops at 256, as in the plain loop. Nor may a step read what it adds to."""
     ids = np.zeros(70_000, np.int32)

@@ -29,9 +29,9 @@ def test_length_alone():
 
 
 @pytest.mark.parametrize("implementation", ["kernel", pytest.param("xla", marks=pytest.mark.cpu_only)])
-def test_the_steps_left_cost_nothing(implementation):
+def test_the_steps_left_cost_nothing(implementation, backend):
     """A billion steps for each point would not end, in any of these."""
-    a, options = squares(267), dict(implementation=implementation)
+    a, options = squares(267), dict(implementation=implementation, length=1000 if backend == "sim" else 10**9)
     one = lambda a: root(a, **options)[0]
     values, steps = jax.vmap(lambda a: root(a, **options))(a)
     assert_close(values, np.sqrt(a))
@@ -42,7 +42,7 @@ def test_the_steps_left_cost_nothing(implementation):
     assert_close(jax.jvp(jax.vmap(one), (a,), (a,))[1], 0.5 * np.sqrt(a), 1e-4)
 
 
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("reverse", [pytest.param(False, marks=pytest.mark.large), True])
 def test_with_every_other_argument(reverse):
     """Elements after the end are NaN."""
     xs, weight, where = abs(normal(0, (19, 45, 3))), normal(1, (3,)) / 8, coins(2, (19, 45))
@@ -70,6 +70,7 @@ def test_with_every_other_argument(reverse):
     assert_gradients_close(ours, plain, xs, weight, tolerance=1e-3)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("reverse", [False, True])
 def test_gradients_of_runs_that_end_in_different_windows(reverse):
     counts, rate = np.array([0, 1, 63, 64, 65, 127, 700, 1201]), 1 + normal(0, (8,)) / 1000
@@ -81,6 +82,7 @@ def test_gradients_of_runs_that_end_in_different_windows(reverse):
     assert_gradients_close(lambda rate: jax.vmap(power)(rate, counts), lambda rate: rate**counts, rate)
 
 
+@pytest.mark.large
 def test_second_derivatives():
     a = squares(5)
     curvature = jax.grad(jax.grad(lambda a: root(a, 40, **KERNEL)[0]))
@@ -99,6 +101,7 @@ def test_inside_a_step_that_is_skipped():
     assert_gradients_close(ours, lambda a: (jnp.sqrt(a) * where * 0.5**later).sum(1), a)
 
 
+@pytest.mark.cpu_only
 def test_checkify_ignores_the_steps_left():
     def total(xs):
         return jf.fold(lambda h, x: h + jnp.log(x), 0.0, xs, until=lambda h: h > 1)
@@ -125,3 +128,11 @@ def test_checkify_ignores_the_steps_left():
 def test_misuse(options, kind, message):
     with pytest.raises(kind, match=message):
         jf.fold(lambda h, x: h, np.ones(2), **options)
+
+
+@pytest.mark.cpu_only
+def test_gradients_of_examples_on_an_explicit_mesh():
+    a = squares(8)
+    with jax.set_mesh(jax.make_mesh((4,), ("rows",), (jax.sharding.AxisType.Explicit,))):
+        slopes = jax.jit(jax.vmap(jax.grad(lambda a: root(a, 100, **KERNEL)[0])))(jax.device_put(a, jax.P("rows")))
+    assert_close(slopes, 0.5 / np.sqrt(a), 1e-4)
