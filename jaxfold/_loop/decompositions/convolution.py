@@ -30,10 +30,10 @@ def convolve(
 ) -> Arrays:
     dtype, groups = preferred_element_type or signal.dtype, feature_group_count * batch_group_count
     signal, filters = signal.transpose(dimension_numbers.lhs_spec), filters.transpose(dimension_numbers.rhs_spec)
-    widths = [(0, 0, 0)] * 2 + [(low, high, step - 1) for (low, high), step in zip(padding, lhs_dilation)]
-    signal = lax.pad(signal, jnp.zeros((), signal.dtype), widths) if np.any(widths) else signal
     # The signal becomes [groups, batch, features, *space], and the filters [groups, outputs, features, *taps].
     signal, filters = _grouped(signal, 0 if batch_group_count > 1 else 1, groups), _grouped(filters, 0, groups)
+    widths = [(0, 0, 0)] * 3 + [(low, high, step - 1) for (low, high), step in zip(padding, lhs_dilation)]
+    signal = lax.pad(signal, jnp.zeros((), signal.dtype), widths) if np.any(widths) else signal
     taps, spatial = filters.shape[3:], range(3, signal.ndim)
     spans = (size - 1 - (count - 1) * step for size, count, step in zip(signal.shape[3:], taps, rhs_dilation))
     positions = tuple(span // stride + 1 for span, stride in zip(spans, window_strides))
