@@ -13,7 +13,8 @@ from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._jaxpr.equations import CALLS, at_line_of, callee_of, rebind
 from jaxfold._jaxpr.interpreter import replay
 from jaxfold._loop.decompositions import decomposition
-from jaxfold._loop.decompositions.bits import as_words
+from jaxfold._loop.decompositions.bitcasts import of_bitcast
+from jaxfold._loop.decompositions.randomness import of_random
 from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.spec import Function, L, Loop, Part, fold_p, scatter_p, wide
 from jaxfold._types import Arrays, Params
@@ -109,7 +110,7 @@ class _Inliner:
             return self.loop(params["loop"].with_values([jnp.asarray(value) for value in inputs]))
         if eqn.primitive in EXPANSIONS:
             return self.call(expansion(eqn), *inputs)
-        if simpler := as_words(eqn, self.primal) or (self.primal and decomposition(eqn)):
+        if simpler := of_random(eqn, self.primal) or of_bitcast(eqn) or (self.primal and decomposition(eqn)):
             return self.call(jax.make_jaxpr(simpler)(*map(aval_of, eqn.invars)), *inputs)
         if name == "scan":
             return self.scan([jnp.asarray(value) for value in inputs], params)

@@ -42,10 +42,8 @@ def dtype_name(aval: Shaped) -> str:
 def refusal(eqn: JaxprEqn, outer: JaxprEqn | None = None) -> UnsupportedError:
     """An equation in a library's `jit` has no line of the user's, but the `outer` one around it does."""
     place = source_info_util.summarize(eqn.source_info) or source_info_util.summarize((outer or eqn).source_info)
-    kinds = [f" for the dtype {dtype}" for dtype in _other_keys(eqn)]
-    return UnsupportedError(
-        f"the operation `{eqn.primitive.name}` at {place} has no kernel{kinds[0] if kinds else excess(eqn)}"
-    )
+    why = f" for the dtype {kinds[0]}" if (kinds := _other_keys(eqn)) else excess(eqn)
+    return UnsupportedError(f"the operation `{eqn.primitive.name}` at {place} has no kernel{why}")
 
 
 def _other_keys(eqn: JaxprEqn) -> list[str]:
@@ -65,8 +63,6 @@ def check_types(loop: Loop) -> None:
 
 def literal(atom: Literal) -> Value:
     aval = aval_of(atom)
-    if dtype_name(aval) == KEY:
-        raise UnsupportedError("a key literal has no kernel")
     elements = np.asarray(atom.val, aval.dtype).reshape(-1)
     if len(set(map(bytes, elements[:, None].view(np.uint8)))) > 1:
         raise UnsupportedError("an array literal has no kernel")

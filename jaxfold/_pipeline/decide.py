@@ -17,7 +17,7 @@ from jaxfold._jaxpr.atoms import as_array, aval_of
 from jaxfold._jaxpr.equations import rebind
 from jaxfold._jaxpr.interpreter import interpret
 from jaxfold._loop import xla
-from jaxfold._loop.decompositions.bits import with_keys, without_keys
+from jaxfold._loop.decompositions.randomness import with_keys, without_keys
 from jaxfold._loop.fingerprint import fingerprint
 from jaxfold._loop.inline import flatten, loop_equations
 from jaxfold._loop.spec import Loop

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxfold._loop.decompositions.bits import without_keys
+from jaxfold._loop.decompositions.randomness import without_keys
 from jaxfold._loop.fingerprint import fingerprint
 from jaxfold._loop.spec import Loop
 from jaxfold._primitives.lowering import observer

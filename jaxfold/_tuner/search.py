@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr
 from jaxfold._config.schedule import PLAIN_XLA, Schedule
 from jaxfold._config.stored import Entry
 from jaxfold._errors import UnsupportedError
-from jaxfold._loop.decompositions.bits import with_keys, without_keys
+from jaxfold._loop.decompositions.randomness import with_keys, without_keys
 from jaxfold._loop.fingerprint import fingerprint
 from jaxfold._loop.spec import Loop, wide
 from jaxfold._pipeline.build import Lowered, lowered

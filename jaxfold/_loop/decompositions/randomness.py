@@ -1,4 +1,4 @@
-"""Random numbers and bitcasts that change the width, as arithmetic on words.
+"""`jax.random` with threefry keys, as arithmetic on words.
 
 But for the gamma sampler, these primitives have no derivative, so a loop is rid of them as soon as it is flattened.
 What is left of a draw is `threefry2x32` of a key and an `iota`, which peeling sees through. Keys keep their type.
@@ -20,22 +20,16 @@ from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._jaxpr.draws import drawing_as, is_partitionable
 from jaxfold._loop.decompositions import Decomposition
 from jaxfold._loop.dims import is_symbolic
-from jaxfold._types import Arrays, DType, Shape, Shaped
+from jaxfold._types import Arrays, Shape, Shaped
 
 _MOST_DRAWS = 2**31  # Their numbers fit a word.
 
 
-def as_words(eqn: JaxprEqn, primal: bool) -> Decomposition | None:
+def of_random(eqn: JaxprEqn, primal: bool) -> Decomposition | None:
     """None for other primitives, and for other kinds of keys. Only if `primal` may a derivative rule be lost."""
     name, params = eqn.primitive.name, eqn.params
     if name == "random_gamma" and not (primal and gamma_can_be_traced(params)):
         return None
-    if name == "bitcast_convert_type":
-        dtypes = aval_of(eqn.invars[0]).dtype, params["new_dtype"]
-        is_plain = _width(dtypes[0]) == _width(dtypes[1]) >= 8 or any(
-            _width(d) < 8 and "int" not in str(d) for d in dtypes
-        )
-        return None if is_plain else lambda x: [_bitcast(x, dtypes[1])]
     if name not in (*_RANDOM, "iota_2x32_shape") or params.get("num_streams", 1) != 1:
         return None
     if any(map(is_symbolic, shape := params.get("shape", ()))) or math.prod(shape) >= _MOST_DRAWS:
@@ -93,9 +87,8 @@ def _split(eqn: JaxprEqn, keys: jax.Array) -> jax.Array:
 
 def _draw(eqn: JaxprEqn, keys: jax.Array) -> jax.Array:
     draw = threefry_prng_impl.random_bits if is_partitionable(eqn) else _older_bits
-    return _each(lambda words: draw(words, eqn.params["bit_width"], eqn.params["shape"]), keys.ndim)(
-        jax.random.key_data(keys)
-    )
+    width, shape = eqn.params["bit_width"], eqn.params["shape"]
+    return _each(lambda words: draw(words, width, shape), keys.ndim)(jax.random.key_data(keys))
 
 
 _RANDOM: dict[str, Callable[..., jax.Array]] = {
@@ -133,30 +126,5 @@ def _older_bits(key: jax.Array, width: int, shape: Shape) -> jax.Array:
     left, right = threefry2x32_p.bind(key[0], key[1], first, second)
     if width == 64:
         return left.astype(np.uint64) << 32 | right.astype(np.uint64)
-    return (lax.select(word < half, left, right) >> lax.rem(numbers, np.uint32(per_word)) * width).astype(
-        f"uint{width}"
-    )
-
-
-def _width(dtype: DType) -> int:
-    return jax.dtypes.itemsize_bits(dtype)
-
-
-def _bitcast(x: jax.Array, dtype: DType) -> jax.Array:
-    """The pieces of a word lie along a last dimension, the lowest first."""
-    before, after = _width(x.dtype), _width(dtype)
-    word = jnp.dtype(f"uint{max(before, after, 8)}")
-
-    def alike(value: jax.Array, dtype: DType) -> jax.Array:
-        are_integers = all(jnp.issubdtype(each, jnp.integer) for each in (value.dtype, dtype))
-        return value.astype(dtype) if are_integers else lax.bitcast_convert_type(value, dtype)
-
-    bits = alike(x, jnp.dtype(f"uint{before}")).astype(word)
-    if before > after:
-        shape = (*x.shape, before // after)
-        bits = bits[..., None] >> lax.broadcasted_iota(word, shape, x.ndim) * after
-    elif before < after:
-        bits = functools.reduce(
-            lax.bitwise_or, (piece << n * before for n, piece in enumerate(jnp.unstack(bits, axis=-1)))
-        )
-    return alike(bits.astype(f"uint{after}"), dtype)
+    place = lax.rem(numbers, np.uint32(per_word)) * width
+    return (lax.select(word < half, left, right) >> place).astype(f"uint{width}")
