@@ -114,7 +114,8 @@ def _operation(node: Map, a: Interval, *others: Interval) -> Interval | None:
         case "min" | "max" | "and" | "or" if name in ("min", "max") or dtype == "bool":
             return Interval(op(name, a.low, b.low), op(name, a.high, b.high))
         case "cast" if is_float(node.dtype) or dtype == "bool":
-            return Interval(cast(a.low, node.dtype), cast(a.high, node.dtype))
+            low, high = cast(a.low, node.dtype), cast(a.high, node.dtype)
+            return Interval(low, high, le(low, high))  # Some 8-bit floats overflow to NaN.
         case "add" | "sub" | "neg" | "abs" if is_float(dtype):  # Rounding keeps the order. Infinities could cancel.
             finite = (lt(op("abs", end), np.inf) for end in (a.low, a.high, b.low, b.high))
             return Interval(*_ends(name, a, b), both(*finite))

@@ -24,6 +24,7 @@ class _Tiles(NamedTuple):
     sequences: jax.Array  # [tiles]
     rows: jax.Array  # [tiles, size], of `query`; past its end in an empty slot.
     positions: jax.Array  # [tiles, size], in the sequence; negative in an empty slot.
+    slots: jax.Array  # [tokens], in row-major order; past the last for a row that is not here.
 
 
 def paged_attention(
@@ -130,20 +131,25 @@ def paged_attention(
         results = vmap_over(
             "ntkg",
             attend,
-            (grouped.at[tiles.rows].get(mode="fill", fill_value=0), "ntkgd"),
+            (_rows(grouped, tiles.rows), "ntkgd"),
             (tiles.positions, "nt"),
             (tiles.sequences, "n"),
             (page_table[tiles.sequences], "nm"),
             *map(by_head, (key_pages, value_pages, key_scale, value_scale)),
             (sinks, "kg"),
         )
-        output = output.at[tiles.rows].set(results, mode="drop", unique_indices=True)
+        output += _rows(results.reshape(tiles.rows.size, *results.shape[2:]), tiles.slots)
     return output.reshape(tokens, heads, value_pages.shape[-1])
 
 
 def _at(array: jax.Array, *indices: jax.Array) -> jax.Array:
     """An index out of range reads the nearest place."""
     return array.at[indices].get(mode="clip", wrap_negative_indices=False)
+
+
+def _rows(array: jax.Array, indices: jax.Array) -> jax.Array:
+    """An index past the end reads zeros."""
+    return array.at[indices].get(mode="fill", fill_value=0)
 
 
 def _deal(starts: jax.Array, lengths: jax.Array, tokens: int, one_each: bool) -> list[_Tiles]:
@@ -156,8 +162,10 @@ def _deal(starts: jax.Array, lengths: jax.Array, tokens: int, one_each: bool) ->
         owners = jnp.minimum(jnp.searchsorted(ends, numbers, side="right"), sequences - 1).astype(int)
         offsets = ((numbers - (ends - own)[owners]) * size)[:, None] + jnp.arange(size)
         is_filled = (numbers < ends[-1])[:, None] & (offsets < counts[owners, None])
-        rows = jnp.where(is_filled, starts[owners, None] + offsets, tokens + jnp.arange(most * size).reshape(-1, size))
-        return [_Tiles(owners, rows, jnp.where(is_filled, (lengths - counts)[owners, None] + offsets, -1))]
+        rows = jnp.where(is_filled, starts[owners, None] + offsets, tokens)
+        positions = jnp.where(is_filled, (lengths - counts)[owners, None] + offsets, -1)
+        slots = jnp.full(tokens, rows.size).at[rows.ravel()].set(jnp.arange(rows.size), mode="drop")
+        return [_Tiles(owners, rows, positions, slots)]
 
     if not tokens or not sequences:
         return []

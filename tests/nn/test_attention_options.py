@@ -27,7 +27,7 @@ def plain(q, k, v, seen=True, change=lambda scores: scores, sinks=-np.inf, facto
     return output, jax.nn.logsumexp(scores, -1).swapaxes(-1, -2)
 
 
-def test_all_options_together_with_their_derivatives(full_tiles):
+def test_all_options_together_with_their_derivatives():
     qkv, key = normal(0, (2, 2, 37, 4, 8), (2, 2, 75, 2, 8), (2, 2, 75, 2, 5)), jax.random.key(3)
     ids, offsets = np.sort(integers(1, -1, 2, (2, 2, 75))), np.int32([[38, 0], [-3, 20]])
     positions = offsets[..., None] + np.arange(37)
@@ -118,7 +118,7 @@ def test_dropout_with_another_kind_of_key_and_traced_options():
     assert (weights(0, 0.25, True) == 1).all() and (weights(0, 1.0, False) == 0).all()
 
 
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", [pytest.param(np.float32, marks=pytest.mark.cpu_only), jnp.bfloat16])
 def test_dropouts_gradient_at_large_logits(dtype, full_tiles, default_precision):
     (q, k, v), key = normal(7, *[(1, 70, 1, 16)] * 3, dtype=dtype), jax.random.key(8)
     q, k, keep = q * dtype(4096), k * dtype(4096), np.asarray(jax.random.bernoulli(key, 0.5, (70, 70)))

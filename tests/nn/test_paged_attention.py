@@ -31,6 +31,10 @@ def looped(query, keys, values, table, lengths, starts, window=np.inf, mod=lambd
     return output
 
 
+def expected_of(query, keys, values, *places):
+    return np.array(oracles.quick_jit(lambda *arrays: looped(*arrays, *places))(query, keys, values))
+
+
 def cache(lengths, page_size):
     """A shuffled table whose entries past the lengths are wild, and whether each slot is in use."""
     most = -(-max(lengths) // page_size)
@@ -41,7 +45,7 @@ def cache(lengths, page_size):
     return np.where(is_cached[..., 0], table, -(2**31)), is_used
 
 
-def test_prefill_and_decoding_in_one_call_with_gradients(full_tiles):
+def test_prefill_and_decoding_in_one_call_with_gradients():
     # The counts of queries lie on both sides of 8, where tiles begin, and of 64, their size.
     lengths, starts = np.int32([75, 33, 7, 0, 20, 41]), np.cumsum([2, 65, 1, 7, 0, 8, 1], dtype=np.int32)
     table, is_used = cache(lengths, 5)
@@ -70,7 +74,7 @@ def test_decoding_from_8_bit_pages_with_scales(query_dtype, dtype, full_tiles):
     actual = paged(query, keys, values, table, lengths, key_scale=scales[0], value_scale=scales[1])
     real = (pool.astype(np.float32) * scale[..., None] for pool, scale in zip((keys, values), scales))
     assert actual.dtype == query_dtype
-    expected = looped(query.astype(np.float32), *real, table, lengths, np.arange(4))
+    expected = expected_of(query.astype(np.float32), *real, table, lengths, np.arange(4))
     assert_close(actual, expected, oracles.ROUNDING.get(query_dtype, 2e-5))
 
 
@@ -114,9 +118,8 @@ def check_wild_arguments():
 
     # A bad page or a token past the table spoils just the queries that see it.
     table, lengths, starts = np.int32([[0, 1, 2, 3]] * 3), np.int32([12, 14, 2]), np.int32([0, 12, 15, 18])
-    expected = np.array(looped(query, keys, values, table, [12, 12, 2], [0, 12, 13, 13]))
-    expected[16:18] = looped(query, keys, values, table[2:], [2], [16, 18])[16:18]
-    expected[9:12] = expected[13:15] = np.nan
+    expected = expected_of(query, keys, values, table[[0, 1, 1, 2]], [12, 12, 3, 2], [0, 12, 13, 16, 18])
+    expected[9:12], expected[13:15], expected[15] = np.nan, np.nan, 0  # The last comes before its sequence's start.
     for bad in 6, -1:
         table[0, 3] = bad
         assert_close(run(query, keys, values, table, lengths, starts), expected)
@@ -144,3 +147,15 @@ def check_under_guard_pages():
 def test_wild_tables_lengths_offsets_and_ids_stay_inside_the_arrays(backend):
     """The simulator checks every access by itself."""
     processes.call(check_under_guard_pages) if backend == "cpu" else check_wild_arguments()
+
+
+@pytest.mark.cpu_only
+def test_heads_may_be_sharded():
+    lengths, starts = np.int32([9, 4]), np.int32([0, 3, 4])
+    table, is_used = cache(lengths, 4)
+    query, *pools = normal(8, (4, 4, 5), *[(len(is_used), 4, 2, 5)] * 2)
+    with jax.set_mesh(jax.make_mesh((2,), ("heads",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        placed = jax.device_put(query, jax.P(None, "heads")), *jax.device_put(pools, jax.P(None, None, "heads"))
+        actual = jax.jit(paged)(*placed, table, lengths, starts)
+    assert actual.sharding.spec == jax.P(None, "heads", None)
+    assert_close(actual, expected_of(query, *pools, table, lengths, starts))
