@@ -128,9 +128,10 @@ def _input_dims(name: str, params: Params, shapes: list[Shape], out: Shape, dim:
             return [sources.index(dim)] if dim in sources and shapes[0][sources.index(dim)] != 1 else []
         case "transpose":
             return [params["permutation"][dim]]
-        case "reshape" | "squeeze" if name == "squeeze" or params["dimensions"] is None:
-            before = math.prod(out[:dim])
-            return [_only([d for d, n in enumerate(shapes[0]) if (math.prod(shapes[0][:d]), n) == (before, out[dim])])]
+        case "reshape" | "squeeze":
+            order = (name == "reshape" and params["dimensions"]) or range(len(shapes[0]))
+            sizes, wanted = [shapes[0][d] for d in order], (math.prod(out[:dim]), out[dim])
+            return [_only([d for n, d in enumerate(order) if (math.prod(sizes[:n]), sizes[n]) == wanted])]
         case "stack" if dim != params["axis"]:
             return [dim - (dim > params["axis"])] * len(shapes)
         case "unstack":

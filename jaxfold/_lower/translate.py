@@ -30,6 +30,7 @@ _DTYPES = frozenset(
 # Integers of 4 bits are held in bytes, between the cast that makes them and the one that widens them.
 _NIBBLES = {"int4": "int8", "uint4": "uint8"}
 _MOVES = {name for name in shapes.RULES if not name.startswith(("iota", "scatter-"))} | {"select_n"}
+_FEW_TAPS = 3
 _MOST_COMPLEX_FACTORS = 256  # A complex product is unrolled, so its code grows with its length.
 
 
@@ -88,13 +89,15 @@ class Translator:
         """Adds to `known` the results of all the equations whose inputs can be had."""
         readers = collections.Counter(var for eqn in jaxpr.eqns for var in set(variables(eqn.invars)))
 
-        def kept_if_shared(var: Var, value: Value) -> Value:
+        def kept_if_shared(eqn: JaxprEqn, var: Var, value: Value) -> Value:
             # Each reader has its own axes, so it would compute an array that they share again.
             is_shared = readers[var] > 1 and value.size > self.builder.limits.unroll
-            return self.builder.kept(value, COSTLY) if is_shared else value
+            # The taps of a stencil would each read a padded array through clamped indices, and so not in runs.
+            is_stencil = eqn.primitive.name == "pad" and readers[var] > _FEW_TAPS
+            return self.builder.kept(value, 1 if is_stencil else COSTLY) if is_shared else value
 
         def apply(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
-            return list(map(kept_if_shared, eqn.outvars, self._equation(eqn, inputs)))
+            return [kept_if_shared(eqn, *result) for result in zip(eqn.outvars, self._equation(eqn, inputs))]
 
         return advance(jaxpr, known, apply, literal)
 
