@@ -20,6 +20,7 @@ _GRAIN = 64  # Pieces are multiples of this, so that their blocks are whole.
 _HOT_RANGE = 2**14  # A place with more steps than this would keep one thread busy while the others wait.
 _RANGE_COST = 32  # In elements. Very short ranges of small elements do not repay it.
 _VECTOR_STEPS = 16  # Fewer leave a block's vectors partly empty.
+_FEW_UPDATES = 16  # With more, computing all of them for each visit costs what vectors gain.
 _VECTOR_POINTS, _VECTOR_STATE = 64, 16  # So many points, each with so few places, are best updated side by side.
 _BLOCK_SCATTERS = Strategy("block_scatters")
 _GUARDED_VECTORS = 2  # The places fill at most so many vectors where each goes through all the steps.
@@ -70,7 +71,8 @@ def _adding(loop: Planned, step: Traffic) -> Iterator[Strategy]:
     is_long = loop.length >= _VECTOR_STEPS and points * touched >= PARALLEL_WORK
     fills_vectors = points >= _VECTOR_POINTS and state_elements(loop) <= _VECTOR_STATE
     pieces = min(-(-ENOUGH_TASKS // points), touched // state_elements(loop))
-    yield from [_BLOCK_SCATTERS] * (step.can_scatter and (step.is_wasteful or (is_long and not fills_vectors)))
+    gains = is_long and not fills_vectors and (step.updates <= _FEW_UPDATES or pieces < 2)
+    yield from [_BLOCK_SCATTERS] * (step.can_scatter and (step.is_wasteful or gains))
     yield from private_states(loop, pieces) if pieces > 1 and points * touched >= PARALLEL_WORK else ()
     yield KERNEL
     yield from [_BLOCK_SCATTERS, SCATTERS] * step.can_scatter

@@ -47,7 +47,7 @@ class Addition:
     keyed: tuple[int, ...]
     count: int
     visit: Callable[[Numbered[jax.Array], jax.Array], Visit]  # From the step's inputs and the number of the visit.
-    are_separate: bool = True  # Whether a visit costs about its own share of the step.
+    are_separate: bool = True  # Whether a visit costs about its own share of the step, even one that is dropped.
     waste: int = 0  # The elements that a kernel of the step as it is written goes through, and does not change.
 
     @property
@@ -68,7 +68,7 @@ def additions(loop: Loop) -> list[list[Addition]] | None:
         return None
     try:
         found = [_of_leaf(loop, leaf) for leaf in range(len(loop.state_avals))]
-    except _NotAdditive:
+    except (_NotAdditive, RecursionError):
         return None
     return found if any(addition.keyed for own in found for addition in own) else None
 
@@ -219,7 +219,10 @@ class _Chain:
                     visit = lambda inputs, number, inner=inner: inner.visit(
                         {n: argument(inputs) for n, argument in arguments.items()}, number
                     )
-                    outer = _wasting(dataclasses.replace(inner, visit=visit), math.prod(inner.shape))
+                    are_separate = inner.are_separate and not _may_not_end(branch)
+                    outer = _wasting(
+                        dataclasses.replace(inner, visit=visit, are_separate=are_separate), math.prod(inner.shape)
+                    )
                     found.append(self._chosen(outer, eqn.invars[0], case, len(branches)))
             return found
 
@@ -267,10 +270,11 @@ class _Chain:
             keyed = [*mapped(dims), *(view_dimensions(len(shape), dims)[dim] for dim in inner.keyed)]
             count = math.prod(extents) * inner.count
             # Visits outside the bounds would not be skipped, and may be nearly all.
-            are_separate = inner.are_separate and not loop.bounds and all(a.are_separate for a in arrays.values())
+            are_cheap = count <= _FEW_VISITS or (not loop.bounds and all(a.are_separate for a in arrays.values()))
+            are_separate = inner.are_separate and are_cheap and not (len(parts) > 1 and _may_not_end(parts[-1].jaxpr))
             waste = math.prod(extents) * inner.waste + size * bool(loop.grid)
             own = functools.partial(visit, inner, keyed)
-            return Addition(shape, tuple(sorted(keyed)), count, own, are_separate or count <= _FEW_VISITS, waste)
+            return Addition(shape, tuple(sorted(keyed)), count, own, are_separate, waste)
 
         return [*self.to(given[table]), *map(around, _of_leaf(loop, leaf))]
 
@@ -295,6 +299,11 @@ def _cropped(addition: Addition, whole: Shape, starts: Sequence[int], shape: Sha
         return Visit([*found.conditions, *inside], place, found.update)
 
     return dataclasses.replace(addition, shape=shape, visit=visit)
+
+
+def _may_not_end(jaxpr: Jaxpr) -> bool:
+    """On data that a condition was to keep from it."""
+    return any(e.primitive is lax.while_p or getattr(e.params.get("loop"), "until", None) for e in equations(jaxpr))
 
 
 def _wasting(addition: Addition, elements: int) -> Addition:

@@ -115,7 +115,8 @@ def _run(site: Site, stacked: Sequence[Place], owned: Owned, takes_over: Collect
     state = [site.place(table, dims) for table in tables]
     taken = {leaf: place for leaf in takes_over if (place := patches.take_over(builder, entered[leaf]))}
     builder.assign([pair for leaf, pair in enumerate(zip(state, entered)) if leaf not in taken])
-    ends = [entered[leaf].origin or own if leaf in taken else own for leaf, own in enumerate(state)]
+    # The loop around finds its own place in the result, not the masked one, and so has nothing to store.
+    ends = [(leaf in taken and entered[leaf].origin) or own for leaf, own in enumerate(state)]
     state = [taken.get(leaf, own) for leaf, own in enumerate(state)]
     if loop.key:
         visit_places(site, [*((table, dims) for table in tables), *outputs], owned)

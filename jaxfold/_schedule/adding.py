@@ -10,12 +10,14 @@ from jaxfold._schedule.pieces import PARTIAL_ELEMENTS, pieces_near
 from jaxfold._schedule.planned import Planned
 
 SCATTERS = Strategy("scatters")
+_MOST_UPDATES = 64
 _TOLERABLE_WASTE = 16  # Elements for each that is touched. Vectors go through so many as fast.
 
 
 class Traffic(NamedTuple):
     """Of one step at one point."""
 
+    updates: int  # The additions to one leaf. Each visit of a scatter computes them all, and picks one.
     visits: int
     touched: int  # Elements.
     is_wasteful: bool  # Whether the step as it is written would go through far more than that.
@@ -28,8 +30,9 @@ def traffic(loop: Planned) -> Traffic | None:
     found = [addition for own in loop.additions for addition in own]
     visits = sum(addition.count for addition in found if addition.keyed)
     touched, waste = sum(addition.touched for addition in found), sum(addition.waste for addition in found)
-    can_scatter = all(addition.are_separate for addition in found)
-    return Traffic(visits, touched, waste > _TOLERABLE_WASTE * touched, can_scatter)
+    updates = max(map(len, loop.additions))
+    can_scatter = updates <= _MOST_UPDATES and all(addition.are_separate for addition in found)
+    return Traffic(updates, visits, touched, waste > _TOLERABLE_WASTE * touched, can_scatter)
 
 
 def private_states(loop: Planned, pieces: int) -> Iterator[Strategy]:

@@ -139,3 +139,11 @@ def test_an_inner_loop_leaves_the_state_of_a_skipped_step_alone():
         return jax.vmap(lambda xs, where: library.fold(step, init, xs, where=where, **KERNEL))(xs, where)
 
     assert_close(run(jf), run(plain_loops))
+
+
+@pytest.mark.large
+def test_a_branch_keeps_a_loop_from_what_would_never_end():
+    halved = lambda x: lax.while_loop(lambda x: x > 1, lambda x: x / 2, x)
+    step = lambda h, x: lax.cond(x < np.inf, lambda: h.at[cell(x, 99)].add(halved(x)), lambda: h)
+    xs = np.where(coins(0, 70_000), exact(1, 70_000), np.inf)
+    assert_close(jf.fold(step, jnp.zeros(99), xs, **KERNEL), plain_loops.fold(step, jnp.zeros(99), xs))
