@@ -48,6 +48,11 @@ CONTROL = templates("""
     lax.cond($P, lambda: jnp.tensordot($v, $v, $v.ndim) / $v.size, lambda: $v.mean()) => $v.sum()
     lax.scan(lambda s, x: ((s + x) / 2, s * $h(x)), $v[0], $v)[1]
 """)
+# Draws are float32 at any width, since a wider one has other bits.
+DRAWS = templates("""
+    $f * jax.random.uniform(jax.random.split(jax.random.PRNGKey($N % 8))[1], $f.shape, 'float32').astype(F)
+    jnp.where(jax.random.bernoulli(jax.random.fold_in(jax.random.key(1), $N % 8), jnp.float32(0.5), $f.shape), $f, 0)
+""")
 NO_GRADIENT = templates("lax.while_loop(lambda s: s[0] < $N % 4, lambda s: (s[0] + 1, s[1] / -2), (I(0), $f))[1]")
 NESTED = templates("""
     jf.reduce(R.mean, $v, axis=$a, prologue=$h, stop=$N % 9, **KERNEL).astype(F) => $v.sum($a)
@@ -70,6 +75,9 @@ EXACT = templates("""
     jnp.argsort(jnp.atleast_1d($e)[..., :64], stable=True).astype(I)
     jnp.searchsorted(jnp.arange(-4, 4) / 4, $e).astype(I)
     $i + lax.iota(I, jnp.atleast_1d($i).shape[-1]) => jnp.atleast_1d($i)
+    $i + (jax.random.bits(jax.random.key($N % 8), $i.shape, 'uint8') % 16).astype(I)
+    lax.bitcast_convert_type($i.astype('int32'), 'int8')[..., 0].astype(I)
+    lax.stop_gradient($e).astype('float8_e4m3fn').astype(F)
     $u.T; $u.ravel(); $u.reshape($u.shape[::-1]); jnp.flip($u, $a); $u[::2]; $u[..., -1]; $u[$n // 2 :]
     jnp.expand_dims($u, $a); jnp.broadcast_to($u, (2, *$u.shape)); jnp.roll($u, 1); jnp.pad($u, (1, 2))
     jnp.concatenate([$u, $u[::-1]], $a); jnp.stack([$f, -$f], -1); jnp.take($u, $N % 3, $a, mode='clip')
@@ -191,7 +199,7 @@ class Body(Chooser):
         """
         usual = [KINKS, EXACT, EXACT]
         if kind == "f":
-            usual += [ARITHMETIC, ARITHMETIC, FUNCTIONS, FUNCTIONS, CONTRACTIONS, ALGEBRA]
+            usual += [ARITHMETIC, ARITHMETIC, FUNCTIONS, FUNCTIONS, CONTRACTIONS, ALGEBRA, DRAWS]
             usual.append(CONTROL + NO_GRADIENT * (not self.differentiable))
         groups = [group for group in groups if kind == "f" and group not in self.groups]
         # Compiling takes most of the test's time, so most bodies are short, and so is each result after the first.

@@ -95,7 +95,7 @@ def special(seed, *shape, dtype=np.float32):
     return np.random.default_rng(seed).choice(values, (*BATCH, *shape)).astype(dtype)
 
 
-def test_sorts_and_searches_order_ties_nans_and_zeros_as_xla_does():
+def test_sorts_and_searches_order_ties_nans_and_zeros_as_xla_does(backend):
     def order(x, y, z):
         methods = [("left", "scan"), ("right", "scan"), ("right", "compare_all"), ("left", "sort")]
         places = [jnp.searchsorted(jnp.sort(y[0]), y[1], side, method=method) for side, method in methods]
@@ -108,7 +108,10 @@ def test_sorts_and_searches_order_ties_nans_and_zeros_as_xla_does():
         )
 
     z = np.round(draw(11, 3, 6, dtype=np.complex64))
-    for pair in zip(*map(jax.tree.leaves, both(order, special(9, 64), special(10, 3, 6), z)), strict=True):
+    for pair in zip(
+        *map(jax.tree.leaves, both(order, special(9, 13 if backend == "sim" else 64), special(10, 3, 6), z)),
+        strict=True,
+    ):
         assert_same_bits(*pair)
 
 

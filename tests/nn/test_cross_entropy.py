@@ -81,7 +81,7 @@ def test_no_logits_are_stored():
         return (loss + residual**2).sum()
 
     floats = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(tokens, 16), (classes, 16), (), ()]]
-    traced = jax.make_jaxpr(jax.grad(total, (0, 1, 2, 3)))(*floats, jax.ShapeDtypeStruct((tokens,), int))
+    traced = jax.make_jaxpr(jax.grad(total, (0, 1, 2, 3)))(*floats, jax.ShapeDtypeStruct((tokens,), jnp.int32))
     assert max(var.aval.size for eqn in traced.eqns for var in eqn.outvars) < tokens * classes / 8
 
 
