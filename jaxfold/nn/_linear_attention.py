@@ -104,13 +104,13 @@ def linear_attention(
     (*batch, tokens, heads, size), value_size = query.shape, value.shape[-1]
     gates = _optional("log_decay", log_decay, query.shape[:-1], query.shape), _optional("beta", beta, query.shape[:-1])
     state_shape = (*batch, heads, size, value_size)
-    state, whole = _optional("initial_state", initial_state, state_shape), _Tokens(query, key, value, *gates)
-    dtype = at_least_float32(*jax.tree.leaves((whole, state)))
+    state, given = _optional("initial_state", initial_state, state_shape), _Tokens(query, key, value, *gates)
+    dtype = at_least_float32(*jax.tree.leaves((given, state)))
     state = jnp.zeros(state_shape, dtype) if state is None else state.astype(dtype)
     scale = max(size, 1) ** -0.5 if scale is None else scale
     if jnp.ndim(scale):
         raise ValueError(f"scale must be a scalar, got shape {jnp.shape(scale)}; multiply query for one per head")
-    length = _chunk_length(whole)
+    length = _chunk_length(given)
     chunks = (tokens + length - 1) // length
 
     def step(state: jax.Array, chunk: _Tokens) -> tuple[jax.Array, jax.Array]:
@@ -127,7 +127,7 @@ def linear_attention(
         return _resized(jnp.moveaxis(output, 0, 2).reshape(chunks * length, heads, value_size), tokens), state
 
     axes = range(len(batch))
-    output, state = vmap_over(axes, sequence, *((array, axes) for array in (state, *whole)))
+    output, state = vmap_over(axes, sequence, *((array, axes) for array in (state, *given)))
     return (output, state) if return_state else output
 
 
@@ -139,7 +139,7 @@ def _advance(state: jax.Array, chunk: _Tokens) -> tuple[jax.Array, jax.Array]:
     else:
         decayed = (_by_token if chunk.log_decay.ndim == 1 else _by_channel)(readers, chunk.key, chunk.log_decay)
     written = chunk.value
-    if chunk.beta is not None:
+    if chunk.beta is not None:  # What a token writes depends linearly on what the earlier ones wrote.
         beta, missing = chunk.beta[:, None], chunk.value - decayed.readers[1] @ state
         written = lax.linalg.triangular_solve(
             beta * decayed.scores[1], beta * missing, left_side=True, lower=True, unit_diagonal=True
@@ -151,20 +151,20 @@ def _advance(state: jax.Array, chunk: _Tokens) -> tuple[jax.Array, jax.Array]:
 def _causal_product(scores: jax.Array, rows: jax.Array) -> jax.Array:
     """`tril(scores) @ rows`, where a row that is not finite spoils only the results from its own on."""
     token, is_finite = jnp.arange(len(rows))[:, None], jnp.isfinite(rows)
-    first_bad = jnp.where(is_finite, len(rows), token).min(0)
+    first_bad = jnp.where(is_finite, len(rows), token).min(0, keepdims=True)
     return jnp.tril(scores) @ jnp.where(is_finite, rows, 0) + jnp.where(token < first_bad, 0, jnp.nan)
 
 
 def _by_token(readers: list[jax.Array], key: jax.Array, log_decay: jax.Array) -> _Decayed:
     """Each span of tokens has its own sum: a difference of running sums would cancel, or be `inf - inf`."""
-    token = jnp.arange(len(key))
-    between = jnp.exp(jnp.cumsum(jnp.where(token[:, None] > token, log_decay[:, None], 0), axis=0))
+    token = jnp.arange(len(key))[:, None]
+    between = jnp.exp(jnp.cumsum(jnp.where(token > token.T, log_decay[:, None], 0), axis=0))
     since_start = between[:, :1] * jnp.exp(log_decay[0])
     return _Decayed(
         [reader @ key.T * between for reader in readers],
         [reader * since_start for reader in readers],
-        key * between[-1][:, None],
-        since_start[-1],
+        key * between[-1:].T,
+        since_start[-1:],
     )
 
 
@@ -192,9 +192,9 @@ def _by_channel(readers: list[jax.Array], key: jax.Array, log_decay: jax.Array) 
     return joined._replace(whole=joined.whole[:1].T)
 
 
-def _chunk_length(whole: _Tokens) -> int:
+def _chunk_length(given: _Tokens) -> int:
     """A power of two, and no longer than the tokens need."""
-    tokens, by_channel = whole.query.shape[-3], whole.log_decay is not None and whole.log_decay.ndim == whole.query.ndim
+    tokens, by_channel = given.query.shape[-3], given.log_decay is not None and given.log_decay.ndim == given.query.ndim
     longest = _CHANNEL_CHUNK if by_channel else _CHUNK
     return longest if jax.export.is_symbolic_dim(tokens) else min(longest, 1 << max(tokens - 1, 0).bit_length())
 

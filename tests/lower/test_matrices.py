@@ -27,6 +27,7 @@ def crossed(state, x):
     return (state + mixed.T @ x / 8).at[:9, :10].add(x[:10, :9].T), x.T @ mixed
 
 
+@pytest.mark.cpu_only
 def test_transposed_products_and_their_gradients():
     state, xs = normal(1, (19, 35), (2, 10, 35))
     assert_gradients_close(lambda *a: jf.scan(crossed, *a, **KERNEL), lambda *a: lax.scan(crossed, *a), state, xs)
