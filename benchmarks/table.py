@@ -1,4 +1,4 @@
-"""Runs the rows against their rivals."""
+"""Runs the rows against their rivals. Importing a module of rows registers them."""
 
 import functools
 import math
@@ -7,7 +7,7 @@ import warnings
 import jax
 import numpy as np
 
-from benchmarks import masks, measure, pairwise, streaming  # noqa: F401 (importing them registers their rows)
+from benchmarks import algebra, folds, linear_attention, masks, measure, pairwise, sampling, streaming  # noqa: F401
 from benchmarks.case import ROWS, installed
 
 

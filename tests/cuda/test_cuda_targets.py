@@ -20,8 +20,8 @@ pytestmark = pytest.mark.simulated
 # Putting the checkout on the path would also hide an installed jaxfold behind its unbuilt sources.
 _spec = importlib.util.spec_from_file_location("benchmarks", Path(__file__).parents[2] / "benchmarks" / "__init__.py")
 sys.modules.setdefault("benchmarks", importlib.util.module_from_spec(_spec))
-MODULES = [importlib.import_module(f"benchmarks.{name}") for name in ("pairwise", "streaming")]
-ROWS = importlib.import_module("benchmarks.case").ROWS
+ROWS = importlib.import_module("benchmarks.table").ROWS
+MODULES = [module for name, module in sys.modules.items() if name.startswith("benchmarks.")]
 # The gradient rows hold the kernels of these.
 FORWARD = {"attention_causal", "attention_bf16_causal", "recurrence"}
 
@@ -29,8 +29,8 @@ FORWARD = {"attention_causal", "attention_bf16_causal", "recurrence"}
 @pytest.mark.parametrize("name", [name for name in ROWS if name not in FORWARD])
 def test_kernels_fit_and_fill_the_gpu(monkeypatch, name):
     for module in MODULES:
-        monkeypatch.setattr(module, "normal", lambda *shape, dtype=jnp.float32: jnp.zeros(shape, dtype))
-        monkeypatch.setattr(module, "integers", lambda high, *shape: jnp.zeros(shape, jnp.int32))
+        monkeypatch.setattr(module, "normal", lambda *shape, dtype=jnp.float32: jnp.zeros(shape, dtype), raising=False)
+        monkeypatch.setattr(module, "integers", lambda high, *shape: jnp.zeros(shape, jnp.int32), raising=False)
     cases = []
     types = jax.eval_shape(lambda: cases.append(ROWS[name].make(*ROWS[name].sizes)) or cases[0].arguments)
     for capability in (8, 0), (9, 0):
