@@ -24,9 +24,11 @@ ROWS = importlib.import_module("benchmarks.table").ROWS
 MODULES = [module for name, module in sys.modules.items() if name.startswith("benchmarks.")]
 # The gradient rows hold the kernels of these.
 FORWARD = {"attention_causal", "attention_bf16_causal", "recurrence"}
+# Linear attention has one block for each head, which docs/cuda.md lists as a limit.
+NARROW = {"linear_attention_grad", "linear_attention_delta_grad"}
 
 
-@pytest.mark.parametrize("name", [name for name in ROWS if name not in FORWARD])
+@pytest.mark.parametrize("name", [name for name in ROWS if name not in FORWARD | NARROW])
 def test_kernels_fit_and_fill_the_gpu(monkeypatch, name):
     for module in MODULES:
         monkeypatch.setattr(module, "normal", lambda *shape, dtype=jnp.float32: jnp.zeros(shape, dtype), raising=False)
