@@ -1,19 +1,25 @@
-"""Which parts of its own state a step hands to a loop inside it for good, so that they need no copy."""
+"""Which parts of its own state a step hands to a loop or a branch for good, so that they need no copy."""
 
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
-from jaxfold._jaxpr.atoms import Atom
+from jaxfold._jaxpr.atoms import Atom, variables
 from jaxfold._jaxpr.copies import copy_among, relabels
 from jaxfold._loop.spec import Part, fold_p
 
+_CONTROL = (lax.cond_p, lax.while_p)
 
-def leaves_taken_over(step: Part, eqn: JaxprEqn) -> list[int]:
-    """The leaves of the inner fold `eqn` that start as a leaf of `step`, perhaps updated, that nothing else reads."""
-    if eqn.primitive is not fold_p:
-        return []
-    starts = {leaf: _start(eqn, leaf) for leaf in range(len(eqn.params["loop"].state_avals))}
-    return [leaf for leaf, start in starts.items() if start is not None and _is_handed_on(step, start)]
+
+def handed_on(step: Part) -> set[Var]:
+    """The inputs of its loops and branches that are a leaf of its state, perhaps updated, which no other reads."""
+    takers = (eqn for eqn in step.jaxpr.eqns if eqn.primitive in (fold_p, *_CONTROL))
+    return {var for eqn in takers for var in variables(eqn.invars) if var in step.stateful and _is_handed_on(step, var)}
+
+
+def leaves_taken_over(eqn: JaxprEqn, spent: set[Var]) -> list[int]:
+    """The leaves of an inner loop that start as one of `spent`."""
+    starts = (_start(eqn, leaf) for leaf in range(len(eqn.params["loop"].state_avals)))
+    return [leaf for leaf, start in enumerate(starts) if isinstance(start, Var) and start in spent]
 
 
 def _start(eqn: JaxprEqn, leaf: int) -> Atom | None:
@@ -38,6 +44,8 @@ def _is_handed_on(step: Part, atom: Atom) -> bool:
     eqn = next((eqn for eqn in jaxpr.eqns if any(var is atom for var in eqn.outvars)), None)
     if eqn is None:
         return any(var is atom for var in jaxpr.invars[len(step.uses) :])
+    if eqn.primitive in _CONTROL:  # Its results lie in places that are its own, or that it took over.
+        return True
     if eqn.primitive is not fold_p:
         is_update = eqn.primitive.name.startswith("scatter") or eqn.primitive is lax.dynamic_update_slice_p
         return (is_update or relabels(eqn)) and _is_handed_on(step, eqn.invars[0])

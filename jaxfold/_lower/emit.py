@@ -14,6 +14,7 @@ from jaxfold._ir.rewrite import substitution
 from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._loop.dims import Dims, leading, mapped
 from jaxfold._loop.inline import loop_equations
+from jaxfold._loop.ownership import handed_on
 from jaxfold._loop.spec import Loop
 from jaxfold._lower import patches, staging
 from jaxfold._lower.arguments import place_in
@@ -63,7 +64,9 @@ def lower(
     ]
     if config.lane is not None and isinstance(lane := offsets[config.lane], Axis):
         builder.lane = lane
-    translator = Translator(builder, lambda given, values: _nested(translator, inside[given], values))
+    loops = (loop, *(inner.loop for inner in inside.values()))
+    spent = {var for each in loops if not each.share for var in handed_on(each.part("step"))}
+    translator = Translator(builder, lambda given, *rest: _nested(translator, inside[given], *rest), spent)
     site = Site(translator, loop, config.block, operands, tuple(map(add, origins, offsets)), axes_of(offsets))
     owned = {axis: (origins[axis], tile[axis]) for axis in loop.keyed if counts[axis] > 1}
     with builder.within(offsets):
@@ -112,12 +115,7 @@ def _run(site: Site, stacked: Sequence[Place], owned: Owned, takes_over: Collect
     outputs = list(zip(stacked, loop.stacked_dims or ()))
     tables = local_tables(site, entered, owned)
     dims = leading(loop.keyed, len(loop.extents))
-    state = [site.place(table, dims) for table in tables]
-    taken = {leaf: place for leaf in takes_over if (place := patches.take_over(builder, entered[leaf]))}
-    builder.assign([pair for leaf, pair in enumerate(zip(state, entered)) if leaf not in taken])
-    # The loop around finds its own place in the result, not the masked one, and so has nothing to store.
-    ends = [(leaf in taken and entered[leaf].origin) or own for leaf, own in enumerate(state)]
-    state = [taken.get(leaf, own) for leaf, own in enumerate(state)]
+    state, ends = patches.entered(builder, [site.place(table, dims) for table in tables], entered, takes_over)
     if loop.key:
         visit_places(site, [*((table, dims) for table in tables), *outputs], owned)
     elif loop.until:
@@ -128,7 +126,9 @@ def _run(site: Site, stacked: Sequence[Place], owned: Owned, takes_over: Collect
     return site.call("leave", [builder.read(place) for place in ends])
 
 
-def _nested(translator: Translator, inner: Inner, operands: Sequence[Value]) -> list[Value]:
+def _nested(
+    translator: Translator, inner: Inner, operands: Sequence[Value], takes_over: Collection[int]
+) -> list[Value]:
     """A loop inside a body. Its whole grid is one tile."""
     builder, loop = translator.builder, inner.loop
     if 0 in loop.grid:
@@ -138,9 +138,9 @@ def _nested(translator: Translator, inner: Inner, operands: Sequence[Value]) -> 
     stacked = [builder.allocate(aval.shape, dtype_name(aval), outer) for aval in loop.out_avals[loop.final_count :]]
     with builder.within(point):
         site = Site(translator, loop, inner.block, operands, point, axes_of([*outer, *point]))
-        finals = _run(site, stacked, {}, inner.takes_over)
+        finals = _run(site, stacked, {}, takes_over)
     wholes = [
-        view if inner.takes_over else Value(aval.shape, view.dtype, functools.partial(_element, view, point, dims))
+        view if takes_over else Value(aval.shape, view.dtype, functools.partial(_element, view, point, dims))
         for view, aval, dims in zip(finals, loop.out_avals, loop.out_dims)
     ]
     return wholes + [builder.read(place) for place in stacked]

@@ -5,7 +5,7 @@ When the array is assigned to the place that `h` was read from, only the patch i
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from jax import lax
 
@@ -116,9 +116,27 @@ def update(builder: Builder, assignments: Sequence[tuple[Place, Value]]) -> None
         _apply(builder, place, patch)
 
 
-def take_over(builder: Builder, value: Value) -> Place | None:
-    """The place that a large `value` is a few patches away from, with those applied, for active points to write."""
+def entered(
+    builder: Builder, own: Sequence[Place], values: Sequence[Value], spent: Collection[int], axes: Sequence[Axis] = ()
+) -> tuple[list[Place], list[Place]]:
+    """The places of a loop's state, `own` ones or those of its `spent` leaves, and those to read it from at the end.
+
+    There the loop around finds its own place, not the masked one, and so has nothing to store.
+    """
+    taken = {leaf: place for leaf in spent if (place := take_over(builder, values[leaf], axes))}
+    builder.assign([pair for leaf, pair in enumerate(zip(own, values)) if leaf not in taken])
+    ends = [(leaf in taken and values[leaf].origin) or place for leaf, place in enumerate(own)]
+    return [taken.get(leaf, place) for leaf, place in enumerate(own)], ends
+
+
+def take_over(builder: Builder, value: Value, axes: Sequence[Axis] = ()) -> Place | None:
+    """The place that a large `value` is a few patches away from, with those applied, for active points to write.
+
+    It must have room for a value that varies along `axes`.
+    """
     if value.origin is None or value.origin.shape != value.shape or value.size <= SMALL_STATE:
+        return None
+    if not set(axes) <= set(value.origin.read().outer_axes):
         return None
     active = both(value.origin.mask, active_along(builder, value.origin.read().outer_axes))
     place = value.origin.masked(None if active is TRUE else algebra.keep(active))

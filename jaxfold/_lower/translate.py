@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ from jaxfold._jaxpr.atoms import aval_of, variables
 from jaxfold._jaxpr.interpreter import advance, read
 from jaxfold._loop.decompositions import excess
 from jaxfold._loop.inline import within
+from jaxfold._loop.ownership import leaves_taken_over
 from jaxfold._loop.spec import Loop, Part, fold_p, scatter_p
 from jaxfold._lower import elementwise, patches, reductions, shapes, threefry
 from jaxfold._lower.builder import COSTLY, Builder
@@ -71,10 +73,15 @@ def literal(atom: Literal) -> Value:
 
 
 class Translator:
-    """`nested(loop, operands)` emits a loop inside a body and returns its outputs."""
+    """`nested(loop, operands, leaves)` emits a loop inside a body and returns its outputs.
 
-    def __init__(self, builder: Builder, nested: Callable[[Loop, Sequence[Value]], list[Value]]) -> None:
-        self.builder, self.nested = builder, nested
+    The one reader of a variable in `spent` may overwrite the place that it lies in. `leaves` start as such variables.
+    """
+
+    def __init__(
+        self, builder: Builder, nested: Callable[[Loop, Sequence[Value], Sequence[int]], list[Value]], spent: set[Var]
+    ) -> None:
+        self.builder, self.nested, self.spent = builder, nested, spent
 
     def call(self, part: Part, views: Mapping[int, Value], *states: Sequence[Value]) -> list[Value]:
         return self.evaluate(part.jaxpr, part.arguments(views, *states))
@@ -105,11 +112,14 @@ class Translator:
         name, params = eqn.primitive.name, eqn.params
         if not eqn.effects:
             if eqn.primitive in (fold_p, scatter_p):
-                return self.nested(params["loop"], params["loop"].per_operand(inputs))
+                return self.nested(
+                    params["loop"], params["loop"].per_operand(inputs), leaves_taken_over(eqn, self.spent)
+                )
+            are_spent = [isinstance(atom, Var) and atom in self.spent for atom in eqn.invars]
             if name == "while":
-                return self._while(params, inputs)
+                return self._while(params, inputs, are_spent)
             if name == "cond":
-                return self._cond(params["branches"], inputs[0].at(), inputs[1:])
+                return self._cond(params["branches"], inputs[0].at(), inputs[1:], are_spent[1:])
             if name in ("split", "unstack", "threefry2x32"):
                 formula = functools.partial(_one_of_several, name, params, inputs)
                 return [
@@ -166,23 +176,35 @@ class Translator:
     def _stored(self, value: Value) -> Value:
         return self.builder.kept(value) if value.size and reduces([value.tile]) else value
 
-    def _cond(self, branches: Sequence[ClosedJaxpr], which: Expr, inputs: list[Value]) -> list[Value]:
+    def _cond(
+        self, branches: Sequence[ClosedJaxpr], which: Expr, inputs: list[Value], are_spent: Sequence[bool]
+    ) -> list[Value]:
         builder = self.builder
         axes = axes_of([which, *(axis for value in inputs for axis in value.outer_axes)])
         results = [builder.allocate(aval.shape, dtype_name(aval), axes) for aval in branches[0].out_avals]
+        targets, sources = list(results), dict[int, int]()
+        # A spent input gives its place to the first result of its type.
+        for n, value in itertools.compress(enumerate(inputs), are_spent):
+            fits = (k for k, place in enumerate(results) if (place.shape, place.dtype) == (value.shape, value.dtype))
+            k = next((k for k in fits if k not in sources.values()), None)
+            if k is not None and value.origin and (place := patches.take_over(builder, value, axes)):
+                results[k], targets[k], sources[n] = value.origin, place, k
         for number, branch in enumerate(branches):
             taken = algebra.eq(algebra.clamped(which, len(branches) - 1), number)
+            places = [place.masked(algebra.both(place.mask, taken)) if taken.axes else place for place in targets]
             with builder.when(taken), builder.within(active=taken):
-                values = self.evaluate(branch.jaxpr, inputs)
-                builder.assign([(place.masked(taken if taken.axes else None), v) for place, v in zip(results, values)])
+                given = [builder.read(places[sources[n]]) if n in sources else v for n, v in enumerate(inputs)]
+                patches.update(builder, list(zip(places, self.evaluate(branch.jaxpr, given))))
         return [builder.read(place) for place in results]
 
-    def _while(self, params: Params, inputs: list[Value]) -> list[Value]:
+    def _while(self, params: Params, inputs: list[Value], are_spent: Sequence[bool]) -> list[Value]:
         builder = self.builder
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         axes = axes_of(axis for value in inputs for axis in value.outer_axes)
-        active = algebra.reduce_all("or", [axis for axis in builder.active.axes if axis not in axes], builder.active)
-        carry = [builder.allocate(value.shape, value.dtype, axes) for value in inputs[second:]]
+        active = patches.active_along(builder, axes)
+        own = [builder.allocate(value.shape, value.dtype, axes) for value in inputs[second:]]
+        spent = [leaf for leaf in range(len(own)) if are_spent[second + leaf]]
+        carry, results = patches.entered(builder, own, inputs[second:], spent, axes)
         running, any_running = builder.allocate((), "bool", axes), builder.allocate((), "bool", ())
 
         def test() -> None:
@@ -192,7 +214,6 @@ class Translator:
             builder.assign([(running, Value.of(algebra.both(active, goes_on)))])
             builder.assign([(any_running, Value.of(algebra.reduce_all("or", axes, builder.read(running).at())))])
 
-        builder.assign(list(zip(carry, inputs[second:])))
         test()
         with builder.repeat_while(any_running):
             mask = builder.read(running).at()
@@ -201,7 +222,7 @@ class Translator:
                 new = self.evaluate(params["body_jaxpr"].jaxpr, [*inputs[first:second], *old])
             patches.update(builder, [(place, chosen(mask, *choices)) for place, *choices in zip(carry, new, old)])
             test()
-        return [builder.read(place) for place in carry]
+        return [builder.read(place) for place in results]
 
 
 def _one_of_several(name: str, params: Params, inputs: list[Value], number: int, index: Index) -> Expr:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params
@@ -13,7 +13,6 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jaxfold._jaxpr.dependencies import dependents
 from jaxfold._loop.additions import Addition, additions
 from jaxfold._loop.inline import loop_equations
-from jaxfold._loop.ownership import leaves_taken_over
 from jaxfold._loop.spec import Loop, wide
 
 
@@ -89,7 +88,6 @@ def ordered_lengths(loop: Loop) -> frozenset[int]:
 class Inner(NamedTuple):
     loop: Planned
     block: int
-    takes_over: Collection[int]  # The leaves that it may update where they lie, in the state of the loop around it.
 
 
 def inner_loops(loop: Planned, points: int, block: int, choose: Callable[[Planned, int], int]) -> dict[Loop, Inner]:
@@ -101,20 +99,20 @@ def inner_loops(loop: Planned, points: int, block: int, choose: Callable[[Planne
     ordered, found = ordered_lengths(loop), dict[Loop, Inner]()
 
     def visit(loop: Planned, points: int, block: int) -> None:
-        for given, in_block, taken in _directly_inside(loop):
+        for given, in_block in _directly_inside(loop):
             if given not in found:
                 # The blocks of a sum differ between kernels, so one that must round alike goes step by step.
                 inner = Planned.of(given.without_combine() if given.length in ordered else given)
                 around = points * (block if in_block else 1) * math.prod(inner.grid)
-                found[given] = Inner(inner, max(1, min(choose(inner, max(around, 1)), inner.most_steps)), taken)
+                found[given] = Inner(inner, max(1, min(choose(inner, max(around, 1)), inner.most_steps)))
                 visit(inner, around, found[given].block)
 
     visit(loop, points, block)
     return found
 
 
-def _directly_inside(loop: Planned) -> Iterator[tuple[Loop, bool, Collection[int]]]:
-    """Each with whether it runs for all the steps of a block at once, and with `Inner.takes_over`."""
+def _directly_inside(loop: Planned) -> Iterator[tuple[Loop, bool]]:
+    """Each with whether it runs for all the steps of a block at once."""
     of_blocks = ("lift", "share", "combine") * bool(loop.share)
     for name in ("enter", "bounds", "until", "guard", "key", *of_blocks, "step", "leave"):
         if name == "step" or getattr(loop, name):
@@ -122,8 +120,7 @@ def _directly_inside(loop: Planned) -> Iterator[tuple[Loop, bool, Collection[int
             serial = dependents(part.jaxpr, part.jaxpr.invars[len(part.uses) :] if name == "step" else [])
             is_blocked = name not in ("enter", "bounds", "leave") and not loop.key and not loop.until
             for eqn in part.jaxpr.eqns:
-                taken = leaves_taken_over(part, eqn) if name == "step" else ()
-                yield from ((inner, is_blocked and not serial.reach(eqn.invars), taken) for inner in _loops_of(eqn))
+                yield from ((inner, is_blocked and not serial.reach(eqn.invars)) for inner in _loops_of(eqn))
 
 
 def _loops_of(eqn: JaxprEqn) -> Iterator[Loop]:

@@ -118,7 +118,9 @@ def test_updates_and_their_gradients_cost_what_they_touch():
 
     def step(h, element):
         i, x = element
-        return lax.fori_loop(0, 2, lambda k, h: h.at[i + k].set(x + k), h.at[0].add(1))
+        h = lax.cond(x > 0, lambda h: h.at[1].set(xs[:9] @ h[:9]), lambda h: h, h.at[0].add(1))
+        h, _ = lax.while_loop(lambda pair: pair[1] < x, lambda pair: (pair[0].at[1].set(x), pair[1] + 1), (h, 0.0))
+        return lax.fori_loop(0, 2, lambda k, h: h.at[i + k].set(x + k), h)
 
     expected = np.zeros(places, np.float32)
     expected[np.stack([ids, ids + 1], 1)[::2].ravel()] = np.stack([xs, xs + 1], 1)[::2].ravel()
@@ -126,14 +128,18 @@ def test_updates_and_their_gradients_cost_what_they_touch():
     assert_close(jf.fold(step, jnp.zeros(places), (ids, xs), where=where, **KERNEL)[2:], expected[2:])
 
 
-def test_an_inner_loop_leaves_the_state_of_a_skipped_step_alone():
-    xs, ys, where = exact(0, (5, 19)), exact(1, (3,)), coins(2, (5, 19))
+def test_inner_loops_and_branches_leave_the_state_of_a_skipped_step_alone():
+    xs, ys, where = exact(0, (5, 19)), exact(1, (3,)) / 8, coins(2, (5, 19))
 
     def run(library):
         def step(state, x):
             inner = lambda h: library.fold(lambda h, y: h.at[cell(x + y, 70)].set(y - h[cell(x, 70)]), h, ys)
             # The second leaf is also read, so the inner loop must work on a copy.
-            return inner(inner(state[0].at[3].add(x))), inner(state[1]), state[2] + state[1].sum()
+            first = inner(inner(state[0].at[3].add(x)))
+            first, seen = lax.cond(x > 0, lambda h: (h.at[cell(x, 70)].set(ys @ h[:3]), h[5]), lambda h: (h, x), first)
+            count_up = lambda pair: (pair[0].at[cell(pair[1], 70)].add(pair[0][3]), pair[1] + 1)
+            first, _ = lax.while_loop(lambda pair: pair[1] < 1, count_up, (first.at[2].set(seen), x))
+            return first, inner(state[1]), state[2] + state[1].sum()
 
         init = jnp.ones(70), jnp.ones(70), jnp.float32(0)
         return jax.vmap(lambda xs, where: library.fold(step, init, xs, where=where, **KERNEL))(xs, where)
