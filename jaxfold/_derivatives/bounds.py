@@ -43,11 +43,6 @@ def with_level_bounds(
     return with_guard(loop, is_inside), found
 
 
-def overall_bounds(loop: Loop) -> list[jax.Array]:
-    """A start and a stop outside which no point takes a step."""
-    return envelope(loop, [])
-
-
 def envelope(loop: Loop, axes: Sequence[int]) -> list[jax.Array]:
     """Tables along `axes` of the lowest start and the highest stop over the other axes. Empty ranges do not count."""
     others = [axis for axis in loop.axes_of(loop.part("bounds")) if axis not in axes]
