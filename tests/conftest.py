@@ -1,6 +1,7 @@
 """One suite, three back ends: `--backend` chooses what every kernel in it is compiled for."""
 
 import dataclasses
+import gc
 import os
 import tempfile
 
@@ -29,6 +30,7 @@ def pytest_configure(config):
         config.add_cleanup(directory.cleanup)
         os.environ["JAXFOLD_CACHE_DIR"] = directory.name
 
+    gc.set_threshold(50_000)  # Tracing makes many small objects, and frequent collections cost a twentieth of the time.
     backend = config.getoption("backend")
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_platforms", "cuda,cpu" if backend == "cuda" else "cpu")
