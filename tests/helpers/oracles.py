@@ -145,12 +145,12 @@ def segment_reduce(step, identity, xs, ids, count, where=True):
 
 def scatter(operand, indices, updates, combine, axes=(0,), where=True):
     """For one array. `updates` has its positions first here, wherever NumPy would put them."""
-    result, indices = np.array(wide(operand)), np.broadcast_arrays(*indices)
+    result, indices, updates = np.array(wide(operand)), np.broadcast_arrays(*indices), wide(updates)
     places, where = np.moveaxis(result, axes, range(len(axes))), np.broadcast_to(where, indices[0].shape)
     for position in np.ndindex(where.shape):
         place = tuple(int(index[position]) for index in indices)
         if where[position] and all(0 <= index < size for index, size in zip(place, places.shape)):
-            places[place] = combine(places[place], wide(updates)[position])
+            places[place] = combine(places[place], updates[position])
     return result
 
 
