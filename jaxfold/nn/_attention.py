@@ -159,7 +159,8 @@ def dot_product_attention(
     )
     query, key, value = _flax.cast(dtype, query, key, value)
     given_batch = query.shape[:-3]
-    query, key, value = _batched(query, key, value)
+    query, key, value = (array[None] if array.ndim == 3 else array for array in (query, key, value))
+    _scores.check_heads(query.shape, key.shape, value.shape)
     batch, (queries, heads, size), (keys, kv_heads, _) = query.shape[:-3], query.shape[-3:], key.shape[-3:]
     group, batch_axes = heads // max(kv_heads, 1), list(range(len(batch)))
     scale, window = _scores.checked_scale(scale, size), _scores.checked_window(local_window_size)
@@ -265,21 +266,6 @@ def dot_product_attention(
     shape = (*given_batch, queries, heads)
     output = output.reshape(*shape, value.shape[-1])
     return (output, residual[0].reshape(shape)) if residual else output
-
-
-def _batched(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """With at least one batch dimension."""
-    shapes = f"got query {query.shape}, key {key.shape} and value {value.shape}"
-    if min(query.ndim, key.ndim, value.ndim) < 3:
-        raise ValueError(f"query, key and value must be [batch, length, heads, size] or lack the batch; {shapes}")
-    query, key, value = (array if array.ndim > 3 else array[None] for array in (query, key, value))
-    if key.shape[:-1] != value.shape[:-1]:
-        raise ValueError(f"key and value must agree in batch, length and heads; {shapes}")
-    if (query.shape[:-3], query.shape[-1]) != (key.shape[:-3], key.shape[-1]):
-        raise ValueError(f"query and key must agree in batch and head size; {shapes}")
-    if query.shape[-2] % key.shape[-2] if key.shape[-2] else query.shape[-2]:
-        raise ValueError(f"the heads of query must be a multiple of those of key; {shapes}")
-    return query, key, value
 
 
 def _offsets(offset: object, batch: Shape) -> jax.Array | None:

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxfold import scan
 from jaxfold._types import Implementation, Shape
 from jaxfold.nn._arrays import at_least_float32, floats, vmap_over
+from jaxfold.nn._scores import check_heads
 
 _CHUNK = 32  # A longer one has more pairs for each token, and a shorter one more states for the backward pass.
 _CHANNEL_CHUNK = 16  # With a decay for each channel, the pairs cost more.
@@ -207,18 +208,12 @@ def _resized(array: jax.Array, rows: int) -> jax.Array:
 
 def _by_head(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Checks the shapes, and gives each head the keys and values of its group."""
-    shapes = f"got query {query.shape}, key {key.shape} and value {value.shape}"
-    if min(query.ndim, key.ndim, value.ndim) < 3:
-        raise ValueError(f"query, key and value must be [*batch, tokens, heads, size]; {shapes}")
-    if key.shape[:-1] != value.shape[:-1]:
-        raise ValueError(f"key and value must agree in batch, tokens and heads; {shapes}")
-    if (query.shape[:-2], query.shape[-1]) != (key.shape[:-2], key.shape[-1]):
-        raise ValueError(f"query and key must agree in batch, tokens and head size; {shapes}")
+    check_heads(query.shape, key.shape, value.shape)
+    if query.shape[-3] != key.shape[-3]:
+        raise ValueError(f"query and key must agree in their tokens, got shapes {query.shape} and {key.shape}")
     heads, kv_heads = query.shape[-2], key.shape[-2]
     if heads == kv_heads:
         return query, key, value
-    if not kv_heads or heads % kv_heads:
-        raise ValueError(f"the heads of query must be a multiple of those of key, or else repeat them; {shapes}")
 
     def repeated(array: jax.Array) -> jax.Array:
         """`jnp.repeat` refuses sharded heads."""

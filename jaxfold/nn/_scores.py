@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxfold._types import Shape
 from jaxfold.nn._arrays import clamped, floats
 
 Mod = Callable[..., ArrayLike]
@@ -15,6 +16,19 @@ Window = Sequence[jax.Array | None]  # How far a query sees to the left and to t
 
 _PLACE = "batch, head, q_index, kv_index"
 _TAKES = {"score_mod": f"score, {_PLACE}", "mask_mod": _PLACE, "logit_mod": "logit"}
+
+
+def check_heads(query: Shape, key: Shape, value: Shape) -> None:
+    """Each is `[batch, tokens, heads, size]`. The queries may be more or fewer than the keys."""
+    shapes = f"got query {query}, key {key} and value {value}"
+    if min(map(len, (query, key, value))) < 3:
+        raise ValueError(f"query, key and value must be [*batch, tokens, heads, size]; {shapes}")
+    if key[:-1] != value[:-1]:
+        raise ValueError(f"key and value must agree in batch, tokens and heads; {shapes}")
+    if (query[:-3], query[-1]) != (key[:-3], key[-1]):
+        raise ValueError(f"query and key must agree in batch and head size; {shapes}")
+    if query[-2] % key[-2] if key[-2] else query[-2]:
+        raise ValueError(f"the heads of query must be a multiple of those of key; {shapes}")
 
 
 def checked_scale(scale: ArrayLike | None, size: int) -> ArrayLike:
@@ -48,7 +62,7 @@ def largest_int() -> int:
     return int(np.iinfo(jax.dtypes.canonicalize_dtype(int)).max)
 
 
-def signed(name: str, value: object, shape: tuple[int, ...]) -> jax.Array:
+def signed(name: str, value: object, shape: Shape) -> jax.Array:
     """Integers of any type as the nearest ones of JAX's default type that can be negated."""
     value = max(-largest_int(), min(value, largest_int())) if type(value) is int else value
     return clamped(name, value, shape, largest_int(), -largest_int())
