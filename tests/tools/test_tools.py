@@ -57,7 +57,14 @@ def test_explain_says_when_and_why_most_of_the_device_is_idle(monkeypatch):
 def test_explain_prints_the_ir_after_each_pass():
     report = jf.explain(lambda x: jf.reduce(jf.reducers.logsumexp, x), X)
     stages = dict(itertools.pairwise(re.split(r"after (\w+):", report.ir)))
-    assert re.findall(r"after (\w+):", report.ir) == ["lower", "cut_at_seams", "unmask", "vectorise", "expand_maths"]
+    assert re.findall(r"after (\w+):", report.ir) == [
+        "lower",
+        "cut_at_seams",
+        "arrange_matrices",
+        "unmask",
+        "vectorise",
+        "expand_maths",
+    ]
     assert "exp(" in stages["lower"] and "exp(" not in stages["expand_maths"] and "0x" not in report.ir
 
 
