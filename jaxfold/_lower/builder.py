@@ -42,6 +42,7 @@ from jaxfold._lower.values import Place, Value
 COSTLY = 8  # What a transcendental function costs, in simple operations.
 _COSTS = dict.fromkeys([*MATHS, "div", "rem", "sqrt"], COSTLY) | {"fma": 2}
 _LEAST_REUSE = 4  # A tile that is used less often is computed each time.
+_PACKED_REUSE = 16  # Gathered rows that so many points multiply are copied side by side first.
 _TURNS = 16  # What a loop is taken to multiply the uses by.
 
 
@@ -242,6 +243,7 @@ class Builder:
             worthwhile = (
                 reuse >= _LEAST_REUSE and self.cost(expr) >= least and not (widens and self.limits.tensor_cores)
             )
+            worthwhile |= is_factor and reuse >= _PACKED_REUSE and _gathers_rows(expr)
             if isinstance(expr, Kept):
                 self._store(expr.definition)
             elif expr is not defines and worthwhile and self.fits(expr):
@@ -274,6 +276,10 @@ class Builder:
             if node in wanted:  # Parts come first, so that the tiles that hold them load them.
                 self._store(node)
         return [with_stores(statement, loading) for statement in statements]
+
+
+def _gathers_rows(expr: Expr) -> bool:
+    return isinstance(expr, Load) and {1, None} <= {algebra.stride(expr.buffer, expr.index, axis) for axis in expr.axes}
 
 
 def _largest_first(stores: Sequence[Store]) -> int:
