@@ -27,12 +27,19 @@ def wait_until_idle():
             return
 
 
-def interleaved(calls, rounds):
-    """The median time of each call in a dictionary. They take turns in shuffled order, since each leaves its mark."""
+def interleaved(calls, rounds, awake_below=0):
+    """The median time of each call in a dictionary. They take turns in shuffled order, since each leaves its mark.
+
+    Waking idle threads can take longer than a short call. So if all take under `awake_below` seconds, each is timed
+    right after an untimed one.
+    """
     times, order = {name: [] for name in calls}, random.Random(0)
+    are_short = awake_below and max(map(seconds, calls.values())) < awake_below
     for _ in range(rounds):
         for name in order.sample(list(calls), len(calls)):
             wait_until_idle()
+            if are_short:
+                seconds(calls[name])
             times[name].append(seconds(calls[name]))
     return {name: statistics.median(samples) for name, samples in times.items()}
 

@@ -61,7 +61,7 @@ def run_row(row, odd, rounds):
             check_values(name, result, theirs, case.tolerance)
     moved = measure.total_bytes((case.arguments, result))
     result = theirs = None
-    times = measure.interleaved({"ours": ours, **calls}, rounds)
+    times = measure.interleaved({"ours": ours, **calls}, rounds, awake_below=0.002)
     own = times.pop("ours")
     plain = [times.pop(name) for name in list(times) if name.startswith("jax")]
     usual = {"jax as usually written": plain[0]} if plain and plain[0] > 1.3 * min(plain) else {}

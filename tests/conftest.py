@@ -20,11 +20,13 @@ MARKERS = {
 def pytest_addoption(parser):
     description = "run kernels on the CPU, as PTX in the simulator, or on a GPU"
     parser.addoption("--backend", choices=("cpu", "sim", "cuda"), default="cpu", help=description)
+    parser.addoption("--thorough", action="store_true", help="also run the slow tests that others mostly cover")
 
 
 def pytest_configure(config):
     for name, (description, backends) in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {description}; runs with --backend {' or '.join(backends)}")
+    config.addinivalue_line("markers", "thorough: slow, and mostly covered by others; runs with --thorough")
     if "JAXFOLD_CACHE_DIR" not in os.environ:
         directory = tempfile.TemporaryDirectory(prefix="jaxfold-tests-")
         config.add_cleanup(directory.cleanup)
@@ -49,6 +51,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     backend = config.getoption("backend")
     excluded = {name for name, (_, backends) in MARKERS.items() if backend not in backends}
+    excluded |= set() if config.getoption("thorough") else {"thorough"}
     dropped = {item for item in items if any(marker.name in excluded for marker in item.iter_markers())}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]

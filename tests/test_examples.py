@@ -35,8 +35,8 @@ def test_flash_attention_1():
     assert_close(flash.attention(*qkv), quick_jit(flash.plain_attention)(*qkv))
 
 
+@pytest.mark.thorough
 def test_generate():
-    """Downloads the model, 350 MB, on the first run."""
     gpt = example("generate")
     model, prompts = gpt.load("distilbert/distilgpt2"), ["One, two, three, four,", "The capital of France is a big"]
     texts = gpt.generate(model, prompts, 5)
@@ -80,6 +80,7 @@ def test_point_clouds(tmp_path):
 
 
 def test_paged_decode(monkeypatch):
+    """Downloads the model, 350 MB, on the first run."""
     monkeypatch.syspath_prepend(EXAMPLES)
     paged = example("paged_decode")
     model, steps = paged.generate.load("distilbert/distilgpt2"), 6

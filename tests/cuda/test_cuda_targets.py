@@ -29,23 +29,23 @@ NARROW = {"linear_attention_grad", "linear_attention_delta_grad"}
 
 
 @pytest.mark.parametrize("name", [name for name in ROWS if name not in FORWARD | NARROW])
-def test_kernels_fit_and_fill_the_gpu(monkeypatch, name):
+@pytest.mark.parametrize("major", [pytest.param(8, marks=pytest.mark.thorough), 9])
+def test_kernels_fit_and_fill_the_gpu(monkeypatch, name, major):
     for module in MODULES:
         monkeypatch.setattr(module, "normal", lambda *shape, dtype=jnp.float32: jnp.zeros(shape, dtype), raising=False)
         monkeypatch.setattr(module, "integers", lambda high, *shape: jnp.zeros(shape, jnp.int32), raising=False)
     cases = []
     types = jax.eval_shape(lambda: cases.append(ROWS[name].make(*ROWS[name].sizes)) or cases[0].arguments)
-    for capability in (8, 0), (9, 0):
-        target = Cuda(capability)
-        monkeypatch.setitem(decide.TARGETS, "cuda", lambda client, target=target: target)
-        decisions = [decision for _, decision in jf.explain(cases[0].ours, *types, platform="cuda").calls]
-        assert decisions and all(decision.made for decision in decisions)
-        for kernels in (decision.made.kernels.values() for decision in decisions):
-            for rendering, compiled in map(target.compile, kernels):
-                assert (compiled.spill_bytes, compiled.local_bytes, rendering.scratch_bytes) == (0, 0, 0)
-                assert ".f64" not in compiled.ptx
-                # Kernels that merge a few partial results have too little work to fill it.
-                assert rendering.blocks >= 2 * 132 or max(buffer.size for buffer in rendering.buffers) < 2**17
+    target = Cuda((major, 0))
+    monkeypatch.setitem(decide.TARGETS, "cuda", lambda client: target)
+    decisions = [decision for _, decision in jf.explain(cases[0].ours, *types, platform="cuda").calls]
+    assert decisions and all(decision.made for decision in decisions)
+    for kernels in (decision.made.kernels.values() for decision in decisions):
+        for rendering, compiled in map(target.compile, kernels):
+            assert (compiled.spill_bytes, compiled.local_bytes, rendering.scratch_bytes) == (0, 0, 0)
+            assert ".f64" not in compiled.ptx
+            # Kernels that merge a few partial results have too little work to fill it.
+            assert rendering.blocks >= 2 * 132 or max(buffer.size for buffer in rendering.buffers) < 2**17
 
 
 def counted(function, *arguments):

@@ -80,7 +80,10 @@ def test_causal_attention_skips_its_products(backend):
         jax.block_until_ready(jax.jit(functools.partial(with_gradients, ours))(*arrays))
 
 
-@pytest.mark.parametrize(("dtype", "width"), [(jnp.bfloat16, 256), (jnp.float16, 48), (jnp.bfloat16, 600)])
+@pytest.mark.parametrize(
+    ("dtype", "width"),
+    [pytest.param(jnp.bfloat16, 256, marks=pytest.mark.thorough), (jnp.float16, 48), (jnp.bfloat16, 600)],
+)
 def test_cross_entropy_and_its_gradients(backend, dtype, width):
     tokens, classes = 61, 187
     hidden, weight, cotangent = normal(2, (tokens, width), (classes, width), (tokens,), dtype=dtype)

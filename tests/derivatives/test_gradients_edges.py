@@ -100,7 +100,9 @@ def test_printing_is_not_repeated():
     assert len(seen) == 3
 
 
-@pytest.mark.parametrize(("steps", "batch", "width"), [(19, 11, 37), (150, 1, 35)])
+@pytest.mark.parametrize(
+    ("steps", "batch", "width"), [(19, 11, 37), pytest.param(150, 1, 35, marks=pytest.mark.thorough)]
+)
 def test_the_weights_of_a_gated_network(steps, batch, width):
     def network(scan):
         def run(weights, bias, xs):
@@ -118,7 +120,7 @@ def test_the_weights_of_a_gated_network(steps, batch, width):
     assert_gradients_close(network(functools.partial(jf.scan, **KERNEL)), network(jax.lax.scan), weights / 8, bias, xs)
 
 
-@pytest.mark.parametrize("shape", [(37, 5), (3, 131, 4)])
+@pytest.mark.parametrize("shape", [(37, 5), pytest.param((3, 131, 4), marks=pytest.mark.thorough)])
 def test_an_epilogue_that_reads_the_row_again(shape):
     weighted = jf.Reducer(jnp.add, 0, lambda x, at: x * jnp.cos(at), positional=True, share=lambda part, total: part)
 

@@ -35,10 +35,16 @@ def plain_attention(q, k, v, bias):
     return jnp.einsum("hts,shd->thd", jax.nn.softmax(scores), v).astype(q.dtype)
 
 
-@pytest.mark.parametrize("implementation", ["kernel", pytest.param("xla", marks=pytest.mark.cpu_only)])
+SIZES = [(70, 70, 1, 1, 24, 1e4), (1, 133, 2, 1, 40, 1e4), (37, 5, 2, 1, 3, 1e9), (3, 40, 1, 1, 600, 1e4)]
+
+
 @pytest.mark.parametrize(
-    "queries, keys, heads, kv_heads, size, scale",
-    [(70, 70, 1, 1, 24, 1e4), (1, 133, 2, 1, 40, 1e4), (37, 5, 2, 1, 3, 1e9), (3, 40, 1, 1, 600, 1e4)],
+    "implementation, queries, keys, heads, kv_heads, size, scale",
+    [
+        *(("kernel", *sizes) for sizes in SIZES),
+        pytest.param("xla", *SIZES[0], marks=pytest.mark.cpu_only),
+        *(pytest.param("xla", *sizes, marks=[pytest.mark.cpu_only, pytest.mark.thorough]) for sizes in SIZES[1:]),
+    ],
 )
 def test_attention(implementation, queries, keys, heads, kv_heads, size, scale):
     q, k, v, bias = normal(0, (queries, heads, size), *[(keys, kv_heads, size)] * 2, (heads, queries, keys))

@@ -350,6 +350,7 @@ def test_axis_name_misuse():
         jax.shard_map(several, mesh=mesh(), in_specs=P("x"), out_specs=P())(np.ones((4, 2)))
 
 
+@pytest.mark.thorough
 def test_ring_attention_in_one_process_and_in_two():
     for count in (1, 2):
         output = processes.python(processes.CHECKOUT / "examples/ring_attention.py", f"--processes={count}")

@@ -79,6 +79,7 @@ def test_explain_names_a_bad_argument():
         jf.explain(X)
 
 
+@pytest.mark.thorough  # CI runs the command itself.
 def test_the_self_check_passes(capsys):
     assert __main__.main() == 0
     assert "softmax: ok" in capsys.readouterr().out
