@@ -118,7 +118,7 @@ def lazy_distances(x, y):
 _PAIRS = (10_000, 10_000), (9973, 10_007)
 
 
-@row(*_PAIRS, jax=15)
+@row(*_PAIRS, jax=7)
 def kernel_sum(targets, sources):
     def ours(x, y, weights):
         def at(p):

@@ -74,7 +74,7 @@ check() {
     self-check) step "$1" 180 "$python" -m jaxfold ;;
     programs) step "$1" 180 "${pytest[@]}" tests/cuda/test_cuda_programs.py ;;
     tests)
-      step "$1" 900 "${pytest[@]}" -n auto --maxprocesses 8 \
+      step "$1" 900 "${pytest[@]}" --thorough -n auto --maxprocesses 8 \
         tests/cuda/test_cuda_{numbers,tensor_cores,kernels,idle,names}.py \
         tests/test_cases.py tests/frontend/test_{fold,reduce,accumulate,segment,scatter}.py \
         tests/{lower/test_operations,nn/test_nn,derivatives/test_gradients}.py
