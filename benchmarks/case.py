@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 ROWS = {}
+ROUNDED = 5e-2  # The tolerance for dots of bfloat16 or TF32.
 
 
 @dataclasses.dataclass

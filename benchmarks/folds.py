@@ -28,7 +28,7 @@ def early_exit(count):
     return Case((jnp.exp(2 * normal(count)),), jax.vmap(by_until), [jax.vmap(by_while), by_while])
 
 
-@row((10_000, 256), (10_007, 251), jax=5)
+@row((10_000, 256), (10_007, 251), jax=5, gpu_scale=2)
 def pair_histogram(count, bins):
     """How many pairs of points in space lie at each distance."""
 

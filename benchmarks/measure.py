@@ -1,6 +1,7 @@
 """Timing, peak memory, and the machine's own limits."""
 
 import functools
+import math
 import random
 import statistics
 import time
@@ -10,12 +11,25 @@ import jax
 import jax.numpy as jnp
 
 _PAUSE = 0.005
+_QUEUE_SECONDS = 0.01
 
 
-def seconds(call):
+def on_gpu():
+    return jax.default_backend() == "gpu"
+
+
+def seconds(call, repeats=1):
     start = time.perf_counter()
+    for _ in range(repeats - 1):
+        call()
     jax.block_until_ready(call())
-    return time.perf_counter() - start
+    return (time.perf_counter() - start) / repeats
+
+
+def sample(call):
+    """The seconds of a compiled call. A GPU gets a queue of them, since waiting for one can take longer than it."""
+    once = seconds(call)
+    return seconds(call, math.ceil(_QUEUE_SECONDS / once)) if on_gpu() and once < _QUEUE_SECONDS else once
 
 
 def wait_until_idle():
@@ -37,10 +51,11 @@ def interleaved(calls, rounds, awake_below=0):
     are_short = awake_below and max(map(seconds, calls.values())) < awake_below
     for _ in range(rounds):
         for name in order.sample(list(calls), len(calls)):
-            wait_until_idle()
+            if not on_gpu():
+                wait_until_idle()
             if are_short:
                 seconds(calls[name])
-            times[name].append(seconds(calls[name]))
+            times[name].append(sample(calls[name]))
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
@@ -50,7 +65,13 @@ def _status_bytes(field):
 
 
 def extra_memory(call):
-    """How far the call raises the process's resident memory beyond what it returns, in bytes. Needs Linux."""
+    """How far the call raises the process's resident memory beyond what it returns, in bytes. Needs Linux.
+
+    On a GPU, where kernels take all their memory from XLA, it is XLA's count of the temporaries.
+    """
+    if on_gpu():
+        compiled = call.func.lower(*call.args).compile() if hasattr(call.func, "lower") else call.func
+        return compiled.memory_analysis().temp_size_in_bytes
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = _status_bytes("VmRSS")
     results = jax.block_until_ready(call())
@@ -64,17 +85,18 @@ def total_bytes(tree):
 @functools.cache
 def bandwidth():
     """Bytes a second, read and written, of XLA's update of a large array in place."""
-    bump, times, x = jax.jit(lambda x: x + 1, donate_argnums=0), [], jnp.zeros(2**26)
-    for _ in range(7):
-        start = time.perf_counter()
-        x = bump(x).block_until_ready()
-        times.append(time.perf_counter() - start)
-    return 2 * x.nbytes / min(times)
+    bump, x = jax.jit(lambda x: x + 1, donate_argnums=0), jnp.zeros(2**28 if on_gpu() else 2**26)
+
+    def update():
+        nonlocal x
+        return (x := bump(x))
+
+    return 2 * x.nbytes / min(sample(update) for _ in range(7))
 
 
 @functools.cache
 def peak_flops():
     """Operations a second in XLA's float32 product of large matrices."""
-    size = 2048 if jax.default_backend() == "cpu" else 8192
+    size = 8192 if on_gpu() else 2048
     x, product = jnp.ones((size, size)), jax.jit(functools.partial(jnp.matmul, precision="highest"))
-    return 2 * size**3 / min(seconds(lambda: product(x, x)) for _ in range(5))
+    return 2 * size**3 / min(sample(lambda: product(x, x)) for _ in range(5))

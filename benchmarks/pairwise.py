@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxfold as jf
-from benchmarks.case import Case, installed, integers, normal, row, with_gradients, with_torch_gradients
+from benchmarks.case import ROUNDED, Case, installed, integers, normal, row, with_gradients, with_torch_gradients
 
 KERNEL = dict(implementation="kernel")
 
@@ -42,7 +42,7 @@ def attention_case(batch, queries, keys, heads, kv_heads, size, *, is_causal=Fal
         torch=with_torch_gradients(torch, 3) if grad and installed("torch") else torch,
         cudnn=variant(jax.nn.dot_product_attention, implementation="cudnn") if dtype == jnp.bfloat16 else None,
         flops=4 * batch * queries * keys * heads * size * (0.5 if is_causal else 1) * (3.5 if grad else 1),
-        tolerance=2e-4 if dtype == jnp.float32 and jax.default_backend() == "cpu" else 5e-2,
+        tolerance=2e-4 if dtype == jnp.float32 else ROUNDED,
     )
 
 
@@ -88,8 +88,7 @@ def attention_user_reducer(heads, tokens, size):
         return jax.nn.softmax(jnp.where(distance >= 0, scores, -jnp.inf)) @ v
 
     arguments = (*(normal(heads, tokens, size) for _ in range(3)), 2.0 ** -jnp.linspace(1, 8, heads))
-    tolerance = 2e-4 if jax.default_backend() == "cpu" else 5e-2
-    return Case(arguments, alibi_attention, [plain], flops=2 * heads * tokens**2 * size, tolerance=tolerance)
+    return Case(arguments, alibi_attention, [plain], flops=2 * heads * tokens**2 * size)
 
 
 @row((8, 4096, 16, 4, 64), (7, 4001, 15, 5, 72), jax=2, torch=1)
@@ -190,5 +189,4 @@ def cross_entropy_grad(tokens, classes, width):
         with_gradients(functools.partial(jf.nn.linear_cross_entropy, **KERNEL), 2),
         [with_gradients(plain, 2)],
         flops=6 * tokens * classes * width,
-        tolerance=2e-4 if jax.default_backend() == "cpu" else 5e-2,
     )

@@ -5,28 +5,28 @@ import math
 import warnings
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import algebra, folds, linear_attention, masks, measure, pairwise, sampling, streaming  # noqa: F401
-from benchmarks.case import ROWS, installed
+from benchmarks.case import ROUNDED, ROWS, installed
 
 
 def chosen_rows(names):
-    on_gpu = jax.default_backend() == "gpu"
     matches = lambda name: not names or name in names or any(n not in ROWS and n in name for n in names)
-    return {name: row for name, row in ROWS.items() if matches(name) and (on_gpu or not row.gpu_only)}
+    return {name: row for name, row in ROWS.items() if matches(name) and (measure.on_gpu() or not row.gpu_only)}
 
 
 def make_case(row, odd):
     first, *rest = row.odd_sizes if odd else row.sizes
-    return row.make(first * (row.gpu_scale if jax.default_backend() == "gpu" else 1), *rest)
+    return row.make(first * (row.gpu_scale if measure.on_gpu() else 1), *rest)
 
 
 def rivals(case):
     bound = lambda function: functools.partial(jax.jit(function), *case.arguments)
     calls = {f"jax {number}": bound(function) for number, function in enumerate(case.plain)}
     calls |= {name: bound(function) for name, function in case.unchecked.items()}
-    if jax.default_backend() != "cpu":
+    if measure.on_gpu():
         return calls | ({"cudnn": bound(case.cudnn)} if case.cudnn else {})
     if installed("torch") and (case.torch or case.keops):
         import torch
@@ -40,16 +40,30 @@ def rivals(case):
 
 def check_values(name, got, expected, tolerance):
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
-        ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
-        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1e-30)
-        np.testing.assert_allclose(ours, theirs, 0, tolerance * scale, equal_nan=False, err_msg=f"against {name}")
+        assert ours.shape == theirs.shape, f"the shape {ours.shape} is not {name}'s, {theirs.shape}"
+        error = float(_relative_error(ours, theirs if isinstance(theirs, jax.Array) else np.asarray(theirs)))
+        assert error <= tolerance, f"the error against {name} is {error:.2g} of its largest value"
+
+
+@jax.jit
+def _relative_error(ours, theirs):
+    ours, theirs = ours.astype(np.float32), theirs.astype(np.float32)
+    errors = jnp.nan_to_num(jnp.where(ours == theirs, 0, abs(ours - theirs)), nan=np.inf, posinf=np.inf)
+    return errors.max(initial=0) / abs(theirs).max(where=jnp.isfinite(theirs), initial=1e-30)
+
+
+def without_tf32(function):
+    return jax.default_matmul_precision("highest")(lambda *arguments: function(*arguments))
 
 
 def run_row(row, odd, rounds):
     case = make_case(row, odd)
     ours = functools.partial(jax.jit(case.ours), *case.arguments)
     first_call = measure.seconds(ours)
-    calls, result = rivals(case), ours()
+    calls, result, tolerance = rivals(case), ours(), case.tolerance
+    if measure.on_gpu():  # The rivals may round their dots there, so they cannot be held to the row's tolerance.
+        check_values("jax without TF32", result, jax.jit(without_tf32(case.plain[0]))(*case.arguments), tolerance)
+        tolerance = ROUNDED
     for name, call in list(calls.items()):
         try:
             theirs = jax.block_until_ready(call())
@@ -58,7 +72,7 @@ def run_row(row, odd, rounds):
             del calls[name]
             continue
         if name not in case.unchecked:
-            check_values(name, result, theirs, case.tolerance)
+            check_values(name, result, theirs, tolerance)
     moved = measure.total_bytes((case.arguments, result))
     result = theirs = None
     times = measure.interleaved({"ours": ours, **calls}, rounds, awake_below=0.002)
@@ -81,7 +95,7 @@ def run(names, odd, rounds):
     figures = {}
     for name, row in chosen_rows(names).items():
         found = figures[name] = run_row(row, odd, rounds)
-        targets = row.targets if jax.default_backend() == "cpu" else {}
+        targets = {} if measure.on_gpu() else row.targets
         ratios = ", ".join(
             f"{ratio:.2f}x {rival}" + (f" (MISSES {targets[rival]})" if ratio < targets.get(rival, 0) else "")
             for rival, ratio in found["ratios"].items()
