@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
+from numpy.typing import NDArray
 
 from jaxfold._config.schedule import PLAIN_XLA, Schedule
 from jaxfold._config.stored import Entry
@@ -30,6 +31,7 @@ _LEAST_WINS = 0.8
 _HOPELESS = 3  # A candidate that is this many times slower in one run gets no other.
 _HEADROOM = 10  # A run cannot be stopped, so a candidate starts only if there is time for so many of the best.
 _PROBE_STEPS = 256
+_RESIDUE_UNITS = 4  # In the last place of the largest result of the same type.
 
 
 class Search:
@@ -117,7 +119,7 @@ class Search:
 
     def _agrees(self, candidate: Timed) -> bool:
         self.clock.require(candidate.seconds + self.default.seconds)
-        return all(map(_is_close, candidate.function(), self.default.function()))
+        return _are_close(candidate.function(), self.default.function())
 
     def _final(self, schedule: Schedule, candidate: Timed) -> None:
         """New rounds, since the trial's were chosen for being good."""
@@ -132,11 +134,32 @@ class Search:
             self.seconds = self.default_seconds / float(np.median(rivals[0] / own))
 
 
+def _are_close(got: Arrays, wanted: Arrays) -> bool:
+    """Two schedules share nothing of what rounding drops from a result, which a compensated sum returns as another."""
+
+    def is_residue(first: jax.Array, second: jax.Array) -> bool:
+        if not jnp.issubdtype(second.dtype, jnp.inexact):
+            return False
+        scale = max(_scale(other) for other in wanted if (other.shape, other.dtype) == (second.shape, second.dtype))
+        most = _RESIDUE_UNITS * float(jnp.finfo(second.dtype).eps) * scale
+        return all((np.abs(_widened(array)) <= most).all() for array in (first, second))
+
+    return all(_is_close(*pair) or is_residue(*pair) for pair in zip(got, wanted))
+
+
 def _is_close(got: jax.Array, wanted: jax.Array) -> bool:
     """Up to the regrouping of sums, beside the largest finite value."""
     if not jnp.issubdtype(wanted.dtype, jnp.inexact):
         return np.array_equal(got, wanted)
     epsilon = float(jnp.finfo(wanted.dtype).eps)
-    first, second = (np.asarray(array, wide(wanted.dtype)) for array in (got, wanted))
-    scale = np.abs(second).max(where=np.isfinite(second), initial=0)
-    return np.allclose(first, second, 0, max(4 * epsilon, epsilon**0.5 / 4) * scale, equal_nan=True)
+    tolerance = max(4 * epsilon, epsilon**0.5 / 4) * _scale(wanted)
+    return np.allclose(_widened(got), _widened(wanted), 0, tolerance, equal_nan=True)
+
+
+def _scale(array: jax.Array) -> float:
+    sizes = np.abs(_widened(array))
+    return float(sizes.max(where=np.isfinite(sizes), initial=0))
+
+
+def _widened(array: jax.Array) -> NDArray[np.inexact]:
+    return np.asarray(array, wide(array.dtype))

@@ -66,6 +66,26 @@ def test_a_candidate_with_other_results_never_wins(slow_default, few_moves, monk
 
 
 @pytest.mark.cpu_only
+def test_a_sum_under_a_gradient_may_round_in_another_way(monkeypatch):
+    """Its call also returns what rounding has dropped."""
+    usual, finalists = search.moves, []
+    monkeypatch.setattr(search, "moves", lambda *given: [move for move in usual(*given) if not move.parts][:2])
+    monkeypatch.setattr(search.Search, "_is_promising", lambda *_: True)
+    monkeypatch.setattr(search.Search, "_final", lambda self, schedule, _: finalists.append(self.loop.title))
+    jf.autotune(jax.grad(lambda x: jf.reduce(jf.reducers.sum, x, epilogue=jnp.cos, **KERNEL).sum()), X)
+    assert finalists.count("reduce cos") == 2
+
+
+@pytest.mark.cpu_only
+def test_only_a_result_under_anothers_last_place_may_differ():
+    large, tiny = np.float32([100, 1]), np.float32([1e-6, 0])
+    assert search._are_close([large, tiny], [large, -tiny])
+    for wrong in 1e3 * tiny, np.nan * tiny:
+        assert not search._are_close([large, wrong], [large, tiny])
+    assert not search._are_close([tiny], [-tiny])
+
+
+@pytest.mark.cpu_only
 def test_noise_does_not_win(monkeypatch):
     """Candidates that are really a tenth slower, on a clock that is off by a fifth."""
     rng, tried = np.random.default_rng(0), []
