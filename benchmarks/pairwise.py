@@ -91,6 +91,21 @@ def attention_user_reducer(heads, tokens, size):
     return Case(arguments, alibi_attention, [plain], flops=2 * heads * tokens**2 * size)
 
 
+@row((8, 2048, 64), (7, 1999, 72), built_in=0.8)
+def attention_user_grad(heads, tokens, size):
+    """The reducer has no `share`."""
+    case = attention_user_reducer(heads, tokens, size)
+
+    def built_in(q, k, v, slopes):
+        alibi = lambda score, batch, head, i, j: score - slopes[head] * (i - j)
+        q, k, v = (x.swapaxes(0, 1) for x in (q, k, v))
+        return jf.nn.dot_product_attention(q, k, v, is_causal=True, score_mod=alibi, **KERNEL).swapaxes(0, 1)
+
+    ours, plain, built_in = (with_gradients(f, 3) for f in (case.ours, *case.plain, built_in))
+    arguments = (*case.arguments, normal(heads, tokens, size))
+    return Case(arguments, ours, [plain], {"built_in": built_in}, flops=3.5 * case.flops)
+
+
 @row((8, 4096, 16, 4, 64), (7, 4001, 15, 5, 72), jax=2, torch=1)
 def attention_decode(batch, keys, heads, kv_heads, size):
     case = attention_case(batch, 1, keys, heads, kv_heads, size)

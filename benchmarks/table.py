@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import algebra, folds, linear_attention, masks, measure, pairwise, sampling, streaming  # noqa: F401
+from benchmarks import algebra, folds, fused, linear_attention, masks, measure, pairwise, sampling, streaming  # noqa: F401
 from benchmarks.case import ROUNDED, ROWS, installed
 
 

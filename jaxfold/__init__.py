@@ -12,6 +12,7 @@ from jaxfold._frontend.fold import fold, scan
 from jaxfold._frontend.laws import check_reducer
 from jaxfold._frontend.reduce import reduce, segment_reduce
 from jaxfold._frontend.scatter import scatter
+from jaxfold._fuse.fuse import fuse
 from jaxfold._tuner.autotune import autotune
 
 # isort: split
@@ -27,6 +28,7 @@ __all__ = [
     "check_reducer",
     "explain",
     "fold",
+    "fuse",
     "nn",
     "reduce",
     "reducers",

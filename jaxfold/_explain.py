@@ -9,6 +9,7 @@ from jax.extend.backend import backends
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval as pe
 
+from jaxfold._fuse.notes import listening
 from jaxfold._ir.printer import Printer
 from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._loop.inline import EXPANSIONS, expansion
@@ -26,6 +27,7 @@ class Report:
 
     platform: str
     calls: Sequence[tuple[str, Decision[Lowered]]]
+    fusions: Sequence[str]  # What `fuse` did, and what it left.
 
     def __repr__(self) -> str:
         return self._text()
@@ -39,7 +41,7 @@ class Report:
         return self._text(code=True)
 
     def _text(self, *, ir: bool = False, code: bool = False) -> str:
-        lines = [f"{_counted(len(self.calls), 'jaxfold call')} on {self.platform}"]
+        lines = [*self.fusions, f"{_counted(len(self.calls), 'jaxfold call')} on {self.platform}"]
         for title, decision in self.calls:
             if decision.made is None:
                 lines.append(f"{title}: plain XLA, because {decision.reason}")
@@ -90,9 +92,11 @@ def explain(fn: Callable[..., object], *args: Tree, platform: str | None = None)
         platform = jax.export.default_export_platform()
     if platform not in ("cpu", "cuda", "rocm", "tpu"):
         raise ValueError(f'platform must be "cpu", "cuda", "rocm", "tpu" or None, got {platform!r}')
-    jaxpr, client = jax.make_jaxpr(fn)(*args).jaxpr, backends().get(platform)
+    with listening() as fusions:
+        jaxpr, client = jax.make_jaxpr(fn)(*args).jaxpr, backends().get(platform)
     needed = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
-    return Report(platform, [(title, decide(loop, platform, client, lowered)) for title, loop in _calls(needed, "")])
+    calls = [(title, decide(loop, platform, client, lowered)) for title, loop in _calls(needed, "")]
+    return Report(platform, calls, fusions)
 
 
 def _calls(jaxpr: Jaxpr, outer_line: str) -> Iterator[tuple[str, Loop]]:

@@ -9,6 +9,7 @@ from jaxfold._frontend.arguments import Axes, index_array, static_size, taking
 from jaxfold._frontend.epilogue import bind_with_epilogue
 from jaxfold._frontend.names import call_name
 from jaxfold._frontend.reduction import Reduction
+from jaxfold._frontend.shares import ignores_pivots
 from jaxfold._frontend.tracing import Flattener, applied
 from jaxfold._frontend.walk import Walk
 from jaxfold._loop.operands import Views
@@ -123,6 +124,9 @@ def _run(
     epilogue: Callable[[Tree], Tree] | None,
 ) -> Tree:
     """Binds the loop and applies an epilogue that takes the outputs of all its points."""
+    if loop.share and not loop.returns_state and (pivots := reduction.reducer.derived_pivots):
+        loop = loop.traced()
+        loop = loop.replace(returns_state=not ignores_pivots(loop, pivots))
     if epilogue is not None and axis_name is None:
         return bind_with_epilogue(loop, lambda results: epilogue(outputs.unflatten(results)))
     result = outputs.unflatten(reduction.bind(loop, axis_name))

@@ -1,11 +1,13 @@
 """A pytree of reducers, traced for one type of element."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 
 from jaxfold._frontend.arguments import taking
+from jaxfold._frontend.shares import DerivedShare, derive
 from jaxfold._frontend.tracing import Traced, Type, applied, fit, leaves_like, next_state, strong
 from jaxfold._reducer import Reducer
 from jaxfold._types import Arrays, Tree
@@ -22,7 +24,6 @@ class TracedReducer:
         if not reducers or not all(isinstance(leaf, Reducer) for leaf in reducers):
             raise TypeError(f"reducer must be a jaxfold.Reducer or a pytree of them, got {reducer!r}")
         self.positional = any(each.positional for each in reducers)
-        self.has_share = all(each.share is not None for each in reducers)
         self.has_update = any(each.update is not None for each in reducers)
 
         position = Type((), jax.dtypes.canonicalize_dtype(int)) if self.positional else None
@@ -38,12 +39,28 @@ class TracedReducer:
         self.identity: Callable[[], list[jax.Array]] = Traced("identity", self._identity)
         self._steps = [member.traced() for member in self._members]
 
+    @functools.cached_property
+    def _derived(self) -> list[DerivedShare | None]:
+        """For each member that was given no `share`, the one that follows from its `combine`."""
+        pairs = zip(self._members, self._steps)
+        return [derive(steps.combine.closed) if member.may_derive else None for member, steps in pairs]
+
+    @property
+    def has_share(self) -> bool:
+        return all(member.has_share or derived for member, derived in zip(self._members, self._derived))
+
+    @property
+    def derived_pivots(self) -> list[int]:
+        """The leaves that a derived share holds fixed. Its derivatives are right only if the result ignores them."""
+        numbers = map(jax.tree.leaves, self._split(range(self._count)))
+        return [own[leaf] for own, derived in zip(numbers, self._derived) if derived for leaf in derived.pivots]
+
     def _identity(self) -> list[jax.Array]:
         leaves = [leaf for member in self._members for leaf in member.identity()]
         leaves += [leaf for summary in self._summaries for leaf in summary.identity()]
         return [fit("identity", leaf, target) for leaf, target in zip(leaves, self.types)]
 
-    def _split(self, leaves: Arrays) -> list[Tree]:
+    def _split(self, leaves: Sequence[object]) -> list[Tree]:
         """The state of each member."""
         return jax.tree.unflatten(self._structure, leaves[: self._count])
 
@@ -85,8 +102,8 @@ class TracedReducer:
         return leaves
 
     def share(self, part: Arrays, total: Arrays) -> list[jax.Array]:
-        sides = zip(self._members, self._split(part), self._split(total))
-        leaves = [leaf for member, a, b in sides for leaf in member.share(a, b)]
+        sides = zip(self._members, self._derived, self._split(part), self._split(total))
+        leaves = [leaf for member, derived, a, b in sides for leaf in (derived or member.share)(a, b)]
         return [fit("the result of share", leaf, target) for leaf, target in zip(leaves, self.types)]
 
     def finish(self, state: Arrays) -> Tree:
@@ -107,6 +124,7 @@ class _Member:
 
     def __init__(self, reducer: Reducer, state: Tree, element: Tree, position: Type | None) -> None:
         self._reducer, self._state, self._element, self._position = reducer, state, element, position
+        self.has_share, self.may_derive = reducer.share is not None, not reducer.share and not reducer.regroup
         self.summary = None if reducer.regroup is None else TracedReducer(reducer.regroup[0], state)
 
     def identity(self) -> list[object]:

@@ -23,17 +23,17 @@ class Traced:
     def __init__(self, name: str, function: Callable[..., Tree], *examples: Tree) -> None:
         # The fresh lambda defeats JAX's trace cache, which would miss changes in what `function` captures.
         fresh = lambda *arguments: as_arrays(f"the result of {name}", function(*arguments))
-        self._closed, shapes = meshless.trace_user(fresh, *examples)
+        self.closed, shapes = meshless.trace_user(fresh, *examples)
         self._structure = jax.tree.structure(shapes)
-        self.result = jax.tree.unflatten(self._structure, [type_of(aval) for aval in self._closed.out_avals])
+        self.result = jax.tree.unflatten(self._structure, [type_of(aval) for aval in self.closed.out_avals])
 
     def __call__(self, *arguments: Tree) -> Tree:
-        leaves = meshless.evaluate(self._closed.jaxpr, self._closed.consts, *jax.tree.leaves(arguments))
+        leaves = meshless.evaluate(self.closed.jaxpr, self.closed.consts, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(self._structure, [jnp.asarray(leaf) for leaf in leaves])
 
     def reads(self, result: int | None = None) -> list[bool]:
         """For each leaf of the arguments, whether the result, or that one leaf of it, depends on it."""
-        jaxpr = self._closed.jaxpr
+        jaxpr = self.closed.jaxpr
         return pe.dce_jaxpr(jaxpr, [result in (None, n) for n in range(len(jaxpr.outvars))])[1][-len(jaxpr.invars) :]
 
 

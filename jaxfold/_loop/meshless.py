@@ -98,7 +98,7 @@ def trace(function: Callable[..., Tree], *examples: Tree) -> tuple[core.ClosedJa
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
     closed = _hoist_axis_indices(closed)
     has_mesh = not get_abstract_mesh().empty or mesh_of(closed.consts)
-    return _strip_closed(closed) if has_mesh else closed, shapes
+    return stripped(closed) if has_mesh else closed, shapes
 
 
 def trace_user(function: Callable[..., Tree], *examples: Tree) -> tuple[core.ClosedJaxpr, Tree]:
@@ -165,7 +165,7 @@ batching.primitive_batchers[retype_p] = _retype_batch
 mlir.register_lowering(retype_p, lambda context, value, **params: [value])
 
 
-def _strip_closed(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
+def stripped(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
     return core.ClosedJaxpr(_strip(closed.jaxpr), closed.consts)
 
 
@@ -230,11 +230,11 @@ def _strip_param(name: str, value: object, eqn: core.JaxprEqn) -> object:
     if isinstance(value, NamedSharding):
         return None
     if isinstance(value, core.ClosedJaxpr):
-        return _strip_closed(value)
+        return stripped(value)
     if isinstance(value, core.Jaxpr):
         return _strip(value)
     if name == "branches":
-        return tuple(map(_strip_closed, eqn.params[name]))
+        return tuple(map(stripped, eqn.params[name]))
     if name in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd"):
         wrap, rule = _bare_backward if name == "bwd" else _bare_thunk, eqn.params[name]
         return linear_util.wrap_init(lambda *arguments: wrap(rule, eqn, arguments), debug_info=rule.debug_info)

@@ -47,7 +47,7 @@ def share(part: Extreme, total: Extreme) -> Extreme:
     if total.ties is None:
         return total
     ties = _ties_at(part, total.value)
-    return Extreme(_fraction(part.value, ties, total.ties), ties)
+    return Extreme(fraction(part.value, ties, total.ties), ties)
 
 
 def _ties_at(part: Extreme, best: jax.Array) -> jax.Array:
@@ -56,7 +56,7 @@ def _ties_at(part: Extreme, best: jax.Array) -> jax.Array:
     return jnp.where((part.value == best) | (part.value != part.value), part.ties, 0)
 
 
-def _fraction(value: jax.Array, ties: jax.Array, all_ties: jax.Array) -> jax.Array:
+def fraction(value: jax.Array, ties: jax.Array, all_ties: jax.Array) -> jax.Array:
     """`value * ties / all_ties`, which is 0 without ties even if `value` is not finite."""
     wide = np.float32 if value.dtype.itemsize < 4 else value.dtype
     weight = ties.astype(wide) / jnp.maximum(all_ties, 1).astype(wide)
@@ -75,4 +75,4 @@ def _better_jvp(
     value = _better(largest, *primals)
     first, second = (_ties_at(state, value) for state in primals)
     ties = first + second
-    return value, _fraction(tangents[0].value, first, ties) + _fraction(tangents[1].value, second, ties)
+    return value, fraction(tangents[0].value, first, ties) + fraction(tangents[1].value, second, ties)

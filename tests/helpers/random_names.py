@@ -11,10 +11,10 @@ def namespace(jf, floats, ints, slope=0.5):
     types = {"F": jnp.dtype(floats).type, "W": jnp.promote_types(floats, "float32").type, "I": jnp.dtype(ints).type}
     modules = {"jax": jax, "jnp": jnp, "lax": lax, "jf": jf, "R": jf.reducers, "KERNEL": {"implementation": "kernel"}}
     helpers = {function.__name__: function for function in (bounded, gradient, tangent, matrix, root)}
-    return types | modules | helpers | _rules(slope) | _reducers(jf.Reducer)
+    return types | modules | helpers | custom_rules(slope) | _reducers(jf.Reducer)
 
 
-def _rules(slope):
+def custom_rules(slope):
     """None is its function's true derivative, so a rewrite that loses a rule shows. `clipped` is not even linear."""
     with_jvp = jax.custom_jvp(lambda x: x * x)
     with_jvp.defjvp(lambda primals, tangents: (with_jvp(*primals), slope * tangents[0]))

@@ -1,0 +1,1 @@
+"""`fuse`: finds the folds, scatters and scans in plain JAX code."""

@@ -1,0 +1,104 @@
+"""What `explain` says of a fused function: by source line, what was fused and which large arrays stay."""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+
+import jax
+
+from jaxfold._fuse.costs import LEAST_SIZE, in_bytes
+from jaxfold._fuse.part import Fused
+from jaxfold._fuse.plan import Fusion
+from jaxfold._fuse.program import is_control, nodes_in
+from jaxfold._terms.graph import Node, Wire
+from jaxfold._terms.indexing import RULES, can_index
+
+# Part of the key of JAX's trace caches, so that a `jit` around a fused function is traced again for each listener.
+_listener = jax.make_user_context(None)
+_numbers, _heard = itertools.count(), dict[int, list[str]]()
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[list[str]]:
+    """The lines about each fused function that is traced here."""
+    number = next(_numbers)
+    try:
+        with _listener(number):
+            yield _heard.setdefault(number, [])
+    finally:
+        del _heard[number]
+
+
+def tell(fusion: Fusion, name: str) -> None:
+    if (lines := _heard.get(_listener.value)) is None:
+        return
+    parts, counted = sorted(fusion.parts, key=lambda part: part.node.position), set[Wire]()
+    notes = [(part.node, _saving(part, fusion, counted)) for part in parts] + list(_staying(fusion))
+    # Equal layers come from the same lines.
+    texts = Counter(f"{node.line or 'fn'}: {text}" for node, text in sorted(notes, key=lambda note: note[0].position))
+    lines.append(f"{name}: {len(parts) or 'no'} part{'s' * (len(parts) != 1)} fused")
+    lines += [f"  {text}" + f" ({count} times)" * (count > 1) for text, count in texts.items()]
+
+
+def why_nothing(fusion: Fusion) -> str:
+    reasons = dict.fromkeys(f"at {node.line or 'fn'}, {text}" for node, text in _staying(fusion, least=0))
+    if any(wire.is_symbolic for node in nodes_in(fusion.program.root) for wire in node.outputs):
+        return "its shapes are symbolic"
+    return "; ".join(reasons) or "it has no scan, and no reduction, contraction or scatter of an array that it computes"
+
+
+def _described(wire: Wire) -> str:
+    return f"{wire.dtype}{list(wire.shape)}"
+
+
+def _saving(part: Fused, fusion: Fusion, counted: set[Wire]) -> str:
+    what = " and ".join(dict.fromkeys(f"`{node.name}`" for node in part.nodes))
+    removed = [wire for wire in part.computed if wire not in fusion.needs]
+    if not removed:
+        return f"fused {what} into {part.kind}"
+    largest = max(removed, key=lambda wire: wire.nbytes)
+    is_new = counted.isdisjoint(removed)
+    counted.update(removed)
+    saving = (
+        f"saves {in_bytes(largest.nbytes)}, as {_described(largest)} is not stored"
+        if is_new
+        else f"computes {_described(largest)} again"
+    )
+    return f"fused {what} into {part.kind}, which {saving}"
+
+
+def _staying(fusion: Fusion, least: int = LEAST_SIZE) -> Iterator[tuple[Node, str]]:
+    """The last of each chain of large arrays that XLA computes, and each scan that it runs."""
+    traits = fusion.context.traits
+    for wire, reader in fusion.needs.items():
+        is_last = (
+            reader is None
+            or not fusion.context.elements.can_take(reader)
+            or not all(traits[w].is_removable for w in reader.outputs)
+        )
+        is_read = any(wire in part.inputs for part in fusion.parts if reader in part.nodes)
+        if wire.node and traits[wire].is_removable and (wire.size >= least or reader in fusion.declined):
+            if (is_last or is_read) and (traits[wire].is_large or reader in fusion.declined):
+                yield (
+                    wire.node,
+                    f"{_described(wire)} ({in_bytes(wire.nbytes)}) stays, because {_reason(reader, is_read, fusion)}",
+                )
+    for node, reason in fusion.declined.items():
+        if not any(traits[wire].is_removable for wire in node.inputs):
+            yield node, f"`{node.name}` stays, because {reason}"
+
+
+def _reason(reader: Node | None, is_read: bool, fusion: Fusion) -> str:
+    if reader is None:
+        return "it is returned"
+    if reader in fusion.declined:
+        return fusion.declined[reader]
+    at = f"`{reader.name}`" + f" at {reader.line}" * bool(reader.line)
+    if is_read:
+        return f"the loop for {at} would compute it many times over, or cannot compute its elements one by one"
+    if is_control(reader):
+        return f"it goes into or comes out of {at}"
+    if reader.name in RULES and not fusion.context.elements.can_take(reader):
+        return f"the custom rule at {reader.line} does not treat each element by itself"
+    return f"{at} needs it whole" if not can_index(reader) else f"{at} makes an array of it that is needed whole"

@@ -1,0 +1,117 @@
+"""The graph of a whole function, with the bodies of its control flow inside it, and how each body is run again.
+
+A body reads what does not change between its runs straight from the graph around it. So a kernel in a solver's loop
+can compute a matrix that the user made before the loop.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from jaxfold._compat import scan_arity
+from jaxfold._jaxpr.atoms import aval_of
+from jaxfold._jaxpr.equations import callee_of, rebind
+from jaxfold._terms.graph import Graph, Node, Scope, Wire
+from jaxfold._types import Arrays
+
+Body = Callable[..., list[jax.Array]]
+_USUAL_TRIPS = 30  # Of a `while_loop`.
+
+
+class Program(Graph):
+    def __init__(self, closed: ClosedJaxpr) -> None:
+        super().__init__()
+        self.root = Scope()
+        self.root.outputs = self.trace(closed, [], self.root)
+
+    def apply(self, eqn: JaxprEqn, inputs: list[Wire], scope: Scope, callers: tuple[JaxprEqn, ...]) -> Sequence[Wire]:
+        count = len(scope.nodes)
+        outputs = super().apply(eqn, inputs, scope, callers)
+        if len(scope.nodes) == count or (node := scope.nodes[-1]).eqn is not eqn:
+            return outputs
+        for closed, shared in _bodies(node):
+            body = Scope(node, inputs=list(map(Wire, closed.in_avals[len(shared) :])))
+            body.outputs = self.trace(closed, [*shared, *body.inputs], body, (*callers, eqn))
+            node.bodies.append(body)
+        return node.bodies[0].outputs if is_checkpoint(node) else outputs
+
+
+def is_checkpoint(node: Node) -> bool:
+    """Its body runs once, so the graph outside reads the body's own arrays, and it returns whichever are needed."""
+    return node.name in ("remat2", "checkpoint") and not node.params["differentiated"]
+
+
+def is_control(node: Node) -> bool:
+    return bool(node.bodies)
+
+
+def nodes_in(scope: Scope) -> Iterator[Node]:
+    """At any depth, in the order of the program."""
+    for node in scope.nodes:
+        yield node
+        yield from (inner for body in node.bodies for inner in nodes_in(body))
+
+
+def scopes_around(scope: Scope) -> list[Scope]:
+    """Outermost first, and itself last."""
+    return [*(scopes_around(scope.owner.scope) if scope.owner else ()), scope]
+
+
+def trips(scope: Scope) -> int:
+    """How often it runs."""
+    if (owner := scope.owner) is None:
+        return 1
+    return trips(owner.scope) * {"scan": owner.params.get("length"), "while": _USUAL_TRIPS}.get(owner.name, 1)
+
+
+def _bodies(node: Node) -> list[tuple[ClosedJaxpr, Sequence[Wire]]]:
+    """Each with its first inputs, which are the same in all its runs."""
+    params, inputs = node.params, node.inputs
+    match node.name:
+        case "scan" if isinstance(params["length"], int):
+            return [(params["jaxpr"], inputs[: scan_arity(params)[0]])]
+        # `vmap` leaves a predicate for each row, which `lax.while_loop` does not take.
+        case "while" if not params["cond_jaxpr"].out_avals[0].shape:
+            first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+            return [(params["cond_jaxpr"], inputs[:first]), (params["body_jaxpr"], inputs[first:second])]
+        case "cond" if params.get("branches_platforms") is None:
+            return [(branch, inputs[1:]) for branch in params["branches"]]
+        case "jit" | "shard_map":
+            return [(callee_of(node.eqn), ())]
+    return [(callee_of(node.eqn), inputs)] if is_checkpoint(node) else []
+
+
+def own_inputs(node: Node) -> Sequence[Wire]:
+    """The inputs that `control` takes. The bodies read the others."""
+    if node.name == "cond":
+        return node.inputs[:1]
+    return node.inputs[len(node.inputs) - len(node.bodies[0].inputs) :]
+
+
+def control(node: Node, bodies: Sequence[Body], inputs: Arrays) -> list[jax.Array]:
+    """The same control flow around new bodies."""
+    params, body = node.params, bodies[-1]
+    match node.name:
+        case "scan":
+            count = scan_arity(params)[1]
+
+            def step(carry: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
+                results = body(*carry, *xs)
+                return results[:count], results[count:]
+
+            options = params["length"], params["reverse"], params["unroll"]
+            return jax.tree.leaves(lax.scan(step, list(inputs[:count]), inputs[count:], *options))
+        case "while":
+            return lax.while_loop(lambda carry: bodies[0](*carry)[0], lambda carry: body(*carry), list(inputs))
+        case "cond":
+            return lax.switch(inputs[0], bodies)
+        case "jit":
+            return rebind(node.eqn, inputs, jaxpr=jax.make_jaxpr(body)(*map(aval_of, node.eqn.invars)))
+        case "shard_map":
+            specs = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
+            mapped = jax.shard_map(lambda *given: tuple(body(*given)), axis_names=params["newly_manual_axes"], **specs)
+            return list(mapped(*map(jnp.asarray, inputs)))
+    return jax.checkpoint(body, prevent_cse=any(jax.tree.leaves(params["prevent_cse"])), policy=params["policy"])()
