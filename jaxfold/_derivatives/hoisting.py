@@ -1,6 +1,7 @@
-"""Rewrites after which a table is an operand that the step itself indexes, so that `reads` finds it.
+"""Moves work out of the steps of a loop that is about to be differentiated.
 
-Otherwise its cotangent would be a whole table at each step.
+A table must be an operand that the step itself indexes, so that `reads` finds it. Otherwise its cotangent would be a
+whole table at each step.
 """
 
 import functools
@@ -18,9 +19,12 @@ from jaxfold._derivatives.cuts import downstream, upstream
 from jaxfold._derivatives.reads import INDEXED_READS, SMALL_TABLE
 from jaxfold._jaxpr.atoms import aval_of, holds_floats, variables
 from jaxfold._jaxpr.copies import keeps_elements
+from jaxfold._jaxpr.dependencies import dependents
 from jaxfold._jaxpr.equations import rebind
 from jaxfold._jaxpr.interpreter import replay
+from jaxfold._loop.blocks import is_costly
 from jaxfold._loop.dims import leading
+from jaxfold._loop.dispatch import dispatch
 from jaxfold._loop.grid import tabulate
 from jaxfold._loop.inline import equations, has_backward_rule
 from jaxfold._loop.operands import Handle, Operand, Views
@@ -107,14 +111,10 @@ def computed_tables(loop: Loop, name: str) -> list[Var]:
 
 def with_tables_as_operands(loop: Loop, names: Sequence[str]) -> Loop:
     """Computes the `computed_tables` of some functions beforehand, in plain JAX."""
-
-    def reading(rest: Part, tables: Sequence[Handle]) -> Function:
-        return lambda views, *states: rest(views, *states, views[tables])
-
     for name in names:
         part, tables = loop.part(name), computed_tables(loop, name)
         loop, stored = loop.with_operands([_tabulated(loop, upstream(part, [table])) for table in tables])
-        loop = loop.replace(**{name: reading(downstream(part, tables), stored)}).traced()
+        loop = loop.replace(**{name: _reading(downstream(part, tables), stored)}).traced()
     return loop
 
 
@@ -133,3 +133,31 @@ def _tabulated(loop: Loop, source: Part) -> Operand:
 
     flagged = flagged.replace(leave=where_read).traced()
     return tabulate(flagged, flagged.part("leave"), axes)[0]
+
+
+def with_limits_stored(loop: Loop) -> Loop:
+    """Computes beforehand what is costly in the bounds and the guard of a flat loop, and the same at every step.
+
+    A derivative walks the grid too, and would compute it again for each block of positions.
+    """
+    for name in ("bounds", "guard"):
+        if not getattr(loop, name) or loop.key or 0 in loop.extents or not is_costly(part := loop.part(name)):
+            continue
+        walked = [
+            var for var, number in zip(part.jaxpr.invars, part.uses) if loop.operands[number].dims[-1] is not None
+        ]
+        varying = dependents(part.jaxpr, walked)
+        read = [atom for eqn in part.jaxpr.eqns if varying.reach(eqn.invars) for atom in eqn.invars]
+        fixed = [var for var in dict.fromkeys(variables([*read, *part.jaxpr.outvars])) if var not in varying]
+        fixed = [var for var in fixed if not holds_floats(var) and aval_of(var).size == 1]
+        if fixed := [var for var in fixed if is_costly(own := upstream(part, [var])) and _may_run_early(own)]:
+            source = upstream(part, fixed)
+            rows = like(loop, leave=lambda views, _, source=source: source(views), derivative=True)
+            arrays = dispatch(rows.with_values([lax.stop_gradient(value) for value in rows.values]))
+            loop, stored = loop.with_operands(Operand(array, loop.grid_dims) for array in arrays)
+            loop = loop.replace(**{name: _reading(downstream(part, fixed), stored)}).traced()
+    return loop
+
+
+def _reading(rest: Part, tables: Sequence[Handle]) -> Function:
+    return lambda views, *states: rest(views, *states, views[tables])

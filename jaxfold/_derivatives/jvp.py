@@ -28,7 +28,12 @@ from jaxfold._derivatives.calculus import (
     transpose_of,
 )
 from jaxfold._derivatives.flow import flow_of, reached
-from jaxfold._derivatives.hoisting import computed_tables, reads_before_branches, with_tables_as_operands
+from jaxfold._derivatives.hoisting import (
+    computed_tables,
+    reads_before_branches,
+    with_limits_stored,
+    with_tables_as_operands,
+)
 from jaxfold._derivatives.linear import Linear
 from jaxfold._derivatives.prepare import can_use_share, with_forward_rules
 from jaxfold._derivatives.recomputed import recomputed_sums
@@ -60,7 +65,7 @@ def _loop_jvp(primals: Arrays, tangents: Arrays, *, loop: Loop) -> tuple[Arrays,
     if names := [name for name in ("step", "lift") if getattr(loop, name) and computed_tables(loop, name)]:
         hoisted = lambda values: dispatch(with_tables_as_operands(loop.with_values(values), names))
         return jvp_of(hoisted, loop.values, given)
-    loop = peel_flat(loop)
+    loop = peel_flat(with_limits_stored(loop))
     moving = [number for number, operand in enumerate(loop.operands) if operand.array_id in tangent_of]
     results = reached(flow_of(loop).outputs, moving)
     outputs, linear = _linearize(loop, moving, results)

@@ -102,14 +102,21 @@ class Fold(Fused):
     def finished(self, results: Arrays) -> Arrays:
         given, outputs, grid = iter(results), [], [axis for axis in self._grid if axis is not ZERO]
         for sink in self.sinks:
-            axes = (*grid, *(axis for axis in sink.axes if axis not in grid))
-            own = [next(given) for _ in self._results(sink)]
-            own = [Labelled(array.reshape([axis.extent for axis in axes]), axes).along(sink.axes) for array in own]
-            if later := tuple(range(len(axes) - len(sink.later), len(axes))):
+            axes, wires = [*grid, *(axis for axis in sink.axes if axis not in grid)], sink.node.outputs
+            wanted = [*(axis for i in sink.index for axis in i.axes or [ZERO]), *sink.later]
+            own = [_transposed(next(given), axes, wanted) for _ in self._results(sink)]
+            if later := tuple(range(len(wanted) - len(sink.later), len(wanted))):
                 kind = "sum" if sink.node.name == "dot_general" else sink.node.name.removeprefix("reduce_")
                 own = [_best(kind, later, *own) if len(own) > 1 else REDUCE[kind](own[0], later)]
-            outputs += [array.reshape(wire.shape).astype(wire.dtype) for array, wire in zip(own, sink.node.outputs)]
+            outputs += [array.reshape(wire.shape).astype(wire.dtype) for array, wire in zip(own, wires)]
         return outputs
+
+
+def _transposed(array: jax.Array, axes: Sequence[Term], wanted: Sequence[Term]) -> jax.Array:
+    """Dimensions of size 1 are added first, since XLA joins this with a later transpose only if nothing lies between."""
+    units = iter(range(len(axes), len(wanted)))
+    order = [next(units) if axis is ZERO else axes.index(axis) for axis in wanted]
+    return lax.transpose(array.reshape([axis.extent for axis in axes] + [1] * wanted.count(ZERO)), order)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

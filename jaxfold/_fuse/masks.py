@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxfold._fuse.totals import Peak, Total, assuming
+from jaxfold._loop.spec import wide
 from jaxfold._terms.indexing import clipped
 from jaxfold._terms.term import (
     BOOL,
@@ -119,15 +120,8 @@ def _highest(term: Term, sign: int) -> float:
 
 
 def _has_witness(peak: Peak, limit: float, counts: Term, places: Sequence[Term], walked: Term) -> Term:
-    beats = make(
-        "and",
-        counts,
-        make(
-            "gt" if peak.kind == "max" else "lt",
-            converted(peak.element, np.promote_types(peak.element.dtype, "float32")),
-            limit,
-        ),
-    )
+    element = converted(peak.element, wide(peak.element.dtype))
+    beats = make("and", counts, make("gt" if peak.kind == "max" else "lt", element, limit))
     found = (substituting({walked: clipped(place, walked.extent)})(beats) for place in places)
     return functools.reduce(functools.partial(make, "or"), found)
 

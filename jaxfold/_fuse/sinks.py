@@ -49,13 +49,17 @@ Build = Callable[[Prologue, Term], Term]  # From the prologue and the walked axi
 class Sink:
     node: Node
     results: Sequence[Term]  # For each output. Sums in them have become totals.
-    axes: Sequence[Term]  # Of each result in row-major order, followed by `later`.
+    index: Position  # Into each output.
     later: Sequence[Term]  # Axes that are still to be reduced after the loop.
     grid: Sequence[Term]
     walked: Term | None
     key: Hashable  # Sinks that have the same one go through the same array in the same way.
     computed: Mapping[Wire, None]
     visits: Sequence[tuple[Wire, Position]]
+
+    @property
+    def axes(self) -> list[Term]:
+        return [*axes_in(self.index), *self.later]
 
     @functools.cached_property
     def terms(self) -> list[Term]:
@@ -111,7 +115,7 @@ class _Sinks:
                 return Term("reduce", operands, ((walked,), kind), own)
 
             frame = [axis for axis in axes_in(indices[main_input(node, self.context)]) if axis not in nested]
-            return self._merged(build, walked, frame, [*axes_in(index), *later], later)
+            return self._merged(build, walked, frame, index, later)
 
         # The longest axis is walked, unless the array is normalised along another.
         sinks = list(map(attempt, sorted(reversed(summed), key=lambda axis: -axis.extent)[:2]))
@@ -125,9 +129,8 @@ class _Sinks:
 
         def sink(index: Position) -> Sink:
             slots = new_axis(node, count)
-            axes = axes_in(interleaved(without(index, [dim]), [dim], [slots]))
             build = lambda read, walked: Term("reduce", [read(source, index)], ((walked,), "top_k"), source.dtype)
-            found = self._merged(build, index[dim], axes_in(index), axes)
+            found = self._merged(build, index[dim], axes_in(index), interleaved(without(index, [dim]), [dim], [slots]))
             total = Total("top_k", totals_in(found.results)[0].element, slots=slots)
             assert found.walked is not None
             results = [result_of(total, found.walked, wire.dtype, n) for n, wire in enumerate(node.outputs)]
@@ -150,12 +153,12 @@ class _Sinks:
                     summand = select(make("eq", walked, place[dims[0]]), read(source, row), 0)
                     return filled(node, inside, Term("reduce", [summand], ((walked,), "sum"), source.dtype))
 
-                return self._merged(build, walked, axes_in(row), axes_in(index))
+                return self._merged(build, walked, axes_in(row), index)
         result, axes = self.context.elements(node.outputs[0], index, read), axes_in(index)
-        return Sink(node, [result], axes, (), axes, None, node, read.computed, read.visits)
+        return Sink(node, [result], index, (), axes, None, node, read.computed, read.visits)
 
     def _merged(
-        self, build: Build, walked: Term, frame: Sequence[Term], axes: Sequence[Term], later: Sequence[Term] = ()
+        self, build: Build, walked: Term, frame: Sequence[Term], index: Position, later: Sequence[Term] = ()
     ) -> Sink:
         """With as many of its siblings as the algebra allows. The earlier ones are loops of their own."""
         since: float = 0
@@ -163,7 +166,7 @@ class _Sinks:
             read = Prologue(self.context, walked, frame, since=since)
             term = build(read, walked)
             with contextlib.suppress(Entangled):
-                return self._sink(term, read, walked, frame, axes, later)
+                return self._sink(term, read, walked, frame, index, later)
             since = min(sibling.position for sibling in read.siblings.values()) + 1
 
     def _sink(
@@ -172,9 +175,10 @@ class _Sinks:
         read: Prologue,
         walked: Term,
         frame: Sequence[Term],
-        axes: Sequence[Term],
+        index: Position,
         later: Sequence[Term],
     ) -> Sink:
+        axes = [*axes_in(index), *later]
         # Along an axis that some sum lacks, points would all repeat that sum. It becomes a dimension of the state.
         sums = [own for own in subterms([term]) if own in read.siblings or (own.bound and walked in own.axes)]
         joined = axes_in(own.args[0] for own in sums if own.op == "concat")
@@ -185,18 +189,19 @@ class _Sinks:
             raise Stays("each row of its result is too wide to be kept while the rest is gone through")
 
         # Sinks over the same array name their axes after it, so that what they share is the same term.
-        spanning = [(wire, index) for wire, index in read.visits if set(axes_in(index)) == {walked, *grid}]
-        spanning = [(wire, index) for wire, index in spanning if all(digits(i) is not None for i in index)]
+        spanning = [
+            (w, at) for w, at in read.visits if set(axes_in(at)) == {walked, *grid} and None not in map(digits, at)
+        ]
         anchor, names = self.node, dict[Term, Term]()
         if spanning:
-            anchor, index = min(spanning, key=lambda pair: pair[0].node.position if pair[0].node else math.inf)
-            names = {a: new_axis((anchor, d, n), a.extent) for d, i in enumerate(index) for n, a in enumerate(i.axes)}
+            anchor, at = min(spanning, key=lambda pair: pair[0].node.position if pair[0].node else math.inf)
+            names = {a: new_axis((anchor, d, n), a.extent) for d, i in enumerate(at) for n, a in enumerate(i.axes)}
         renamed = substituting(names)
         extremes = {**read.siblings, **({} if later else {term: self.node})}
         peaks = {renamed(own) for own, node in extremes.items() if self.is_peak(node)}
         peaks = {own for own in peaks if set(own.axes) <= set(map(renamed, grid))}
         result = Merger(renamed(walked), peaks).merged(renamed(term))
-        axes, later, grid = (list(map(renamed, each)) for each in (axes, later, grid))
+        index, later, grid = (tuple(map(renamed, each)) for each in (index, later, grid))
         key = anchor, renamed(walked), frozenset(grid)
-        visits = [(wire, tuple(map(renamed, index))) for wire, index in read.visits]
-        return Sink(self.node, [result], axes, later, grid, renamed(walked), key, read.computed, visits)
+        visits = [(wire, tuple(map(renamed, at))) for wire, at in read.visits]
+        return Sink(self.node, [result], index, later, grid, renamed(walked), key, read.computed, visits)

@@ -53,7 +53,12 @@ RANDOM = [
 ]
 
 SUMS = ["s.sum({axis})", "s.mean({axis})", "s @ v", "a @ s", "(s * s).sum()", "jnp.einsum('nm,mk,n->k', s, v, a)"]
-SUMS += ["(s[..., None] * v).sum(1)", "s.sum(0), s.sum(1)", "(1 + jnp.tanh(s).astype(W) / 16).prod({axis})", "s[1:].sum({axis})"]
+SUMS += [
+    "(s[..., None] * v).sum(1)",
+    "s.sum(0), s.sum(1)",
+    "(1 + jnp.tanh(s).astype(W) / 16).prod({axis})",
+    "s[1:].sum({axis})",
+]
 RANKS = ["s.max({axis})", "s.min({axis})", "s.argmin({axis})", "s.argmax({axis})", "tuple(lax.top_k(s, 3))", "s.max()"]
 RANKS += ["(s > 1).sum({axis})", "(s > 2).any({axis})", "v[s.argmin(1)]", "s.min(1), s.argmin(1)"]
 DEPENDENT = [
@@ -184,7 +189,12 @@ class Program:
             self.kind in ("dependent", "cumulative") or self.source.count("(s") > 2 or "s.sum(0), " in self.source
         )
         keeps_states = ".prod(" in self.source  # For its gradient, in windows once they are large.
-        return is_small or is_split or keeps_states or not {"returned", "effect", "fuse_of_gradient"}.isdisjoint(self.features)
+        return (
+            is_small
+            or is_split
+            or keeps_states
+            or not {"returned", "effect", "fuse_of_gradient"}.isdisjoint(self.features)
+        )
 
     def _has(self, feature, chance):
         found = self._random.random() < chance
