@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import jaxfold as jf
-from benchmarks import measure, pairwise, streaming, table
+from benchmarks import fused, measure, pairwise, streaming, table
 from benchmarks.case import integers, normal
 
 LEAST_RATIO = 0.8
@@ -66,13 +66,23 @@ def _other_cases(dtype):
         yield f"rnn {batch} x {width}", run(jf.scan), run(lax.scan), arguments
 
 
+def _fused_cases(dtype):
+    for label, plain, make in fused.plain_programs() if dtype == jnp.float32 else ():
+        yield f"fused {label}", jf.fuse(plain), plain, make
+        yield f"fused {label}, gradient", _gradient(jf.fuse(plain)), _gradient(plain), make
+
+
+def _gradient(function):
+    return jax.grad(lambda *arguments: (function(*arguments) ** 2).sum())
+
+
 def run(names):
     """Prints each case, and returns the ratios of those that take long enough to count."""
     ratios = {}
     for dtype in (jnp.float32, jnp.bfloat16, jnp.float64):
         with jax.enable_x64(dtype == jnp.float64):
             for label, ours, plain, make in itertools.chain(
-                *(f(dtype) for f in (_row_cases, _segment_cases, _other_cases))
+                *(f(dtype) for f in (_row_cases, _segment_cases, _other_cases, _fused_cases))
             ):
                 label = f"{jnp.dtype(dtype)} {label}"
                 if not all(name in label for name in names):

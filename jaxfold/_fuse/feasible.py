@@ -1,4 +1,4 @@
-"""Whether a loop has a kernel, found by lowering it once with the plainest config. `fuse` makes no loop that has none."""
+"""Whether a loop has a kernel, found by lowering it once with the plainest config. `fuse` makes no other loop."""
 
 import contextlib
 import functools

@@ -1,6 +1,7 @@
 """The one fold that stands for some sinks over the same rows."""
 
 import functools
+import operator
 from collections.abc import Sequence
 
 import jax
@@ -30,6 +31,7 @@ class Fold(Fused):
         self.outputs = [wire for sink in sinks for wire in sink.node.outputs]
         self.computed = {wire: None for sink in sinks for wire in sink.computed}
         self.visits = [visit for sink in sinks for visit in sink.visits]
+        self.size = max(sink.source.size for sink in sinks)
         self.frame = [*sinks[0].grid, *filter(None, [self.walked])]
         self.totals = totals_in([result for sink in sinks for result in sink.results])
 
@@ -54,7 +56,7 @@ class Fold(Fused):
 
     @functools.cached_property
     def _grid(self) -> list[Term]:
-        """In the order of the input that has most of it, dimensions of size 1 included, as a user's `vmap`s would be."""
+        """In the order of the input that has most of it, with its dimensions of size 1, as a user's `vmap`s are."""
         grid = self.sinks[0].grid
         rows = [
             load.args
@@ -113,7 +115,7 @@ class Fold(Fused):
 
 
 def _transposed(array: jax.Array, axes: Sequence[Term], wanted: Sequence[Term]) -> jax.Array:
-    """Dimensions of size 1 are added first, since XLA joins this with a later transpose only if nothing lies between."""
+    """Dimensions of size 1 are added first, as XLA joins this with a later transpose only if they are adjacent."""
     units = iter(range(len(axes), len(wanted)))
     order = [next(units) if axis is ZERO else axes.index(axis) for axis in wanted]
     return lax.transpose(array.reshape([axis.extent for axis in axes] + [1] * wanted.count(ZERO)), order)
@@ -140,7 +142,7 @@ class _Kept:
         self._plain = [total for total in totals if not total.peaks]
         self._axes = [tuple(axis for axis in total.element.axes if axis not in reads.axes) for total in self._plain]
         types = [Type([a.extent for a in axes], total.element.dtype) for total, axes in zip(self._plain, self._axes)]
-        members = [reducer_of(total).on(lambda elements, n=n: elements[n]) for n, total in enumerate(self._plain)]
+        members = [reducer_of(total).on(operator.itemgetter(n)) for n, total in enumerate(self._plain)]
         self._reducer = TracedReducer(members, types) if members else None
 
     def identity(self) -> list[jax.Array]:

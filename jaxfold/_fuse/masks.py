@@ -17,7 +17,6 @@ from jaxfold._terms.indexing import clipped
 from jaxfold._terms.term import (
     BOOL,
     INT,
-    PLAIN,
     ZERO,
     Term,
     all_of,
@@ -50,7 +49,7 @@ class Skipping(NamedTuple):
 
 
 def skipping(totals: Sequence[Total], walked: Term, grid: Sequence[Term]) -> Skipping:
-    exact, witnessed, needs = [], [], Needs()
+    exact, witnessed, needs = list[Term](), list[Term](), Needs()
     for mask in _masks(totals, walked, grid):
         found = [_needs(total.map(assuming(mask, False)), total) for total in totals]
         if None in found:
@@ -75,13 +74,13 @@ def skipping(totals: Sequence[Total], walked: Term, grid: Sequence[Term]) -> Ski
 
 def _masks(totals: Sequence[Total], walked: Term, grid: Sequence[Term]) -> list[Term]:
     """The conditions that cost next to nothing beside the elements, each both ways round."""
-    is_work = containing(lambda t: bool(t.bound) or (t.op not in (*PLAIN, "load", "axis", "const", "convert", "ravel")))
-    has_float_work = containing(lambda t: t.is_float and t.op not in ("load", "const", "convert", "select_n", "mul"))
+    is_cheap = lambda t: (
+        t.op in ("load", "convert", "select_n", "mul") or not (t.is_float or t.bound or t.op == "threefry2x32")
+    )
+    is_work = containing(lambda term: walked in term.axes and not is_cheap(term))
     terms = subterms(term for total in totals for term in total.terms)
     tests = dict.fromkeys(t.args[0] for t in terms if t.op in ("select_n", "convert") and t.args[0].dtype == BOOL)
-    own = [
-        test for test in tests if set(test.axes) <= {walked, *grid} and not is_work(test) and not has_float_work(test)
-    ]
+    own = [test for test in tests if set(test.axes) <= {walked, *grid} and not is_work(test)]
     return [mask for test in own for mask in (test, make("not", test))]
 
 
@@ -159,7 +158,7 @@ class _Range:
 
 
 def _bound(condition: Term, walked: Term) -> tuple[bool, Term] | None:
-    """Whether it is a stop, and not a start, and where. No step of this may wrap round where the user's code does not."""
+    """Whether it is a stop, and not a start, and where. Nothing here may wrap round where the user's code does not."""
     if condition.op not in _FLIPPED or condition.args[0].dtype.kind != "i" or condition.args[0].dtype.itemsize < 4:
         return None
     side = int(walked in condition.args[1].axes)

@@ -34,7 +34,9 @@ def tell(fusion: Fusion, name: str) -> None:
     if (lines := _heard.get(_listener.value)) is None:
         return
     parts, counted = sorted(fusion.parts, key=lambda part: part.node.position), set[Wire]()
-    notes = [(part.node, _saving(part, fusion, counted)) for part in parts] + list(_staying(fusion))
+    notes = [(part.node, _saving(part, fusion, counted)) for part in parts] + list(
+        _staying(fusion, with_small=not parts)
+    )
     # Equal layers come from the same lines.
     texts = Counter(f"{node.line or 'fn'}: {text}" for node, text in sorted(notes, key=lambda note: note[0].position))
     lines.append(f"{name}: {len(parts) or 'no'} part{'s' * (len(parts) != 1)} fused")
@@ -42,7 +44,7 @@ def tell(fusion: Fusion, name: str) -> None:
 
 
 def why_nothing(fusion: Fusion) -> str:
-    reasons = dict.fromkeys(f"at {node.line or 'fn'}, {text}" for node, text in _staying(fusion, least=0))
+    reasons = dict.fromkeys(f"at {node.line or 'fn'}, {text}" for node, text in _staying(fusion, with_small=True))
     if any(wire.is_symbolic for node in nodes_in(fusion.program.root) for wire in node.outputs):
         return "its shapes are symbolic"
     return "; ".join(reasons) or "it has no scan, and no reduction, contraction or scatter of an array that it computes"
@@ -54,12 +56,10 @@ def _described(wire: Wire) -> str:
 
 def _saving(part: Fused, fusion: Fusion, counted: set[Wire]) -> str:
     what = " and ".join(dict.fromkeys(f"`{node.name}`" for node in part.nodes))
-    removed = [wire for wire in part.computed if wire not in fusion.needs]
-    if not removed:
+    if (largest := part.saved) is None or largest in fusion.needs:
         return f"fused {what} into {part.kind}"
-    largest = max(removed, key=lambda wire: wire.nbytes)
-    is_new = counted.isdisjoint(removed)
-    counted.update(removed)
+    is_new = largest not in counted
+    counted.update(part.computed)
     saving = (
         f"saves {in_bytes(largest.nbytes)}, as {_described(largest)} is not stored"
         if is_new
@@ -68,24 +68,24 @@ def _saving(part: Fused, fusion: Fusion, counted: set[Wire]) -> str:
     return f"fused {what} into {part.kind}, which {saving}"
 
 
-def _staying(fusion: Fusion, least: int = LEAST_SIZE) -> Iterator[tuple[Node, str]]:
-    """The last of each chain of large arrays that XLA computes, and each scan that it runs."""
-    traits = fusion.context.traits
+def _staying(fusion: Fusion, *, with_small: bool) -> Iterator[tuple[Node, str]]:
+    """The last of each chain of large arrays that XLA computes, and each other node that was turned down."""
+    traits, least = fusion.context.traits, 0 if with_small else LEAST_SIZE
+    loops = {node: part for part in fusion.parts for node in part.nodes}
     for wire, reader in fusion.needs.items():
-        is_last = (
-            reader is None
-            or not fusion.context.elements.can_take(reader)
-            or not all(traits[w].is_removable for w in reader.outputs)
-        )
-        is_read = any(wire in part.inputs for part in fusion.parts if reader in part.nodes)
-        if wire.node and traits[wire].is_removable and (wire.size >= least or reader in fusion.declined):
-            if (is_last or is_read) and (traits[wire].is_large or reader in fusion.declined):
-                yield (
-                    wire.node,
-                    f"{_described(wire)} ({in_bytes(wire.nbytes)}) stays, because {_reason(reader, is_read, fusion)}",
-                )
+        is_notable = traits[wire].is_removable and (traits[wire].is_large or reader in fusion.declined)
+        goes_on = reader and fusion.context.elements.can_take(reader) and traits[reader.outputs[0]].is_removable
+        if (
+            wire.node
+            and is_notable
+            and wire.size >= least
+            and (not goes_on or reader in loops or reader in fusion.declined)
+        ):
+            reason = _reason(reader, reader in loops, fusion)
+            yield wire.node, f"{_described(wire)} ({in_bytes(wire.nbytes)}) stays, because {reason}"
     for node, reason in fusion.declined.items():
-        if not any(traits[wire].is_removable for wire in node.inputs):
+        is_told = any(traits[wire].is_removable and fusion.needs.get(wire) is node for wire in node.inputs)
+        if not is_told and max(wire.size for wire in (*node.inputs, *node.outputs)) >= least:
             yield node, f"`{node.name}` stays, because {reason}"
 
 

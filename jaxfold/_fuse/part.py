@@ -4,7 +4,9 @@ import abc
 import functools
 from collections.abc import Mapping, Sequence
 
+from jaxfold._fuse.feasible import obstacle
 from jaxfold._fuse.reads import Call, loads_in
+from jaxfold._loop.slicing import Entangled
 from jaxfold._terms.graph import Node, Wire
 from jaxfold._terms.indexing import Position
 from jaxfold._terms.term import Term
@@ -24,6 +26,14 @@ class Fused(abc.ABC):
     computed: Mapping[Wire, None]  # The arrays that it computes piece by piece, and so does not read.
     visits: Sequence[tuple[Wire, Position]]  # Where it computes or reads each.
     frame: Sequence[Term]  # The axes of the grid, and the walked one.
+    size: int  # The elements that go into its sums, its scatter or its scan.
+
+    @property
+    def saved(self) -> Wire | None:
+        """The largest array that it computes. One that only goes into a shorter sum, XLA may not store either."""
+        return max(
+            (wire for wire in self.computed if wire.size <= self.size), key=lambda wire: wire.nbytes, default=None
+        )
 
     @property
     def nodes(self) -> Sequence[Node]:
@@ -40,7 +50,17 @@ class Fused(abc.ABC):
 
     @functools.cached_property
     def call(self) -> Call:
-        return self.traced()
+        with self.node.eqn.ctx.manager:
+            return self.traced()
+
+    @functools.cached_property
+    def obstacle(self) -> str | None:
+        """Why it has no kernel, if it has none."""
+        try:
+            with self.node.eqn.ctx.manager:
+                return obstacle(self.call.loop)
+        except (TypeError, ValueError, Entangled) as error:
+            return f"its loop cannot be traced: {error!r}"
 
     @abc.abstractmethod
     def traced(self) -> Call: ...

@@ -4,12 +4,12 @@ A loop may have computed an array that something earlier in the program turns ou
 down, after which XLA needs its inputs. So the walk is repeated until nothing changes, which takes a few rounds.
 """
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from jaxfold._fuse.costs import objection
-from jaxfold._fuse.feasible import obstacle
+from jaxfold._fuse.costs import objection, scan_objection
 from jaxfold._fuse.folds import Fold
 from jaxfold._fuse.order import Order, Step
 from jaxfold._fuse.part import Fused, Stays
@@ -23,7 +23,7 @@ from jaxfold._fuse.sinks import main_input, sink_of
 from jaxfold._fuse.traits import Traits, is_sum
 from jaxfold._loop import meshless
 from jaxfold._terms.graph import Node, Scope, Wire
-from jaxfold._terms.indexing import can_index, summed_shape
+from jaxfold._terms.indexing import RULES, can_index, summed_shape
 from jaxfold._terms.term import axes_in, digits
 from jaxfold._types import Implementation
 
@@ -40,6 +40,7 @@ class Fusion:
         self.needs: dict[Wire, Node | None] = {}  # The first that was found to need each array. None is the caller.
         self.steps: list[Step] = []
         self._made: dict[Node, Fused] = {}
+        self._join = functools.cache(lambda *folds: Fold([fold.sinks[0] for fold in folds]))  # To trace each once.
         self._takes_all = False
 
         scans = [node for node in nodes_in(program.root) if is_scan(node)]
@@ -67,7 +68,7 @@ class Fusion:
             self._streams = streams_in(self._scans, self._latest, self.context)
             self._walk()
             is_stale = any(w in self.needs and w not in self._streams for part in self.parts for w in part.computed)
-            if not is_stale and not self._decline():
+            if not is_stale and self._scans.isdisjoint(self.declined) and not self._decline():
                 return
 
     def _walk(self) -> None:
@@ -158,23 +159,26 @@ class Fusion:
         makers = [wire.node for wire in part.computed if wire.node]
         if isinstance(part, Scatter):
             return any(node.name == "gather" or self.context.traits[node.outputs[0]].is_large for node in makers)
-        # A product that makes nothing smaller, such as a dense layer after a norm, must at least remove another.
-        return any(node.outputs[0].size > part.outputs[0].size or is_sum(node) for node in makers)
+        # What is computed from a stored array of its own size, XLA need not store either.
+        sizes, traits = [wire.size for wire in part.computed], self.context.traits
+        is_grown = max(sizes, default=0) > max((wire.size for wire in part.inputs), default=0)
+        is_normalised = any(traits[wire].is_normalised and wire.size > part.outputs[0].size for wire in part.computed)
+        return is_grown or is_normalised or any(map(is_sum, makers))
+
+    def _objection(self, parts: Sequence[Fused]) -> str | None:
+        """Tracing a loop and lowering it take time, so the cost rule comes first wherever it needs neither."""
+        obstacles = filter(None, (part.obstacle for part in parts))
+        if self.is_eager:
+            return next(obstacles, None)
+        return objection(parts) or next(obstacles, None) or next(filter(None, map(scan_objection, parts)), None)
 
     def _decline(self) -> bool:
         """Joins the sinks over the same rows, and turns down what is not worth it. Tells whether there was any."""
-        self.steps, count = _joined(self.steps), len(self.declined)
-        for parts in _clusters(self.parts):
-            reason = _split_cotangent(parts) or _sharding(parts, self.is_eager)
-            reason = reason or (None if self.is_eager else objection(parts, self.context.traits))
-            if reason := reason or next(filter(None, map(_obstacle, parts)), None):
+        self.steps, count = _joined(self.steps, self._join), len(self.declined)
+        for parts in _clusters(self.parts, self.context.traits):
+            if reason := _split_cotangent(parts) or _sharding(parts, self.is_eager) or self._objection(parts):
                 self.declined |= dict.fromkeys((node for part in parts for node in part.nodes), reason)
         return len(self.declined) > count
-
-
-def _obstacle(part: Fused) -> str | None:
-    with part.node.eqn.ctx.manager:
-        return obstacle(part.call.loop)
 
 
 def _split_cotangent(parts: Sequence[Fused]) -> str | None:
@@ -203,18 +207,18 @@ def _sharding(parts: Sequence[Fused], is_eager: bool) -> str | None:
     return None
 
 
-def _joined(steps: Sequence[Step]) -> list[Step]:
+def _joined(steps: Sequence[Step], join: Callable[..., Fold]) -> list[Step]:
     """Folds with as many loops before them cannot depend on each other, so those over the same rows become one."""
     depths, groups = Order(steps).depths(), defaultdict(list)
     for step in reversed(steps):
         if isinstance(step, Fold):
             varying = meshless.varying_axes([step.outputs[0].aval])
             groups[step.node.scope, depths[step], step.sinks[0].key, varying].append(step)
-    folds = [own[0] if len(own) == 1 else Fold([fold.sinks[0] for fold in own]) for own in groups.values()]
+    folds = [own[0] if len(own) == 1 else join(*own) for own in groups.values()]
     return [*(step for step in steps if not isinstance(step, Fold)), *folds]
 
 
-def _clusters(parts: Sequence[Fused]) -> list[list[Fused]]:
+def _clusters(parts: Sequence[Fused], traits: Traits) -> list[list[Fused]]:
     """An array is removed only if all its readers compute it, so those are taken or left together."""
     leaders = {part: part for part in parts}
 
@@ -225,7 +229,10 @@ def _clusters(parts: Sequence[Fused]) -> list[list[Fused]]:
 
     first: dict[Wire, Fused] = {}
     for part in parts:
-        for wire in part.computed:
+        # Layers that share only a mask have nothing to do with each other.
+        for wire in (
+            w for w in part.computed if traits[w].has_data or w.size >= part.size or (w.node and w.node.name in RULES)
+        ):
             leaders[leader(part)] = leader(first.setdefault(wire, part))
     clusters = defaultdict(list)
     for part in parts:

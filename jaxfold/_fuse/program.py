@@ -64,7 +64,7 @@ def trips(scope: Scope) -> int:
     """How often it runs."""
     if (owner := scope.owner) is None:
         return 1
-    return trips(owner.scope) * {"scan": owner.params.get("length"), "while": _USUAL_TRIPS}.get(owner.name, 1)
+    return trips(owner.scope) * (_USUAL_TRIPS if owner.name == "while" else owner.params.get("length", 1))
 
 
 def _bodies(node: Node) -> list[tuple[ClosedJaxpr, Sequence[Wire]]]:

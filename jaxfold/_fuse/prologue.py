@@ -63,23 +63,24 @@ class Prologue:
         if node is None or not can_index(node):
             return stored(wire, index)
         if wire in self._following:
-            return self.computing(wire, index)
+            return self._computed(wire, index)
         try:
-            if trait.is_free or (
-                wire.size == 1 and not trait.summary and all(e.known is not None for e in node.inputs)
-            ):
-                return self._context.elements(wire, index, self)
+            if trait.is_free:
+                return self._element(wire, index)
             if not is_walked:
                 return self._of_row(wire, node, index)
-            return self.computing(wire, index) if self._is_computed(wire, node, index) else stored(wire, index)
+            return self._computed(wire, index) if self._is_computed(wire, node, index) else stored(wire, index)
         except Entangled:
             return stored(wire, index)
 
-    def computing(self, wire: Wire, index: Position) -> Term:
+    def _element(self, wire: Wire, index: Position) -> Term:
+        return self._context.elements(wire, index, self, [*self._frame, *filter(None, [self._walked])])
+
+    def _computed(self, wire: Wire, index: Position) -> Term:
         step = not self._context.traits[wire].is_large
         self._depth += step
         try:
-            term = self._context.elements(wire, index, self)
+            term = self._element(wire, index)
         finally:
             self._depth -= step
         self.computed[wire] = None
@@ -92,19 +93,19 @@ class Prologue:
             return False
         if not self._takes_products and is_product(node):
             return False
+        is_gathered = any(term.op == "load" for term in subterms(index))
+        if is_gathered and (not trait.is_large or repeats * points_of(own) > wire.size):
+            return False
         if trait.is_large:
             # A mask is computed again for each head. Keys are not for each query: they span only one long axis.
             spans = sorted([1, 1, *(axis.extent for axis in own if axis in self._frame)])
             is_pairwise = all(axis in own or axis.extent < spans[-2] for axis in self._frame)
             return repeats <= _FEW_REPEATS or (is_pairwise and not trait.is_heavy)
-        # A gather may read an element many times.
-        is_read_once = repeats == 1 and all(term.op != "load" for term in subterms(index))
-        if not is_read_once or self._walked is None or self._depth >= _DEEPEST:
+        if repeats > 1 or self._walked is None or self._depth >= _DEEPEST:
             return False
         if is_sum(node):
             is_second = any(self._context.traits[each].is_normalised for each in node.inputs)
             return math.prod(summed_shape(node)) <= _SHORT_SUM and not is_second
-        # The loop reads a reshaped array as it lies, and takes the order of its own axes from that.
         return node.name != "reshape" or self._reshapes_work(node)
 
     def _reshapes_work(self, node: Node) -> bool:
@@ -120,7 +121,7 @@ class Prologue:
         if rows != [self._walked.extent] or self._sibling_depth >= _DEEPEST_SIBLING or summary.name.startswith("arg"):
             return stored(wire, index)
         if node is not summary:
-            found = self._context.elements(wire, index, self)
+            found = self._element(wire, index)
             return found if any(term in self.siblings for term in subterms([found])) else stored(wire, index)
         if any(digits(i) is None for i in index) or not set(axes_in(index)) <= set(self._frame):
             return stored(wire, index)

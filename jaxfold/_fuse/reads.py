@@ -40,10 +40,10 @@ class Reads:
         """Its handle, and the index into its view."""
         wire = load.params[0]
         access = Access.of(wire.shape, load.args)
-        dims = tuple(access.index.index(axis) if axis in access.index and axis.axes else None for axis in self.axes)
-        if (key := (wire, access._replace(index=()), dims)) not in self._arrays:
+        dims = tuple(access.terms.index(axis) if axis in access.terms and axis.axes else None for axis in self.axes)
+        if (key := (wire, access._replace(terms=()), dims)) not in self._arrays:
             self.loop, self._arrays[key] = self.loop.with_operand(Operand(ShapedArray(access.shape, wire.dtype), dims))
-        return self._arrays[key], [i for dim, i in enumerate(access.index) if dim not in dims]
+        return self._arrays[key], [i for dim, i in enumerate(access.terms) if dim not in dims]
 
     def evaluator(self, views: Views, own: Callable[[Term, Evaluator], Labelled] | None = None) -> Evaluator:
         """`own` gives the totals, and the loads of the given arrays."""

@@ -129,6 +129,8 @@ class Scan(Fused):
         ]
         self._stacked = [sliced(wire, dim) for wire, dim in needed.items()]
         self.computed = {wire: None for wire in (*read.computed, *self._own) if wire not in needed}
+        states = sum(wire.size for wire in node.outputs[:carries]) * length_of(node)
+        self.size = max(states, *(wire.size for wire in (*node.inputs, *node.outputs)))
         self.visits, self.frame = read.visits, [self._walked]
 
     @property

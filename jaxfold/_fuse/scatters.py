@@ -76,7 +76,7 @@ class Scatter(Fused):
             and not paired
             and sizes[self._keyed[0]] == 1
         )
-        self.computed, self.visits = read.computed, read.visits
+        self.computed, self.visits, self.size = read.computed, read.visits, updates.size
 
     @property
     def terms(self) -> Sequence[Term]:

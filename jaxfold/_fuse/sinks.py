@@ -1,4 +1,4 @@
-"""A *sink* is a node that makes a small array of a large one: a reduction, a dot, a `top_k`, or a pick of a few elements."""
+"""A *sink* makes a small array of a large one: a reduction, a dot, a `top_k`, or a pick of a few elements."""
 
 import contextlib
 import dataclasses
@@ -26,6 +26,7 @@ from jaxfold._terms.indexing import (
     without,
 )
 from jaxfold._terms.term import (
+    BOOL,
     Term,
     axes_in,
     converted,
@@ -48,6 +49,7 @@ Build = Callable[[Prologue, Term], Term]  # From the prologue and the walked axi
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sink:
     node: Node
+    source: Wire  # The large input.
     results: Sequence[Term]  # For each output. Sums in them have become totals.
     index: Position  # Into each output.
     later: Sequence[Term]  # Axes that are still to be reduced after the loop.
@@ -94,7 +96,7 @@ class _Sinks:
         indices, kind = operand_indices(node, index, inner), "sum" if node.name == "dot_general" else node.name
         kind = kind.removeprefix("reduce_")
         is_complex = any(jnp.issubdtype(wire.dtype, jnp.complexfloating) for wire in node.inputs)
-        if (kind in ("and", "or")) != (dtype == bool) and kind not in ("max", "min"):
+        if (kind in ("and", "or")) != (dtype == BOOL) and kind not in ("max", "min"):
             raise Stays(f"no reducer takes the `{node.name}` of {dtype}")
         if not summed or (is_complex and kind != "sum"):
             raise Stays("its rows have one element" if not summed else "complex numbers are only summed")
@@ -155,7 +157,7 @@ class _Sinks:
 
                 return self._merged(build, walked, axes_in(row), index)
         result, axes = self.context.elements(node.outputs[0], index, read), axes_in(index)
-        return Sink(node, [result], index, (), axes, None, node, read.computed, read.visits)
+        return Sink(node, source, [result], index, (), axes, None, node, read.computed, read.visits)
 
     def _merged(
         self, build: Build, walked: Term, frame: Sequence[Term], index: Position, later: Sequence[Term] = ()
@@ -181,8 +183,7 @@ class _Sinks:
         axes = [*axes_in(index), *later]
         # Along an axis that some sum lacks, points would all repeat that sum. It becomes a dimension of the state.
         sums = [own for own in subterms([term]) if own in read.siblings or (own.bound and walked in own.axes)]
-        joined = axes_in(own.args[0] for own in sums if own.op == "concat")
-        grid = [a for a in axes if a in frame and a not in joined and all(a in own.axes for own in sums)]
+        grid = [a for a in axes if a in frame and all(a in own.axes for own in sums)]
         if points_of(axis for axis in axes if axis not in grid) > _WIDEST_STATE:
             if read.siblings:
                 raise Entangled
@@ -192,7 +193,7 @@ class _Sinks:
         spanning = [
             (w, at) for w, at in read.visits if set(axes_in(at)) == {walked, *grid} and None not in map(digits, at)
         ]
-        anchor, names = self.node, dict[Term, Term]()
+        anchor, names = self.node.outputs[0], dict[Term, Term]()
         if spanning:
             anchor, at = min(spanning, key=lambda pair: pair[0].node.position if pair[0].node else math.inf)
             names = {a: new_axis((anchor, d, n), a.extent) for d, i in enumerate(at) for n, a in enumerate(i.axes)}
@@ -201,7 +202,8 @@ class _Sinks:
         peaks = {renamed(own) for own, node in extremes.items() if self.is_peak(node)}
         peaks = {own for own in peaks if set(own.axes) <= set(map(renamed, grid))}
         result = Merger(renamed(walked), peaks).merged(renamed(term))
-        index, later, grid = (tuple(map(renamed, each)) for each in (index, later, grid))
+        index, later, grid = tuple(map(renamed, index)), list(map(renamed, later)), list(map(renamed, grid))
         key = anchor, renamed(walked), frozenset(grid)
         visits = [(wire, tuple(map(renamed, at))) for wire, at in read.visits]
-        return Sink(self.node, [result], index, later, grid, renamed(walked), key, read.computed, visits)
+        source = self.node.inputs[main_input(self.node, self.context)]
+        return Sink(self.node, source, [result], index, later, grid, renamed(walked), key, read.computed, visits)

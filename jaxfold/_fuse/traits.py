@@ -7,9 +7,10 @@ import jax.numpy as jnp
 
 from jaxfold._fuse.program import nodes_in
 from jaxfold._terms.graph import Node, Scope, Wire
-from jaxfold._terms.indexing import JOINS, POINTWISE, REDUCTIONS, VIEWS, can_index, summed_shape
+from jaxfold._terms.indexing import JOINS, POINTWISE, REDUCTIONS, RULES, VIEWS, can_index, summed_shape
 
 FEW_TERMS = 4  # A sum over the coordinates of a point costs no more than other arithmetic.
+_FEATURES = 512
 _MOST_JOINED = 3  # Biases and masks. With more, it is a residual stream, which no loop should compute from its start.
 
 
@@ -39,58 +40,71 @@ class Traits(dict[Wire, Trait]):
         return Trait(wire.size, has_data=wire.size > 1 and jnp.issubdtype(wire.dtype, jnp.inexact))
 
     def _of_result(self, node: Node, wire: Wire) -> Trait:
-        inputs, size = [(each, self[each]) for each in node.inputs], wire.size
-        sums, is_view = is_sum(node), node.name in VIEWS
-        # A large array stays so when a stored one of its size, such as a bias, is added to it.
-        grown = [own for each, own in inputs if own.is_large and own.has_data and not own.is_free and each.size == size]
-        joins = [each for each, own in inputs if grown and not sums and own.base >= size]
-        base = max((own.base for each, own in inputs if each not in joins), default=1)
-        if node.name in JOINS and not any(own.is_removable for _, own in inputs):
-            base = size
-        joined = max((own.joined for _, own in inputs), default=0) + len(joins)
-        is_large = size > base and joined <= _MOST_JOINED
-        if sums and any(own.is_large and not own.is_free for _, own in inputs):
-            is_large &= size >= 2 * base
-
-        keeps_rows = is_view or node.name in POINTWISE or node.name in JOINS
-        summaries = [own.summary for _, own in inputs if own.summary and keeps_rows]
-        meets = [each for each in summaries if node.name in POINTWISE and each.inputs[0].shape == wire.shape]
-        is_normalised = keeps_rows and any(own.is_normalised and each.size <= size for each, own in inputs)
-        is_normalised |= bool(meets) and any(each.size == size and not own.is_free for each, own in inputs)
-        summary = node if node.name in REDUCTIONS else max(summaries, key=lambda each: each.position, default=None)
-
-        is_plain = lambda each, own: own.is_free or not (own.is_large or own.is_normalised)
-        has_data = any(own.has_data for _, own in inputs)
-        counts = node.name in ("iota", "iota_2x32_shape") or (
-            node.name in POINTWISE and not has_data and _is_positional(node, wire)
-        )
-        is_free = (
-            (is_view or counts)
-            and all(is_plain(*pair) for pair in inputs)
-            and (is_large or not is_view or size == 1 or inputs[0][1].is_free or node.name != "reshape")
-        )
+        inputs, own = [self[each] for each in node.inputs], self.__missing__(wire)
+        summary, is_normalised = self._rows(node, wire)
+        base, joined = self._sources(node, wire)
+        is_large, is_free = wire.size > base, self._is_free(node, wire, base)
         if not is_large and not is_free:
-            own = self.__missing__(wire)
-            return dataclasses.replace(own, summary=None if is_normalised else summary, is_normalised=is_normalised)
-        is_heavy = (sums and math.prod(summed_shape(node)) > FEW_TERMS) or any(own.is_heavy for _, own in inputs)
-        return Trait(
-            min(base, size),
-            is_large,
-            is_free,
-            has_data,
-            is_heavy,
-            joined,
-            None if is_normalised else summary,
-            is_normalised,
+            return dataclasses.replace(own, summary=summary, is_normalised=is_normalised)
+        is_heavy = is_sum(node) and math.prod(summed_shape(node)) > FEW_TERMS
+        is_heavy |= any(each.is_heavy for each in inputs) and not _is_lookup(node)
+        has_data = any(each.has_data for each in inputs)
+        return Trait(min(base, wire.size), is_large, is_free, has_data, is_heavy, joined, summary, is_normalised)
+
+    def _sources(self, node: Node, wire: Wire) -> tuple[int, int]:
+        """`base` and `joined`. The first is the array's own size if it is better stored."""
+        inputs, size = {each: self[each] for each in node.inputs}, wire.size
+        removable = [each for each, own in inputs.items() if own.is_removable]
+        if _is_lookup(node):
+            return max(node.inputs[0].size, inputs[node.inputs[1]].base), 0
+        # A large array stays so when a stored one of its size, such as a bias, is added to it.
+        has_grown = any(inputs[each].is_large and inputs[each].has_data and each.size == size for each in removable)
+        joins = [each for each, own in inputs.items() if has_grown and not is_sum(node) and own.base >= size]
+        base = max((own.base for each, own in inputs.items() if each not in joins), default=1)
+        joined = max((own.joined for own in inputs.values()), default=0) + len(joins)
+        if is_sum(node) and any(inputs[each].is_large and each.size >= size for each in removable):
+            # Only a short sum, as over features, is taken anew for each element of a loop. Others are loops themselves.
+            is_short = math.prod(summed_shape(node)) <= _FEATURES and not any(
+                own.is_normalised for own in inputs.values()
+            )
+            base = base if is_short and size >= 2 * base else size
+        return size if joined > _MOST_JOINED or (node.name in JOINS and not removable) else base, joined
+
+    def _rows(self, node: Node, wire: Wire) -> tuple[Node | None, bool]:
+        """`summary` and `is_normalised`."""
+        if node.name not in (*VIEWS, *POINTWISE, *JOINS):
+            return node if node.name in REDUCTIONS else None, False
+        inputs = {each: self[each] for each in node.inputs}
+        summaries = [own.summary for own in inputs.values() if own.summary]
+        has_rows = node.name in POINTWISE and any(
+            each.size == wire.size and not own.is_free for each, own in inputs.items()
         )
+        if any(own.is_normalised for own in inputs.values()):
+            return None, True
+        if has_rows and any(summary.inputs[0].shape == wire.shape for summary in summaries):
+            return None, True
+        return max(summaries, key=lambda summary: summary.position, default=None), False
+
+    def _is_free(self, node: Node, wire: Wire, base: int) -> bool:
+        inputs = [self[each] for each in node.inputs]
+        if any(own.is_removable for own in inputs):
+            return False
+        if node.name in VIEWS:
+            # A loop reads a reshaped array as it lies, and takes the order of its own axes from that.
+            return node.name != "reshape" or inputs[0].is_free or wire.size == 1
+        if node.name.startswith("iota"):
+            return True
+        if node.name not in (*POINTWISE, *JOINS) or node.name in ("threefry2x32", *RULES):
+            return False
+        # A large array of numbers, such as a one-hot matrix, may be stored for a dot or a sum.
+        is_position = jnp.issubdtype(wire.dtype, jnp.integer) and base in (1, wire.size)
+        return (wire.dtype == bool or is_position or wire.size == 1) and not any(own.has_data for own in inputs)
 
 
 def is_sum(node: Node) -> bool:
     return node.name in REDUCTIONS or node.name == "dot_general"
 
 
-def _is_positional(node: Node, wire: Wire) -> bool:
-    """Whether it is integer or boolean arithmetic, or turns a mask into numbers."""
-    if node.name in ("convert_element_type", "select_n", "mul"):
-        return True
-    return not jnp.issubdtype(wire.dtype, jnp.inexact) and node.name != "threefry2x32"
+def _is_lookup(node: Node) -> bool:
+    """Whether it reads the elements of a table several times each, so that the table is stored."""
+    return node.name == "gather" and node.outputs[0].size > node.inputs[0].size

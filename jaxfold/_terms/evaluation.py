@@ -38,7 +38,7 @@ class Access(NamedTuple):
     starts: Shape
     stops: Shape
     shape: Shape
-    index: tuple[Term, ...]
+    terms: tuple[Term, ...]
 
     @staticmethod
     def of(shape: Shape, index: Sequence[Term]) -> "Access":
@@ -138,7 +138,7 @@ class Evaluator:
     def loaded(self, array: jax.Array, index: Sequence[Term]) -> Labelled:
         """`array[index]`, with slices and reshapes where they will do."""
         access = Access.of(array.shape, index)
-        return self.indexed(access.prepared(array), access.index)
+        return self.indexed(access.prepared(array), access.terms)
 
     def indexed(self, array: jax.Array, index: Sequence[Term]) -> Labelled:
         """`array[index]`, which is in range."""

@@ -57,7 +57,7 @@ def samples(term: Term) -> np.ndarray:
 
 def are_equal(a: Term, b: Term) -> bool:
     """As formulas, up to the rounding of their constants."""
-    return a is b or np.allclose(samples(a), samples(b), rtol=4 * np.finfo(wide(a.dtype)).eps, atol=0)
+    return a is b or np.allclose(samples(a), samples(b), rtol=4 * float(jnp.finfo(wide(a.dtype)).eps), atol=0)
 
 
 class Expansion:

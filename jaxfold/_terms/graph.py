@@ -104,8 +104,8 @@ class Node:
         own = source_info_util.summarize(self.located.source_info)
         if not _is_installed(own):
             return own
-        tracebacks = filter(None, (eqn.source_info.traceback for eqn in (self.eqn, *reversed(self.callers))))
-        frames = (frame for traceback in tracebacks for frame in traceback.frames)
+        tracebacks = (eqn.source_info.traceback for eqn in (self.eqn, *reversed(self.callers)))
+        frames = (frame for traceback in tracebacks if traceback for frame in traceback.frames)
         user = next((frame for frame in frames if not _is_installed(frame.file_name)), None)
         return f"{user.file_name}:{user.line_num} ({user.function_name}), in {Path(own).name}" if user else own
 

@@ -6,7 +6,7 @@ Shape operations only change the index. Where a reshape cuts through an axis, th
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import TypeVar
 
 import jax
@@ -46,7 +46,6 @@ REDUCTIONS = {"argmax", "argmin"} | {f"reduce_{op}" for op in ("and", "max", "mi
 RULES = {"custom_jvp_call", "custom_vjp_call"}
 POINTWISE = ELEMENTWISE | {"bitcast_convert_type"} | RULES
 _INDEXABLE = VIEWS | PICKS | JOINS | REDUCTIONS | POINTWISE | {"dot_general", "iota"}
-_SHORT_JOIN = 1024  # Up to this length, pieces are computed whole and joined. Beyond it, each element selects its own.
 
 
 class _Refine(Exception):
@@ -94,8 +93,11 @@ def stored(wire: Wire, index: Position) -> Term:
     return Term("load", index, (wire,), wire.dtype)
 
 
-def element(wire: Wire, index: Position, read: Lookup) -> Term:
-    """`wire[index]`, for a result of a node that one `can_index`. Custom rules are for `rules.py`."""
+def element(wire: Wire, index: Position, read: Lookup, outer: Collection[Term] = ()) -> Term:
+    """`wire[index]`, for a result of a node that one `can_index`. Custom rules are for `rules.py`.
+
+    Along the `outer` axes, one element is computed at a time.
+    """
     assert wire.node is not None
     node, name, params, number = wire.node, wire.node.name, wire.node.params, wire.node.outputs.index(wire)
     first = node.inputs[0] if node.inputs else wire
@@ -113,7 +115,7 @@ def element(wire: Wire, index: Position, read: Lookup) -> Term:
         case "gather":
             return _gathered(node, index, read)
         case "concatenate":
-            return _joined(node, index, read)
+            return _joined(node, index, read, outer)
         case "stack":
             along, rest = index[params["axis"]], without(index, [params["axis"]])
             choices = range(along.span[0], along.span[1] + 1)
@@ -284,11 +286,11 @@ def _gathered(node: Node, index: Position, read: Lookup) -> Term:
     return filled(node, inside, read(node.inputs[0], place))
 
 
-def _joined(node: Node, index: Position, read: Lookup) -> Term:
+def _joined(node: Node, index: Position, read: Lookup, outer: Collection[Term]) -> Term:
     dim = node.params["dimension"]
     along, sizes = index[dim], [wire.shape[dim] for wire in node.inputs]
     piece = lambda wire, i: read(wire, (*index[:dim], i, *index[dim + 1 :]))
-    if along.op == "axis" and along.params[2] and sum(sizes) <= _SHORT_JOIN:
+    if along.op == "axis" and along not in outer:
         axes = tuple(new_axis((node, n), size, may_split=False) for n, size in enumerate(sizes))
         return Term("concat", [along, *map(piece, node.inputs, axes)], (axes,), node.outputs[0].dtype)
     found = None

@@ -4,7 +4,7 @@ That is possible if the function and its rule both treat each element by itself,
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 from jax.core import ShapedArray
@@ -28,10 +28,9 @@ class Elementwise:
     def __init__(self, checks_rules: bool = True) -> None:
         self._checks_rules, self._calls = checks_rules, dict[Node, OnArrays | None]()
 
-    def __call__(self, wire: Wire, index: Position, read: Lookup) -> Term:
-        assert (node := wire.node) is not None
-        if node.name not in RULES:
-            return element(wire, index, read)
+    def __call__(self, wire: Wire, index: Position, read: Lookup, outer: Collection[Term] = ()) -> Term:
+        if (node := wire.node) is None or node.name not in RULES:
+            return element(wire, index, read, outer)
         args = [read(each, spread(each, index)) for each in node.inputs]
         return Term("rule", args, (self._call(node), node.outputs.index(wire), node.name), wire.dtype)
 

@@ -87,8 +87,8 @@ class Term:
         return self.params[1]
 
     @functools.cached_property
-    def value(self) -> np.generic | None:
-        """Of a constant."""
+    def value(self) -> np.floating | None:
+        """Of a constant. It is a scalar of the term's own type, which need not be a float."""
         return np.frombuffer(self.params[0], self.dtype)[0] if self.op == "const" else None
 
     @property
@@ -237,9 +237,8 @@ def _of_integers(op: str, a: Term, b: Term) -> Term | None:
         return a
     if a.value is not None and a.value == {"add": 0, "mul": 1}.get(op):
         return b
-    if op in ("div", "rem") and b.value is not None and low >= 0 and other_low > 0:
-        if low // other_low == high // other_low:
-            return constant(low // other_low, a.dtype) if op == "div" else make("sub", a, low - low % other_low)
+    if op in ("div", "rem") and b.value is not None and low >= 0 and high < other_low:
+        return constant(0, a.dtype) if op == "div" else a
     return None
 
 

@@ -23,10 +23,10 @@ INSIDE = {
     "jit": "jax.jit(work)(x, y)",
     "checkpoint": "jax.checkpoint(work)(x, y)",
     "vmap": "jax.vmap(work, (0, None))(jnp.stack([x, -x]), y)",
-    "cond": "lax.cond(ids[0] < 10**6, work, lambda x, y: jax.tree.map(jnp.zeros_like, jax.eval_shape(work, x, y)), x, y)",
+    "cond": "lax.cond(ids[0] < 10**6, work, lambda *a: jax.tree.map(jnp.zeros_like, jax.eval_shape(work, *a)), x, y)",
     "map": "lax.map(lambda x: work(x, y), jnp.stack([x, -x]))",
     "jvp": "jax.jvp(lambda x: work(x, y), (x,), (x[::-1],))[0]",
-    "shard_map": "jax.shard_map(lambda x: jax.tree.map(lambda a: a[None], work(x[0], y)), **SHARDS)(jnp.stack([x, -x]))",
+    "shard_map": "jax.shard_map(lambda x: jax.tree.map(lambda a: a[None], work(x[0], y)), **MESH)(jnp.stack([x, -x]))",
     "constraint": "work(lax.with_sharding_constraint(x, WHOLE), y)",
 }
 
@@ -271,6 +271,6 @@ class Program:
         mesh = jax.make_mesh((2,), ("devices",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:2])
         shards = dict(mesh=mesh, in_specs=P("devices"), out_specs=P("devices"), check_vma=False)
         names = dict(jax=jax, jnp=jnp, lax=lax, np=np, seen=seen, W=jnp.promote_types(self.dtype, "float32"))
-        names |= dict(SHARDS=shards, WHOLE=jax.NamedSharding(mesh, P())) | self.sizes | custom_rules(0.5)
+        names |= dict(MESH=shards, WHOLE=jax.NamedSharding(mesh, P())) | self.sizes | custom_rules(0.5)
         exec(compile(self.source, f"<program {self.seed}>", "exec"), names)
         return names["program"]

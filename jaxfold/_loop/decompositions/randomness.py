@@ -22,7 +22,7 @@ from jaxfold._loop.decompositions import Decomposition
 from jaxfold._loop.dims import is_symbolic
 from jaxfold._types import Arrays, Shape, Shaped
 
-_MOST_DRAWS = 2**31  # Their numbers fit a word.
+_MOST_DRAWS = 2**31  # In all, or rows and columns each: their numbers fit a word.
 
 
 def of_random(eqn: JaxprEqn, primal: bool) -> Decomposition | None:
@@ -32,10 +32,13 @@ def of_random(eqn: JaxprEqn, primal: bool) -> Decomposition | None:
         return None
     if name not in (*_RANDOM, "iota_2x32_shape") or params.get("num_streams", 1) != 1:
         return None
-    if any(map(is_symbolic, shape := params.get("shape", ()))) or math.prod(shape) >= _MOST_DRAWS:
+    if any(map(is_symbolic, shape := params.get("shape", ()))):
+        return None
+    is_counted_by_rows = name == "iota_2x32_shape" or (name == "random_bits" and is_partitionable(eqn))
+    if max([math.prod(shape[:-1]), *shape[-1:]] if is_counted_by_rows else [math.prod(shape)]) >= _MOST_DRAWS:
         return None
     if name == "iota_2x32_shape":
-        return lambda: _counters(_numbers(shape))
+        return lambda: _counters(shape)
     if not any(_is_key(aval_of(atom)) for atom in (*eqn.invars, *eqn.outvars)):
         return None
 
@@ -103,13 +106,25 @@ _RANDOM: dict[str, Callable[..., jax.Array]] = {
 
 def _numbers(shape: Shape) -> jax.Array:
     """Each element's number in row-major order, with no reshape that would hide the dimensions from peeling."""
-    iotas = (lax.broadcasted_iota(np.uint32, shape, dim) * math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    iotas = (
+        lax.broadcasted_iota(np.uint32, shape, dim) * np.uint32(math.prod(shape[dim + 1 :]) % 2**32)
+        for dim in range(len(shape))
+    )
     return functools.reduce(lax.add, iotas) if shape else jnp.uint32(0)
 
 
-def _counters(numbers: jax.Array) -> Arrays:
-    """The high and the low words. Under `vmap`, XLA's threefry on CPUs needs the zeros to be batched as the rest is."""
-    return numbers & 0, numbers
+def _counters(shape: Shape) -> Arrays:
+    """The high and the low word of each element's number."""
+    if math.prod(shape) <= 2**32:
+        # Under `vmap`, XLA's threefry on CPUs needs the zeros to be batched as the rest is.
+        return (numbers := _numbers(shape)) & 0, numbers
+    # JAX may have no 64-bit integers, so the row's number and its length are multiplied by halves.
+    row = lax.broadcast_in_dim(_numbers(shape[:-1]), shape, range(len(shape) - 1))
+    (a1, a0), (b1, b0) = (row >> 16, row & 0xFFFF), map(np.uint32, divmod(shape[-1], 2**16))
+    middle = a1 * b0 + (a0 * b0 >> 16)
+    high, first = a1 * b1 + (middle >> 16) + (a0 * b1 + (middle & 0xFFFF) >> 16), row * np.uint32(shape[-1])
+    low = first + lax.broadcasted_iota(np.uint32, shape, len(shape) - 1)
+    return high + (low < first), low
 
 
 def _older_bits(key: jax.Array, width: int, shape: Shape) -> jax.Array:
