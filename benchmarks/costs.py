@@ -65,6 +65,22 @@ def memory():
         print(f"memory beyond inputs and results, forward and backward, {name}: {extra / 1e6:.0f} MB", flush=True)
 
 
+def first_example():
+    """The README's."""
+
+    def attention(q, k, v):
+        scores = jnp.where(jnp.tri(len(q), dtype=bool), q @ k.T / 8, -jnp.inf)
+        return jax.nn.softmax(scores) @ v
+
+    arrays, functions = [normal(8192, 64) for _ in range(3)], {"plain": attention, "fused": jf.fuse(attention)}
+    gradients = {n: jax.grad(lambda *qkv, f=f: f(*qkv).sum(), (0, 1, 2)) for n, f in functions.items()}
+    compiled = {name: jax.jit(gradient).lower(*arrays).compile() for name, gradient in gradients.items()}
+    times = measure.interleaved({name: functools.partial(call, *arrays) for name, call in compiled.items()}, 7)
+    for name, call in compiled.items():
+        used = call.memory_analysis().temp_size_in_bytes
+        print(f"the README's gradient, {name}: {times[name] * 1e3:.0f} ms, {used / 1e6:.0f} MB of temporaries")
+
+
 def growth():
     for name, (*sizes, work) in _GROWTH.items():
         cases = [ROWS[name].make(*size) for size in sizes]
@@ -104,4 +120,4 @@ def small_call():
     print(f"a small call under jit: {(times['ours'] - times['xla']) / repeats * 1e6:+.1f} µs over XLA's own sum")
 
 
-PARTS = {part.__name__: part for part in (memory, growth, donation, first_calls, small_call)}
+PARTS = {part.__name__: part for part in (memory, first_example, growth, donation, first_calls, small_call)}

@@ -147,7 +147,7 @@ def ignores_pivots(loop: Loop, pivots: Sequence[int]) -> bool:
 
     def is_positive(term: Term) -> bool:
         is_leaf = term.op == "load" and term.params[0] in total
-        return is_leaf and (at(lifted[total.index(term.params[0])], term.args).value or 0) > 0
+        return is_leaf and bool((at(lifted[total.index(term.params[0])], term.args).value or 0) > 0)
 
     def stand_still(pivot: Wire, is_scale: bool) -> bool:
         def moving(load: Term) -> Series:

@@ -48,7 +48,7 @@ class Fold(Fused):
         return skipping(self.totals, self.walked, self.sinks[0].grid) if self.walked else Skipping([])
 
     @property
-    def kind(self) -> str:  # type: ignore[override]
+    def kind(self) -> str:
         if not self.walked:
             return "a loop that computes only the elements that are read"
         kind = "an online fold" if any(total.peaks or total.kind == "squares" for total in self.totals) else "a fold"

@@ -7,6 +7,7 @@ from typing import ParamSpec, TypeVar, cast, overload
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from jaxfold._errors import UnsupportedError
 from jaxfold._frontend.arguments import check_implementation
@@ -15,11 +16,12 @@ from jaxfold._fuse.notes import tell, why_nothing
 from jaxfold._fuse.plan import Fusion
 from jaxfold._fuse.program import Program
 from jaxfold._fuse.run import Run
-from jaxfold._types import Implementation, Tree
+from jaxfold._types import Arrays, Implementation, Tree
 from jaxfold._validation import check_function
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_ARRAY = object()  # Holds the place of one among the results.
 
 
 @overload
@@ -51,28 +53,27 @@ def fuse(fn: object = ..., *, implementation: Implementation = None) -> object:
         args, kwargs = tuple(map(_as_jax, args)), {name: _as_jax(value) for name, value in kwargs.items()}
         returned: list[Tree] = []
 
-        def of_nothing() -> list[Tree]:
-            returned[:] = jax.tree.flatten(function(*args, **kwargs))
-            return [leaf for leaf in returned[0] if isinstance(leaf, jax.Array)]
+        def of_nothing() -> list[jax.Array]:
+            leaves, structure = jax.tree.flatten(function(*args, **kwargs))
+            returned[:] = structure, [_ARRAY if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
+            return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
 
-        closed = jax.make_jaxpr(of_nothing)()
-        fusion, name = Fusion(Program(closed), implementation), call_name("fuse", function)
-        tell(fusion, name)
-        if implementation == "kernel" and not fusion.parts:
-            raise UnsupportedError(
-                f"{name} found nothing to fuse: {why_nothing(fusion)}. With implementation=None, XLA runs it."
-            )
-        results = iter(
-            Run(fusion, implementation, name).results()
-            if fusion.parts
-            else jax.core.eval_jaxpr(closed.jaxpr, closed.consts)
-        )
-        leaves, structure = returned
-        return jax.tree.unflatten(
-            structure, [jnp.asarray(next(results)) if isinstance(x, jax.Array) else x for x in leaves]
-        )
+        arrays = iter(_results(jax.make_jaxpr(of_nothing)(), implementation, call_name("fuse", function)))
+        structure, leaves = returned
+        return jax.tree.unflatten(structure, [jnp.asarray(next(arrays)) if x is _ARRAY else x for x in leaves])
 
     return fused
+
+
+def _results(closed: ClosedJaxpr, implementation: Implementation, name: str) -> Arrays:
+    fusion = Fusion(Program(closed), implementation)
+    tell(fusion, name)
+    if fusion.parts:
+        return Run(fusion, implementation, name)(closed.consts)
+    if implementation == "kernel":
+        problem = f"{name} found nothing to fuse: {why_nothing(fusion)}."
+        raise UnsupportedError(f"{problem} With implementation=None it runs as it is.")
+    return jax.core.eval_jaxpr(closed.jaxpr, closed.consts)
 
 
 def _as_jax(argument: Tree) -> Tree:

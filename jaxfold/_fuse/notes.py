@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 import jax
+from jax.extend import source_info_util
 
 from jaxfold._fuse.costs import LEAST_SIZE, in_bytes
 from jaxfold._fuse.part import Fused
@@ -35,19 +36,24 @@ def tell(fusion: Fusion, name: str) -> None:
         return
     parts, counted = sorted(fusion.parts, key=lambda part: part.node.position), set[Wire]()
     notes = [(part.node, _saving(part, fusion, counted)) for part in parts] + list(
-        _staying(fusion, with_small=not parts)
+        _staying(fusion, with_small=fusion.is_eager or not parts)
     )
     # Equal layers come from the same lines.
-    texts = Counter(f"{node.line or 'fn'}: {text}" for node, text in sorted(notes, key=lambda note: note[0].position))
+    texts = Counter(f"{_line(node)}: {text}" for node, text in sorted(notes, key=lambda note: note[0].position))
     lines.append(f"{name}: {len(parts) or 'no'} part{'s' * (len(parts) != 1)} fused")
     lines += [f"  {text}" + f" ({count} times)" * (count > 1) for text, count in texts.items()]
 
 
 def why_nothing(fusion: Fusion) -> str:
-    reasons = dict.fromkeys(f"at {node.line or 'fn'}, {text}" for node, text in _staying(fusion, with_small=True))
+    reasons = dict.fromkeys(f"at {_line(node)}, {text}" for node, text in _staying(fusion, with_small=True))
     if any(wire.is_symbolic for node in nodes_in(fusion.program.root) for wire in node.outputs):
         return "its shapes are symbolic"
     return "; ".join(reasons) or "it has no scan, and no reduction, contraction or scatter of an array that it computes"
+
+
+def _line(node: Node) -> str:
+    """A function of JAX's own has none, so the call of the fused function stands for it."""
+    return node.line or source_info_util.summarize(source_info_util.current())
 
 
 def _described(wire: Wire) -> str:

@@ -20,7 +20,6 @@ class Stays(Exception):
 class Fused(abc.ABC):
     """One loop, which stands for `node` and makes `outputs`."""
 
-    kind: str  # For people.
     node: Node
     outputs: Sequence[Wire]
     computed: Mapping[Wire, None]  # The arrays that it computes piece by piece, and so does not read.
@@ -38,6 +37,11 @@ class Fused(abc.ABC):
     @property
     def nodes(self) -> Sequence[Node]:
         return [self.node]
+
+    @property
+    @abc.abstractmethod
+    def kind(self) -> str:
+        """For people."""
 
     @property
     @abc.abstractmethod

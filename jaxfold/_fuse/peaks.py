@@ -69,4 +69,4 @@ def _is_positive(term: Term) -> bool:
     """Or zero."""
     if term.op in ("reduce", "select_n", "add", "mul", "convert"):
         return all(arg.dtype == bool or _is_positive(arg) for arg in term.args[term.op == "select_n" :])
-    return term.op in ("exp", "exp2", "abs") or (term.value is not None and term.value >= 0)
+    return term.op in ("exp", "exp2", "abs") or bool(term.value is not None and term.value >= 0)

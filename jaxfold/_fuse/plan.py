@@ -17,7 +17,7 @@ from jaxfold._fuse.peaks import peak_test
 from jaxfold._fuse.program import Program, is_checkpoint, is_control, nodes_in, own_inputs, scopes_around
 from jaxfold._fuse.prologue import Context
 from jaxfold._fuse.reads import loads_in
-from jaxfold._fuse.scans import Scan, is_scan, latest_scans, streams_in
+from jaxfold._fuse.scans import Scan, Stream, is_scan, latest_scans, streams_in
 from jaxfold._fuse.scatters import COMBINERS, Scatter
 from jaxfold._fuse.sinks import main_input, sink_of
 from jaxfold._fuse.traits import Traits, is_sum
@@ -73,9 +73,9 @@ class Fusion:
 
     def _walk(self) -> None:
         self.needs, self.steps = {}, []
-        self._following = defaultdict[Node, list[Wire]](list)
+        self._following = defaultdict[Node, dict[Wire, Stream]](dict)
         for wire, stream in self._streams.items():
-            self._following[stream.node].append(wire)
+            self._following[stream.node][wire] = stream
         self._need(self.program.root.outputs, None)
         self._backward(self.program.root)
 
@@ -119,7 +119,7 @@ class Fusion:
         try:
             if node in self._scans:
                 streams = self._following[node]
-                return Scan(node, self.context, streams, {w: self._streams[w].dim for w in streams if w in self.needs})
+                return Scan(node, self.context, streams, [wire for wire in streams if wire in self.needs])
             if not self._is_sink(node):
                 return None
             if node not in self._made or any(wire in self.context.stored for wire in self._made[node].computed):

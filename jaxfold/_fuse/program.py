@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jaxfold._compat import scan_arity
 from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._jaxpr.equations import callee_of, rebind
-from jaxfold._terms.graph import Graph, Node, Scope, Wire
+from jaxfold._terms.graph import Callers, Graph, Node, Scope, Wire
 from jaxfold._types import Arrays
 
 Body = Callable[..., list[jax.Array]]
@@ -24,10 +24,15 @@ _USUAL_TRIPS = 30  # Of a `while_loop`.
 class Program(Graph):
     def __init__(self, closed: ClosedJaxpr) -> None:
         super().__init__()
-        self.root = Scope()
-        self.root.outputs = self.trace(closed, [], self.root)
+        jaxpr, known = (
+            closed.jaxpr,
+            (None if isinstance(value, jax.Array | jax.Ref) else value for value in closed.consts),
+        )
+        # It holds none of the caller's arrays, which are its inputs. A graph lives until garbage is collected.
+        self.root = Scope(inputs=[Wire(var.aval, constant=value) for var, value in zip(jaxpr.constvars, known)])
+        self.root.outputs = self.trace_open(jaxpr, self.root.inputs, [], self.root)
 
-    def apply(self, eqn: JaxprEqn, inputs: list[Wire], scope: Scope, callers: tuple[JaxprEqn, ...]) -> Sequence[Wire]:
+    def apply(self, eqn: JaxprEqn, inputs: list[Wire], scope: Scope, callers: Callers) -> Sequence[Wire]:
         count = len(scope.nodes)
         outputs = super().apply(eqn, inputs, scope, callers)
         if len(scope.nodes) == count or (node := scope.nodes[-1]).eqn is not eqn:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +26,11 @@ class Run:
         self._order, self._arrays = Order(fusion.steps), dict[Wire, jax.Array]()
         self._order.read(self._root.outputs, self._root)
 
-    def results(self) -> list[jax.Array]:
-        return self._body(self._root)
+    def __call__(self, arrays: Arrays) -> list[jax.Array]:
+        return self._body(self._root, *arrays)
 
     def _array(self, wire: Wire) -> jax.Array:
-        return self._arrays[wire] if wire.constant is None else wire.constant  # type: ignore[return-value]
+        return self._arrays[wire] if wire.constant is None else cast(jax.Array, wire.constant)
 
     def _outputs(self, scope: Scope) -> Sequence[Wire]:
         return list(self._order.exports[scope]) if scope.owner and is_checkpoint(scope.owner) else scope.outputs

@@ -1,10 +1,13 @@
 """`lax.scan` and `cumsum` with its kin, as loops that also do the work before and after each step."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+import operator
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxfold import reducers
 from jaxfold._compat import scan_arity
@@ -19,18 +22,19 @@ from jaxfold._loop.operands import Views
 from jaxfold._loop.slicing import Entangled
 from jaxfold._terms.evaluation import Evaluator, Labelled
 from jaxfold._terms.graph import Node, Scope, Wire
-from jaxfold._terms.indexing import Position, can_index, interleaved, over_axes, stored, without
-from jaxfold._terms.term import Term, new_axis, points_of
+from jaxfold._terms.indexing import Position, can_index, element, interleaved, over_axes, stored, without
+from jaxfold._terms.term import Term, make, new_axis, points_of, select
 from jaxfold._types import Arrays
 
 RUNNING = {f"cum{name}": getattr(reducers, name) for name in ("sum", "prod", "max", "min", "logsumexp")}
+_SUMMARIES = {f"reduce_{name}": getattr(reducers, name) for name in ("sum", "max", "min")}
 
 
 class Stream(NamedTuple):
-    """An array whose slices along `dim` are made one by one, by the steps of `node`."""
+    """An array whose slices along `dim` are made one by one, by the steps of `node`. With no `dim`, it sums those up."""
 
     node: Node
-    dim: int
+    dim: int | None
 
 
 def length_of(node: Node) -> int:
@@ -71,12 +75,9 @@ def streams_in(scans: Collection[Node], latest: Mapping[Node, int], context: Con
         elif known and (scan := max(known, key=lambda each: each.position)).scope is node.scope:
             own = {wire: streams[wire].dim for wire in node.inputs if wire in streams and streams[wire].node is scan}
             is_ready = all(wire in own or _latest(wire, node, latest) < scan.position for wire in node.inputs)
-            if (
-                is_ready
-                and _may_follow(node, own)
-                and (dim := _followed_dim(node.outputs[0], own, context)) is not None
-            ):
-                streams[node.outputs[0]] = Stream(scan, dim)
+            if is_ready and None not in own.values() and _may_follow(node, own):
+                with contextlib.suppress(Entangled):
+                    streams[node.outputs[0]] = Stream(scan, _followed_dim(node, own, context))
     return streams
 
 
@@ -86,103 +87,117 @@ def _may_follow(node: Node, streams: Collection[Wire]) -> bool:
     return is_small and can_index(node) and not is_product(node) and node.name != "custom_vjp_call"
 
 
-def _followed_dim(wire: Wire, dims: dict[Wire, int], context: Context) -> int | None:
+def _followed_dim(node: Node, dims: Mapping[Wire, int | None], context: Context) -> int | None:
+    """The dimension of the result that goes with the steps. None if it is a sum of them, an extreme, or one of them."""
+    (wire,), source = node.outputs, node.inputs[0]
+    if list(dims) == [source] and jnp.issubdtype(wire.dtype, jnp.floating):
+        if node.name in _SUMMARIES and tuple(node.params["axes"]) == (dims[source],):
+            return None
+        if node.name in ("slice", "dynamic_slice") and wire.shape[dims[source] or 0] == 1:
+            return None
     index = tuple(new_axis((wire, dim), size, may_split=False) for dim, size in enumerate(wire.shape))
-    try:
-        loads = loads_in([context.elements(wire, index, stored)])
-    except Entangled:
-        return None
-    steps = {
-        (load.args[dims[load.params[0]]], load.params[0].shape[dims[load.params[0]]])
-        for load in loads
-        if load.params[0] in dims
-    }
-    step, length = steps.pop() if len(steps) == 1 else (None, 0)
-    return index.index(step) if step in index and wire.shape[index.index(step)] == length else None
+    loads = [(load.args, load.params[0]) for load in loads_in([context.elements(wire, index, stored)])]
+    steps = {(at[dim], own.shape[dim]) for at, own in loads if (dim := dims.get(own)) is not None}
+    found = [dim for dim, pair in enumerate(zip(index, wire.shape)) if steps == {pair}]
+    if not found:
+        raise Entangled
+    return found[0]
 
 
 class Scan(Fused):
-    """Of its streams it stacks those that are `needed`."""
+    """Of the streams that follow from `node`, it makes those that are `needed`."""
 
     kind = "a scan"
 
-    def __init__(self, node: Node, context: Context, streams: Sequence[Wire], needed: dict[Wire, int]) -> None:
+    def __init__(self, node: Node, context: Context, streams: Mapping[Wire, Stream], needed: Sequence[Wire]) -> None:
         self.node, self._walked = node, new_axis(node, length_of(node), may_split=False)
-        self._own, self._followers, self._dims = _stacked(node), set(streams), list(needed.values())
-        constants, carries = scan_arity(node.params) if node.name == "scan" else (0, 0)
-        self._constants, self._carries = constants, carries
-        self.outputs = [*node.outputs[:carries], *needed]
+        self._own, self._streams = _stacked(node), streams
+        self._constants, self._carries = scan_arity(node.params) if node.name == "scan" else (0, 0)
+        summaries, self._stacked = ([w for w in needed if (streams[w].dim is None) == kind] for kind in (True, False))
+        self.outputs = [*node.outputs[: self._carries], *summaries, *self._stacked]
         if len({meshless.varying_axes([wire.aval]) for wire in self.outputs}) > 1:
             raise Stays("its results vary along different axes of the mesh")
-        read = Prologue(context, self._walked, takes_products=False, following=self._followers - set(self._own))
 
-        def sliced(wire: Wire, dim: int | None) -> tuple[Term, Position]:
-            dims = [] if dim is None else [dim]
-            at = lambda index: (
-                read(wire, interleaved(index, dims, [self._walked] * len(dims))) if dims else stored(wire, index)
-            )
-            return over_axes((node, wire), without(wire.shape, dims), lambda index: (at(index), index))
-
-        walked = node.params.get("axis", 0)
-        self._inputs = [
-            sliced(wire, walked if n >= constants + carries else None) for n, wire in enumerate(node.inputs)
-        ]
-        self._stacked = [sliced(wire, dim) for wire, dim in needed.items()]
-        self.computed = {wire: None for wire in (*read.computed, *self._own) if wire not in needed}
-        states = sum(wire.size for wire in node.outputs[:carries]) * length_of(node)
+        self._read = Prologue(context, self._walked, takes_products=False, following=set(streams) - set(self._own))
+        dims = [None] * (self._constants + self._carries) + [node.params.get("axis", 0)] * len(node.inputs)
+        self._inputs = list(map(self._slice, node.inputs, dims))
+        self._slices = [self._slice(wire, streams[wire].dim) for wire in self._stacked]
+        self._summands = {w: over_axes((node, w), w.shape, functools.partial(self._summand, w)) for w in summaries}
+        self.computed = {wire: None for wire in (*self._read.computed, *self._own) if wire not in needed}
+        states = sum(wire.size for wire in node.outputs[: self._carries]) * length_of(node)
         self.size = max(states, *(wire.size for wire in (*node.inputs, *node.outputs)))
-        self.visits, self.frame = read.visits, [self._walked]
+        self.visits, self.frame = self._read.visits, [self._walked]
+
+    def _slice(self, wire: Wire, dim: int | None) -> tuple[Term, Position]:
+        """What one step has of an array: all of it, if there is no `dim`."""
+        if dim is None:
+            return over_axes((self.node, wire), wire.shape, lambda index: (stored(wire, index), index))
+        at = lambda index: (self._read(wire, interleaved(index, [dim], [self._walked])), index)
+        return over_axes((self.node, wire), without(wire.shape, [dim]), at)
+
+    def _summand(self, wire: Wire, index: Position) -> tuple[Term, Position]:
+        """What one step adds to a stream that has no `dim`."""
+        assert wire.node is not None
+        source = wire.node.inputs[0]
+        dim = [self._streams[source].dim or 0]
+        if wire.node.name in _SUMMARIES:
+            return self._read(source, interleaved(index, dim, [self._walked])), index
+        place = element(wire, index, lambda own, at: stored(own, at) if own is source else self._read(own, at)).args
+        own = self._read(source, interleaved(without(place, dim), dim, [self._walked]))
+        return select(make("eq", self._walked, place[dim[0]]), own, 0), index
 
     @property
     def terms(self) -> Sequence[Term]:
-        return [term for term, _ in (*self._inputs, *self._stacked)]
+        return [term for term, _ in (*self._inputs, *self._slices, *self._summands.values())]
 
     @functools.cached_property
     def inputs(self) -> Sequence[Wire]:
         return [wire for wire in super().inputs if wire not in self._own]
 
     def traced(self) -> Call:
-        node, reads = self.node, Reads((), self._walked, self.terms, list(self._own))
+        reads = Reads((), self._walked, self.terms, list(self._own))
         first, second = self._constants, self._constants + self._carries
+        dims = tuple((self._streams[wire].dim,) for wire in self._stacked)
+        loop = reads.loop.replace(reverse=self.node.params["reverse"], stacked_dims=dims)
+        kinds = [_SUMMARIES.get(wire.node.name, reducers.sum) for wire in self._summands if wire.node]
+        members = [reducer.on(operator.itemgetter(n)) for n, reducer in enumerate(kinds)]
+        summing = TracedReducer(members, [Type(w.shape, w.dtype) for w in self._summands]) if members else None
+        count = len(summing.types) if summing else 0
 
-        def stepping(views: Views, advance: Callable[[Arrays], tuple[Arrays, Arrays]]) -> list[jax.Array]:
-            """`advance` takes the node's inputs at this step, but for the carry, and gives a state and its slices."""
-            ys: dict[Wire, jax.Array] = {}
+        if self.node.name == "scan":
+            body = meshless.stripped(self.node.params["jaxpr"])
+            start = lambda views: [reads.evaluator(views).shaped(*pair) for pair in self._inputs[first:second]]
 
-            def own(load: Term, evaluate: Evaluator) -> Labelled:
-                return evaluate.loaded(ys[load.params[0]], without(load.args, [self._own[load.params[0]].dim]))
-
-            evaluate = reads.evaluator(views, own)
-            state, slices = advance(
-                [evaluate.shaped(*pair) for pair in (*self._inputs[:first], *self._inputs[second:])]
-            )
-            ys |= zip(self._own, slices)
-            return [*state, *(evaluate.shaped(*pair) for pair in self._stacked)]
-
-        loop = reads.loop.replace(reverse=node.params["reverse"], stacked_dims=tuple((dim,) for dim in self._dims))
-        if node.name == "scan":
-            body = meshless.stripped(node.params["jaxpr"])
-
-            def call(state: Arrays, given: Arrays) -> tuple[Arrays, Arrays]:
+            def advance(state: Arrays, given: Arrays) -> tuple[Arrays, Arrays]:
                 results = meshless.evaluate(body.jaxpr, body.consts, *given[:first], *state, *given[first:])
                 return results[: len(state)], results[len(state) :]
+        else:
+            ((term, index),) = self._inputs
+            running = TracedReducer(RUNNING[self.node.name], Type([points_of(i.axes) for i in index], term.dtype))
+            start = lambda views: running.identity()
+            if not summing:  # A piece of the axis cannot sum up results that it does not yet know.
+                loop = loop.replace(identity=start, combine=lambda views, a, b: running.combine(a, b))
 
-            enter = lambda views: [reads.evaluator(views).shaped(*pair) for pair in self._inputs[first:second]]
-            step = lambda views, state: stepping(views, functools.partial(call, state))
-            return reads.finished(loop.replace(enter=enter, step=step))
+            def advance(state: Arrays, given: Arrays) -> tuple[Arrays, Arrays]:
+                state = running.update(state, given[0], None)
+                return state, [running.finish(state).astype(term.dtype)]
 
-        ((element, index),) = self._inputs
-        reducer = TracedReducer(RUNNING[node.name], Type([points_of(i.axes) for i in index], element.dtype))
+        def step(views: Views, state: Arrays) -> list[jax.Array]:
+            def made(load: Term, evaluate: Evaluator) -> Labelled:
+                wire = load.params[0]
+                return evaluate.loaded(
+                    slices[list(self._own).index(wire)], without(load.args, [self._own[wire].dim or 0])
+                )
 
-        def accumulate(state: Arrays, given: Arrays) -> tuple[Arrays, Arrays]:
-            state = reducer.update(state, given[0], None)
-            return state, [reducer.finish(state).astype(element.dtype)]
+            evaluate = reads.evaluator(views, made)
+            arrays = lambda pairs: [evaluate.shaped(*pair) for pair in pairs]
+            own, slices = advance(state[count:], arrays([*self._inputs[:first], *self._inputs[second:]]))
+            sums = summing.update(state[:count], arrays(self._summands.values()), None) if summing else []
+            return [*sums, *own, *arrays(self._slices)]
 
-        loop = loop.replace(
-            enter=lambda views: reducer.identity(),
-            identity=lambda views: reducer.identity(),
-            combine=lambda views, first, second: reducer.combine(first, second),
-            step=lambda views, state: stepping(views, functools.partial(accumulate, state)),
-            leave=lambda views, state: [],
-        )
-        return reads.finished(loop)
+        def leave(views: Views, state: Arrays) -> list[jax.Array]:
+            sums = zip(summing.finish(state[:count]) if summing else (), self._summands)
+            return [*state[count : count + self._carries], *(total.astype(wire.dtype) for total, wire in sums)]
+
+        enter = lambda views: [*(summing.identity() if summing else ()), *start(views)]
+        return reads.finished(loop.replace(enter=enter, step=step, leave=leave))

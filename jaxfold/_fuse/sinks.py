@@ -200,9 +200,8 @@ class _Sinks:
         renamed = substituting(names)
         extremes = {**read.siblings, **({} if later else {term: self.node})}
         peaks = {renamed(own) for own, node in extremes.items() if self.is_peak(node)}
-        peaks = {own for own in peaks if set(own.axes) <= set(map(renamed, grid))}
-        result = Merger(renamed(walked), peaks).merged(renamed(term))
         index, later, grid = tuple(map(renamed, index)), list(map(renamed, later)), list(map(renamed, grid))
+        result = Merger(renamed(walked), grid, peaks).merged(renamed(term))
         key = anchor, renamed(walked), frozenset(grid)
         visits = [(wire, tuple(map(renamed, at))) for wire, at in read.visits]
         source = self.node.inputs[main_input(self.node, self.context)]

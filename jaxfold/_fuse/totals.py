@@ -15,9 +15,11 @@ from jaxfold._loop.slicing import Entangled
 from jaxfold._loop.spec import wide
 from jaxfold._terms.factoring import Basis, Expansion, are_equal, times
 from jaxfold._terms.term import (
+    BOOL,
     FALSE,
     TRUE,
     Term,
+    axes_in,
     constant,
     containing,
     converted,
@@ -51,7 +53,7 @@ class Total(NamedTuple):
 
     @property
     def peaks(self) -> list[Peak]:
-        return [*(peak for peak, _ in self.rates), *[self.gap] * bool(self.gap)]  # type: ignore[list-item]
+        return [*(peak for peak, _ in self.rates), *filter(None, [self.gap])]
 
     @property
     def terms(self) -> list[Term]:
@@ -65,8 +67,8 @@ class Total(NamedTuple):
 
 def result_of(total: Total, walked: Term, dtype: DType, number: int = 0) -> Term:
     """The term for the final value of a total, or for one of several."""
-    axes = [axis for axis in total.element.axes if axis is not walked]
-    return Term("total", [*axes, *[total.slots] * bool(total.slots)], (total, number), dtype)  # type: ignore[list-item]
+    axes = [axis for axis in axes_in(total.terms) if axis is not walked]
+    return Term("total", [*axes, *(total.slots.axes if total.slots else ())], (total, number), dtype)
 
 
 def peak_total(peak: Peak) -> Total:
@@ -85,8 +87,8 @@ def unwidened(term: Term) -> Term:
 class Merger:
     """Rewrites the `reduce` terms over `walked`. `are_peaks` holds those whose derivative is not needed."""
 
-    def __init__(self, walked: Term, are_peaks: Collection[Term]) -> None:
-        self._walked, self._are_peaks = walked, are_peaks
+    def __init__(self, walked: Term, grid: Collection[Term], are_peaks: Collection[Term]) -> None:
+        self._walked, self._grid, self._are_peaks = walked, set(grid), are_peaks
         self._has_total = containing(lambda term: term.op == "total")
         self._gaps: dict[Term, tuple[Total, Term]] = {}  # The total that each is measured from, and its mask.
         self._offsets: set[Term] = set()
@@ -100,7 +102,7 @@ class Merger:
             if kind != "sum" or not body.is_float:
                 raise Entangled
             return converted(self._dependent_sum(body), term.dtype)
-        if term in self._are_peaks:
+        if term in self._are_peaks and set(term.axes) <= self._grid:
             return converted(self._final(peak_total(Peak(kind, unwidened(body)))), term.dtype)
         if kind in ("sum", "prod") and body.is_float:
             return converted(self._final(Total(kind, body)), term.dtype)
@@ -163,11 +165,9 @@ class Merger:
         else:
             peaks = [centre.gap for centre in centres if centre.gap]
             rates = tuple(zip(peaks[len(basis.powers) :], (rate for _, rate in basis.rates)))
-            if len(basis.powers) > 1 or any(not _may_scale(peak, rate, self._walked) for peak, rate in rates):
+            if len(basis.powers) > 1 or any(not _may_scale(peak, rate, self._grid) for peak, rate in rates):
                 raise Entangled
-            total = Total("sum", element, rates, peaks[0] if basis.powers else None)
-            axes = [axis for term in total.terms for axis in term.axes if axis is not self._walked]
-            found = Term("total", tuple(dict.fromkeys(axes)), (total, 0), element.dtype)
+            found = self._final(Total("sum", element, rates, peaks[0] if basis.powers else None))
         if basis.outside is None:
             return found
         if not self._is_moderate(basis.outside):
@@ -187,15 +187,11 @@ class Merger:
 
 def _spellings(total: Total) -> list[tuple[Term, Term]]:
     """What a gap from this total may be taken of, and where that is right."""
-    if (
-        total.kind not in ("peak", "sum")
-        or total.rates
-        or not total.element.is_float
-        or (total.kind == "sum" and total.gap)
-    ):
+    is_mean = total.kind == "sum" and not total.peaks and total.element.is_float
+    if total.kind != "peak" and not is_mean:
         return []
     x = unwidened(total.element)
-    if total.gap and x.op == "select_n" and len(x.args) == 3 and x.args[1].value == total.gap.worst:
+    if total.gap and x.op == "select_n" and x.args[0].dtype == BOOL and x.args[1].value == total.gap.worst:
         return [(x, TRUE), (unwidened(x.args[2]), x.args[0])]
     return [(x, TRUE)]
 
@@ -234,9 +230,9 @@ def _undecorated(term: Term) -> Term:
     return term_rewriter(bare)(term)
 
 
-def _may_scale(peak: Peak, rate: Term, walked: Term) -> bool:
-    """Whether `exp(rate * gap)` is at most 1, or may be."""
-    return walked not in rate.axes and (rate.value is None or (rate.value > 0) == (peak.kind == "max"))
+def _may_scale(peak: Peak, rate: Term, grid: set[Term]) -> bool:
+    """Whether `exp(rate * gap)` is one factor for a whole state, and is at most 1 as far as can be known."""
+    return set(rate.axes) <= grid and (rate.value is None or (rate.value > 0) == (peak.kind == "max"))
 
 
 def _is_indicator(term: Term) -> bool:

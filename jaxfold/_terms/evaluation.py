@@ -1,5 +1,6 @@
 """Computes terms in JAX. Some axes are outer ones, of a loop around them. The others become dimensions of arrays."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
@@ -102,7 +103,7 @@ class Evaluator:
                 return self.indexed(lax.concatenate(pieces, len(rest)), (*rest, term.args[0]))
         args = [self(arg).along(axes) for arg in term.args]
         if term.op == "ravel":
-            strides = (points_of(term.axes[n + 1 :]) for n in range(len(args)))
+            strides = (math.prod(term.params[n + 1 :]) for n in range(len(args)))
             return Labelled(sum(map(jnp.multiply, args, strides), jnp.zeros((), term.dtype)), axes)
         if term.op == "convert":
             return Labelled(lax.convert_element_type(args[0], term.dtype), axes)

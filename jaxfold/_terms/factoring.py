@@ -23,7 +23,8 @@ from jaxfold._loop.spec import wide
 from jaxfold._terms.term import BOOL, Term, axes_in, constant, containing, converted, make, select
 from jaxfold._types import DType
 
-_MOST_SUMMANDS, _SAMPLES = 16, 8
+_MOST_SUMMANDS = 16
+_SCALES = np.array([1, 1, 1, 1, 1e-40, 1e-15, 1e15, 1e40])  # Of the samples. At one of them, any added constant shows.
 _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {"add": np.add, "sub": np.subtract, "neg": np.negative}
 _ARITHMETIC |= {"mul": np.multiply, "div": np.divide, "convert": np.copy}
 _POWERS = {"square": 2.0, "sqrt": 0.5, "rsqrt": -0.5, "abs": 1.0}
@@ -48,9 +49,9 @@ def times(a: Term, b: Term) -> Term:
 def samples(term: Term) -> np.ndarray:
     """Its values if each part that is no arithmetic had random ones. Formulas with equal samples are equal."""
     if term.value is not None:
-        return np.full(_SAMPLES, term.value.real, np.float64)
+        return np.full(len(_SCALES), term.value.real, np.float64)
     if term.op not in _ARITHMETIC or not term.args[0].is_float:
-        return np.random.default_rng(term.serial).uniform(1, 2, _SAMPLES)
+        return np.random.default_rng(term.serial).uniform(1, 2, len(_SCALES)) * _SCALES
     with np.errstate(all="ignore"):
         return _ARITHMETIC[term.op](*map(samples, term.args))
 

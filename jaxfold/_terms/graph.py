@@ -15,13 +15,15 @@ import jax
 import numpy as np
 from jax.core import AbstractValue, ShapedArray
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from jaxfold._jaxpr.equations import callee_of
 from jaxfold._jaxpr.interpreter import interpret
 from jaxfold._loop.decompositions.randomness import of_random
 from jaxfold._loop.dims import is_symbolic
-from jaxfold._types import DType, Params, Shape
+from jaxfold._types import DType, Params, Shape, Tree
+
+Callers = tuple[JaxprEqn, ...]  # The calls around an equation, outermost first.
 
 
 @dataclasses.dataclass(eq=False)
@@ -79,7 +81,7 @@ class Node:
     inputs: Sequence[Wire]
     scope: Scope
     position: int  # In the order of the program.
-    callers: tuple[JaxprEqn, ...]  # The calls around it, outermost first.
+    callers: Callers
     spelled: Sequence[Wire]  # For a draw: its results again, as hashes of each element's number.
     outputs: Sequence[Wire] = ()
     bodies: list[Scope] = dataclasses.field(default_factory=list)
@@ -104,7 +106,7 @@ class Node:
         own = source_info_util.summarize(self.located.source_info)
         if not _is_installed(own):
             return own
-        tracebacks = (eqn.source_info.traceback for eqn in (self.eqn, *reversed(self.callers)))
+        tracebacks: list[Tree] = [eqn.source_info.traceback for eqn in (self.eqn, *reversed(self.callers))]
         frames = (frame for traceback in tracebacks if traceback for frame in traceback.frames)
         user = next((frame for frame in frames if not _is_installed(frame.file_name)), None)
         return f"{user.file_name}:{user.line_num} ({user.function_name}), in {Path(own).name}" if user else own
@@ -119,16 +121,18 @@ class Graph:
     def __init__(self) -> None:
         self.count = 0
 
-    def trace(
-        self, closed: ClosedJaxpr, inputs: Sequence[Wire], scope: Scope, callers: tuple[JaxprEqn, ...] = ()
-    ) -> list[Wire]:
+    def trace(self, closed: ClosedJaxpr, inputs: Sequence[Wire], scope: Scope, callers: Callers = ()) -> list[Wire]:
         """Appends the equations to `scope`, and gives their results."""
-        jaxpr = closed.jaxpr
-        constants = [Wire(var.aval, constant=value) for var, value in zip(jaxpr.constvars, closed.consts)]
+        constants = [Wire(var.aval, constant=value) for var, value in zip(closed.jaxpr.constvars, closed.consts)]
+        return self.trace_open(closed.jaxpr, constants, inputs, scope, callers)
+
+    def trace_open(
+        self, jaxpr: Jaxpr, constants: Sequence[Wire], inputs: Sequence[Wire], scope: Scope, callers: Callers = ()
+    ) -> list[Wire]:
         apply = lambda eqn, given: self.apply(eqn, given, scope, callers)
         return interpret(jaxpr, constants, inputs, apply, lambda atom: Wire(atom.aval, constant=atom.val))
 
-    def apply(self, eqn: JaxprEqn, inputs: list[Wire], scope: Scope, callers: tuple[JaxprEqn, ...]) -> Sequence[Wire]:
+    def apply(self, eqn: JaxprEqn, inputs: list[Wire], scope: Scope, callers: Callers) -> Sequence[Wire]:
         if _is_plain_call(eqn):
             return self.trace(callee_of(eqn), inputs, scope, (*callers, eqn))
         spelled: Sequence[Wire] = ()

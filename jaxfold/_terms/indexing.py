@@ -196,7 +196,7 @@ def reshaped(index: Sequence[Term], shape: Sequence[int], wanted: Sequence[int])
             while missing % base and base % missing:  # As from [4, 6] to [3, 8]: no digit ends where a dimension does.
                 digit, base = _number([higher := parts.pop(), (digit, base)]), base * higher[1]
             if base > missing:
-                if digit.op == "axis" and digit.params[2]:
+                if digit.op == "axis" and digit.extent == base and digit.params[2]:
                     raise _Refine(digit, missing)
                 parts.append((make("div", digit, missing), base // missing))
                 digit, base = make("rem", digit, missing), missing

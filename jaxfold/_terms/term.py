@@ -7,7 +7,7 @@ For `p = jnp.exp(x @ y.T)`, the element `p[i, j]` is `exp(dot[k](load x[i, k], l
 | `const` | | its bytes |
 | `axis` | | what it belongs to, its extent, and whether it may be split |
 | `load` | an index for each dimension | the `Wire` |
-| `ravel` | axes, which count in row-major order | |
+| `ravel` | axes, which count in row-major order | their extents |
 | `reduce`, `dot` | the summand, or its two factors | the axes that it binds, then the operation or the precision |
 | `concat` | an index, then the pieces | the axis that each piece runs along |
 | an elementwise primitive | its operands | none if it is in `PLAIN`; else how to bind it, and which result |
@@ -149,7 +149,7 @@ def new_axis(owner: Hashable, extent: int, *, may_split: bool = True) -> Term:
 
 
 def ravelled(axes: Sequence[Term]) -> Term:
-    return Term("ravel", axes, (), INT) if len(axes) > 1 else axes[0] if axes else ZERO
+    return Term("ravel", axes, tuple(axis.extent for axis in axes), INT) if len(axes) > 1 else axes[0] if axes else ZERO
 
 
 def digits(index: Term) -> tuple[Term, ...] | None:

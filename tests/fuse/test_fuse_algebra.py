@@ -54,6 +54,10 @@ SEVERAL_PASSES = {
     "standardised": (lambda s, v: jnp.tanh(s - s.mean(1, keepdims=True)) @ v, 2),
     "confidence": (lambda s, v: softmax(s).max(1), 2),
     "maximum that counts": (lambda s, v: jnp.exp(s - s.max(1, keepdims=True)) @ v, 2),
+    "a temperature for each column": (
+        lambda s, v: (jnp.exp(lax.stop_gradient(s - s.max(1)[:, None])[..., None] * v[0] ** 2) * v).sum(1),
+        2,
+    ),
     "both axes": (lambda s, v: (logsumexp(s, 0), logsumexp(s, 1)), 2),
     "softmax of a softmax": (lambda s, v: softmax(9 * softmax(s)) @ v, 2),
 }
@@ -117,6 +121,7 @@ SHAPED = {
     "strided and reversed": lambda s, v: s[::2, ::-1].sum(1),
     "repeated": lambda s, v: jnp.repeat(s, 2, 0).max(1) + jnp.tile(s, (2, 1)).max(1),
     "split rows": lambda s, v: softmax(s[:36].reshape(3, 12, 131)) @ v,
+    "first of merged rows": lambda s, v: s[:36].reshape(4, 9, 131).swapaxes(0, 1).reshape(36, 131)[:30].sum(1),
     "joined columns": lambda s, v: logsumexp(jnp.concatenate([s, jnp.tanh(s), v[:37]], 1), 1),
     "padded": lambda s, v: jnp.pad(s, ((1, 0), (2, 3)), constant_values=1.5).var(1),
     "flattened position": lambda s, v: s.ravel()[s.ravel().argmax()],

@@ -111,6 +111,22 @@ def test_a_scan_does_the_work_before_and_after_each_step():
     assert_fuses(selective, *arguments)
 
 
+def test_a_running_sum_that_is_only_summed_up_is_never_stored():
+    def payoffs(spreads, key):
+        paths = jnp.exp(jnp.cumsum(spreads[:, None] * jax.random.normal(key, (19, 41)), 1))
+        return paths.mean(1), paths.max(1), paths[:, -1]
+
+    function, spreads = lambda spreads: payoffs(spreads, jax.random.key(0)), normal(0, (19,)) / 9
+    assert largest(fused(function), spreads) == 19
+    assert_fuses(function, spreads)
+
+
+def test_no_tracer_leaks():
+    with jax.checking_leaks():
+        made = loops(jax.grad(lambda x: fused(lambda x: softmax(jax.nn.relu(x @ Y.T)) @ Y)(x).sum()), X)
+    assert made
+
+
 def test_what_has_no_kernel_stays():
     function = lambda x: lax.scan(lambda h, row: (jnp.fft.fft(h).real + row, None), x[0], x)[0]
     assert re.search("`scan` stays, because the operation `fft`", notes(jf.fuse(function), *floats((9000, 4))))

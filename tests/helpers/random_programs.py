@@ -150,6 +150,7 @@ RUNNING += ["lax.cumprod(1 + jnp.tanh(s) / 8, {axis}{reverse})"]
 RUNNING_RANKS = ["lax.cummax(s, {axis}{reverse})", "lax.cummin(s, {axis}{reverse})", "jnp.cumsum(s > 0, {axis})"]
 RUNNING_RANKS += ["jnp.cumprod(jnp.sign(s), {axis})"]
 AFTERWARDS = ["r", "r - s", "jnp.tanh(r / 8) * b", "r * a[:, None], r", "(r * s).sum(1)", "r[:, -1] + r[:, 0]"]
+AFTERWARDS += ["jnp.sin(r).mean(0)", "r[3], r.sum(1)"]
 
 
 class Program:
