@@ -63,6 +63,17 @@ def _in_order(term: Term) -> Term:
     return term.with_args(sorted(term.args, key=lambda arg: arg.serial)) if is_commutative else term
 
 
+def _as_choice(term: Term) -> tuple[str, Sequence[Term]]:
+    """The operation and its operands, if it is one of `_CHOICES` or a `where` that spells one out."""
+    if (
+        term.op == "select_n"
+        and (test := term.args[0]).op in ("gt", "ge", "lt", "le")
+        and set(test.args) == set(term.args[1:])
+    ):
+        return "max" if (test.args[0] is term.args[2]) == (test.op in ("gt", "ge")) else "min", test.args
+    return term.op, term.args if term.op in _CHOICES else ()
+
+
 def _precision(wires: Sequence[Wire]) -> DType:
     return np.dtype(np.float64 if any(wire.dtype == np.float64 for wire in wires) else np.float32)
 
@@ -83,19 +94,20 @@ def _derive(inputs: Sequence[Wire], outputs: Sequence[Wire]) -> DerivedShare:
     if any(term.op == "rule" or (term.op == "load" and term.params[0].node) for term in subterms(terms)):
         raise Entangled
 
-    def chosen_leaf(term: Term) -> int | None:
-        """`n`, if the term chooses between the same element of leaf `n` in both states."""
-        if term.op not in _CHOICES or any(arg.op != "load" or arg.args != term.args[0].args for arg in term.args):
+    def chosen(term: Term) -> tuple[int, str, Position] | None:
+        """A leaf, an operation and an index, if the term chooses between that element in both states."""
+        op, sides = _as_choice(term)
+        if not sides or any(side.op != "load" or side.args != sides[0].args for side in sides):
             return None
-        wires = {arg.params[0] for arg in term.args}
-        return next((n for n, pair in enumerate(zip(first, second)) if wires == set(pair)), None)
+        wires = {side.params[0] for side in sides}
+        return next(((n, op, sides[0].args) for n, pair in enumerate(zip(first, second)) if wires == set(pair)), None)
 
     bare = [term.args[0] if term.op == "stop_gradient" else term for term in terms]
-    pivots = {n: own.op for n, own in enumerate(bare) if chosen_leaf(own) == n and own.args[0].args == _index(first[n])}
+    pivots = {n: own[1] for n, own in enumerate(map(chosen, bare)) if own and (own[0], own[2]) == (n, _index(first[n]))}
 
     def from_total(term: Term) -> Term:
-        is_pivot = (n := chosen_leaf(term)) is not None and pivots.get(n) == term.op
-        return at(total[n], term.args[0].args) if n is not None and is_pivot else term
+        own = chosen(term)
+        return at(total[own[0]], own[2]) if own and pivots.get(own[0]) == own[1] else term
 
     shares = list(map(term_rewriter(from_total), bare))
     sums = [wire for n, wire in enumerate(first) if n not in pivots]

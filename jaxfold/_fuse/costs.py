@@ -16,7 +16,7 @@ from jaxfold._fuse.totals import unwidened
 from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._loop.inline import equations
 from jaxfold._plan.simplify import simplified
-from jaxfold._terms.graph import Node
+from jaxfold._terms.graph import Operation
 from jaxfold._terms.indexing import VIEWS, summed_shape
 from jaxfold._terms.term import PLAIN, Term, points_of, subterms
 
@@ -92,7 +92,7 @@ def _memory(saved: int) -> float:
     return 1.1 if saved > _CACHED_BYTES else 0.7
 
 
-def _in_xla(node: Node, prices: Prices, saved: int) -> float:
+def _in_xla(node: Operation, prices: Prices, saved: int) -> float:
     size, stored = node.outputs[0].size, prices.stored * _memory(saved)
     if node.name == "dot_general":
         return size * (3 * stored + prices.product * math.prod(summed_shape(node)))
@@ -151,7 +151,7 @@ def _in_kernel(part: Fused, prices: Prices) -> float:
     each = sum(price(term) for term in terms if term not in products or term.op != "mul")
     each += sum(1.15 * _product(term, prices) * points_of(set(term.axes) - set(part.frame)) for term in products)
     each += sum(prices.function * bool(total.rates) + 2 * prices.operation for total in totals)
-    each += sum(prices.operation / 2 * points_of(total.slots.axes) ** 2 for total in totals if total.slots)
+    each += sum(prices.operation / 4 * points_of(total.slots.axes) ** 2 for total in totals if total.slots)
     return steps * each * (0.6 if part.skips.bounds else 1)
 
 

@@ -20,7 +20,7 @@ from jaxfold._fuse.totals import Total, result_of, totals_in
 from jaxfold._loop.operands import Views
 from jaxfold._loop.spec import Loop, wide
 from jaxfold._terms.evaluation import REDUCE, Evaluator, Labelled
-from jaxfold._terms.graph import Node
+from jaxfold._terms.graph import Operation
 from jaxfold._terms.term import INT, ZERO, Term, digits, points_of
 from jaxfold._types import Arrays
 
@@ -36,7 +36,7 @@ class Fold(Fused):
         self.totals = totals_in([result for sink in sinks for result in sink.results])
 
     @property
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[Operation]:
         return [sink.node for sink in self.sinks]
 
     @property

@@ -14,8 +14,9 @@ from jaxfold._frontend.arguments import check_implementation
 from jaxfold._frontend.names import call_name
 from jaxfold._fuse.notes import tell, why_nothing
 from jaxfold._fuse.plan import Fusion
-from jaxfold._fuse.program import Program
-from jaxfold._fuse.run import Run
+from jaxfold._fuse.program import PlainProgram
+from jaxfold._fuse.run import Binder
+from jaxfold._pipeline.build import room_to_build
 from jaxfold._types import Arrays, Implementation, Tree
 from jaxfold._validation import check_function
 
@@ -66,10 +67,11 @@ def fuse(fn: object = ..., *, implementation: Implementation = None) -> object:
 
 
 def _results(closed: ClosedJaxpr, implementation: Implementation, name: str) -> Arrays:
-    fusion = Fusion(Program(closed), implementation)
+    with room_to_build():
+        fusion = Fusion(PlainProgram(closed), implementation)
     tell(fusion, name)
     if fusion.parts:
-        return Run(fusion, implementation, name)(closed.consts)
+        return Binder(fusion, implementation, name)(closed.consts)
     if implementation == "kernel":
         problem = f"{name} found nothing to fuse: {why_nothing(fusion)}."
         raise UnsupportedError(f"{problem} With implementation=None it runs as it is.")

@@ -103,6 +103,8 @@ def _needs(masked: Total, total: Total) -> Needs | None:
 
 
 def _beaten(peak: Peak, fill: Term, margin: float, *, must_lose: bool = False) -> Needs | None:
+    if peak.kind == "scale":
+        return [] if fill.value == 0 else None
     sign = 1 if peak.kind == "max" else -1
     if not (best := _highest(fill, sign)) < np.inf:
         return None

@@ -12,7 +12,7 @@ from jaxfold._fuse.costs import LEAST_SIZE, in_bytes
 from jaxfold._fuse.part import Fused
 from jaxfold._fuse.plan import Fusion
 from jaxfold._fuse.program import is_control, nodes_in
-from jaxfold._terms.graph import Node, Wire
+from jaxfold._terms.graph import Operation, Wire
 from jaxfold._terms.indexing import RULES, can_index
 
 # Part of the key of JAX's trace caches, so that a `jit` around a fused function is traced again for each listener.
@@ -51,7 +51,7 @@ def why_nothing(fusion: Fusion) -> str:
     return "; ".join(reasons) or "it has no scan, and no reduction, contraction or scatter of an array that it computes"
 
 
-def _line(node: Node) -> str:
+def _line(node: Operation) -> str:
     """A function of JAX's own has none, so the call of the fused function stands for it."""
     return node.line or source_info_util.summarize(source_info_util.current())
 
@@ -74,7 +74,7 @@ def _saving(part: Fused, fusion: Fusion, counted: set[Wire]) -> str:
     return f"fused {what} into {part.kind}, which {saving}"
 
 
-def _staying(fusion: Fusion, *, with_small: bool) -> Iterator[tuple[Node, str]]:
+def _staying(fusion: Fusion, *, with_small: bool) -> Iterator[tuple[Operation, str]]:
     """The last of each chain of large arrays that XLA computes, and each other node that was turned down."""
     traits, least = fusion.context.traits, 0 if with_small else LEAST_SIZE
     loops = {node: part for part in fusion.parts for node in part.nodes}
@@ -95,7 +95,7 @@ def _staying(fusion: Fusion, *, with_small: bool) -> Iterator[tuple[Node, str]]:
             yield node, f"`{node.name}` stays, because {reason}"
 
 
-def _reason(reader: Node | None, is_read: bool, fusion: Fusion) -> str:
+def _reason(reader: Operation | None, is_read: bool, fusion: Fusion) -> str:
     if reader is None:
         return "it is returned"
     if reader in fusion.declined:

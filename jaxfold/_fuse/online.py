@@ -11,7 +11,7 @@ from jax import lax
 from jaxfold._fuse.totals import Peak, Total, peak_total
 from jaxfold._loop.spec import wide
 from jaxfold._terms.evaluation import Evaluator, Labelled
-from jaxfold._terms.term import Term, axes_in
+from jaxfold._terms.term import Term, axes_in, constant
 from jaxfold._types import Arrays
 
 
@@ -50,7 +50,7 @@ class Online:
         return self._merged(peaks, [jnp.zeros(shape, total.element.dtype) for total, shape in zip(self.sums, shapes)])
 
     def lift(self, evaluate: Evaluator) -> list[jax.Array]:
-        peaks = [evaluate.array(peak.element).astype(wide(peak.element.dtype)) for peak in self.peaks]
+        peaks = [_lifted(peak, evaluate.array(peak.element).astype(wide(peak.element.dtype))) for peak in self.peaks]
         own = (self._factors.get(total, (None, total.element))[1] for total in self.sums)
         sums = [evaluate(term).along(self._axes[total]) for term, total in zip(own, self.sums)]
         sums = [jnp.zeros_like(array) if total.gap else array for array, total in zip(sums, self.sums)]
@@ -59,7 +59,10 @@ class Online:
 
     def combine(self, evaluate: Evaluator, first: Arrays, second: Arrays) -> list[jax.Array]:
         a, b = self._split(first), self._split(second)
-        peaks = [lax.stop_gradient(getattr(lax, own.kind)(*pair)) for own, *pair in zip(self.peaks, a.peaks, b.peaks)]
+        peaks = [
+            lax.stop_gradient((lax.min if own.kind == "min" else lax.max)(*pair))
+            for own, *pair in zip(self.peaks, a.peaks, b.peaks)
+        ]
         return self._merged(peaks, list(map(lax.add, self._from(evaluate, a, peaks), self._from(evaluate, b, peaks))))
 
     def share(self, evaluate: Evaluator, part: Arrays, total: Arrays) -> list[jax.Array]:
@@ -70,7 +73,8 @@ class Online:
         """The sums of a state, measured from peaks that are at least as good as its own."""
         olds, sums = dict(zip(self.peaks, state.peaks)), dict(zip(self.sums, state.sums))
         weights = dict(zip(self._factors, state.weights))
-        gaps = {own: olds[own] - jnp.where(jnp.isfinite(new), new, 0) for own, new in zip(self.peaks, peaks)}
+        news = dict(zip(self.peaks, peaks))
+        gaps = {own: olds[own] - jnp.where(jnp.isfinite(new), new, 0) for own, new in news.items()}
 
         @functools.cache
         def scale(rates: tuple[tuple[Peak, Term], ...]) -> jax.Array:
@@ -84,7 +88,9 @@ class Online:
         moved = {}
         for total, amount in sums.items():
             factors = [scale(total.rates)] if total.rates else []
-            factors += [jnp.where(state.is_element[0], weights[total], 1)] if total in weights else []
+            if total in weights:
+                factors.append(jnp.where(state.is_element[0], weights[total], olds[total.scale] if total.scale else 1))
+            factors += [1 / news[total.scale]] if total.scale else []
             moved[total] = amount * functools.reduce(jnp.multiply, factors).astype(amount.dtype) if factors else amount
         for total in self.sums:
             if total.gap:
@@ -102,8 +108,15 @@ class Online:
         return peaks | {total: Labelled(array, self._axes[total]) for total, array in zip(self.sums, state.sums)}
 
 
+def _lifted(peak: Peak, element: jax.Array) -> jax.Array:
+    return lax.stop_gradient(jnp.clip(abs(element), peak.worst, 1 / peak.worst)) if peak.kind == "scale" else element
+
+
 def _factors(total: Total, outer: Sequence[Term]) -> tuple[Term, Term] | None:
-    """A scalar and a vector whose product is the element."""
+    """A scalar weight and a vector whose product is the element."""
+    if total.scale:
+        weight, sides = total.scale.element, total.element.args
+        return weight, constant(1, weight.dtype) if total.element is weight else sides[sides[0] is weight]
     is_scalar = [set(arg.axes) <= set(outer) for arg in total.element.args]
     if total.element.op != "mul" or sum(is_scalar) != 1:
         return None

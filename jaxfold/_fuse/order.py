@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from jaxfold._fuse.part import Fused
 from jaxfold._fuse.program import is_checkpoint, own_inputs, scopes_around
-from jaxfold._terms.graph import Node, Scope, Wire
+from jaxfold._terms.graph import Operation, Scope, Wire
 
-Step = Node | Fused
+Step = Operation | Fused
 
 
-def node_of(step: Step) -> Node:
+def node_of(step: Step) -> Operation:
     return step.node if isinstance(step, Fused) else step
 
 

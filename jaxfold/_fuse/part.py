@@ -2,15 +2,19 @@
 
 import abc
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
 
 from jaxfold._fuse.feasible import obstacle
 from jaxfold._fuse.reads import Call, loads_in
-from jaxfold._loop.slicing import Entangled
-from jaxfold._terms.graph import Node, Wire
+from jaxfold._loop import meshless
+from jaxfold._terms.graph import Operation, Wire
 from jaxfold._terms.indexing import Position
 from jaxfold._terms.term import Term
-from jaxfold._types import Arrays
+from jaxfold._types import Arrays, Implementation
 
 
 class Stays(Exception):
@@ -20,7 +24,7 @@ class Stays(Exception):
 class Fused(abc.ABC):
     """One loop, which stands for `node` and makes `outputs`."""
 
-    node: Node
+    node: Operation
     outputs: Sequence[Wire]
     computed: Mapping[Wire, None]  # The arrays that it computes piece by piece, and so does not read.
     visits: Sequence[tuple[Wire, Position]]  # Where it computes or reads each.
@@ -35,7 +39,7 @@ class Fused(abc.ABC):
         )
 
     @property
-    def nodes(self) -> Sequence[Node]:
+    def nodes(self) -> Sequence[Operation]:
         return [self.node]
 
     @property
@@ -62,9 +66,17 @@ class Fused(abc.ABC):
         """Why it has no kernel, if it has none."""
         try:
             with self.node.eqn.ctx.manager:
+                if any(meshless.sharded_dims(wire.aval) for wire in self.inputs):  # JAX cannot shard every reshape.
+                    jax.make_jaxpr(lambda *given: self(dict(zip(self.inputs, given)).__getitem__, None, ""))(
+                        *(w.aval for w in self.inputs)
+                    )
                 return obstacle(self.call.loop)
-        except (TypeError, ValueError, Entangled) as error:
+        except Exception as error:  # The equations that it would replace are still there, and right.
             return f"its loop cannot be traced: {error!r}"
+
+    def __call__(self, array_of: Callable[[Wire], jax.Array], implementation: Implementation, name: str) -> Arrays:
+        """The arrays of `outputs`, with their very types."""
+        return list(map(_typed_like, self.finished(self.call(array_of, implementation, name)), self.outputs))
 
     @abc.abstractmethod
     def traced(self) -> Call: ...
@@ -72,3 +84,13 @@ class Fused(abc.ABC):
     def finished(self, results: Arrays) -> Arrays:
         """`outputs`, from those of the loop."""
         return results
+
+
+def _typed_like(array: jax.Array, wire: Wire) -> jax.Array:
+    aval = wire.aval
+    array = meshless.vary(array, meshless.varying_axes([aval]))
+    if meshless.sharded_dims(aval) != meshless.sharded_dims(array):
+        array = jax.sharding.reshard(array, aval.sharding)
+    if aval.weak_type != jax.typeof(array).weak_type:
+        array = lax.convert_element_type_p.bind(array, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None)
+    return jnp.asarray(array)

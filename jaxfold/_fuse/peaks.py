@@ -7,19 +7,19 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfold._fuse.program import Program, is_checkpoint, is_control, nodes_in, own_inputs
+from jaxfold._fuse.program import PlainProgram, is_checkpoint, is_control, nodes_in, own_inputs
 from jaxfold._loop.slicing import Entangled
 from jaxfold._terms.factoring import STILL, Basis, Expansion
-from jaxfold._terms.graph import Node, Wire
+from jaxfold._terms.graph import Operation, Wire
 from jaxfold._terms.indexing import RULES, Position, can_index, element, over_axes, stored
 from jaxfold._terms.term import Term, constant, subterms
 
 _FURTHEST = 64  # Operations that are followed before giving up.
 
 
-def peak_test(program: Program) -> Callable[[Node], bool]:
+def peak_test(program: PlainProgram) -> Callable[[Operation], bool]:
     """Tells whether a node is a maximum or minimum of floats whose every move cancels out further on."""
-    readers, escapes = defaultdict[Wire, list[Node]](list), set(program.root.outputs)
+    readers, escapes = defaultdict[Wire, list[Operation]](list), set(program.root.outputs)
     for node in nodes_in(program.root):
         for wire in own_inputs(node) if is_control(node) else node.inputs:
             readers[wire].append(node)
@@ -27,7 +27,7 @@ def peak_test(program: Program) -> Callable[[Node], bool]:
             escapes.update(wire for body in node.bodies for wire in body.outputs)
 
     @functools.cache
-    def is_peak(node: Node) -> bool:
+    def is_peak(node: Operation) -> bool:
         peak = node.outputs[0]
         if node.name not in ("reduce_max", "reduce_min") or not jnp.issubdtype(peak.dtype, jnp.floating):
             return False

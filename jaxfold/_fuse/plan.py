@@ -14,7 +14,7 @@ from jaxfold._fuse.folds import Fold
 from jaxfold._fuse.order import Order, Step
 from jaxfold._fuse.part import Fused, Stays
 from jaxfold._fuse.peaks import peak_test
-from jaxfold._fuse.program import Program, is_checkpoint, is_control, nodes_in, own_inputs, scopes_around
+from jaxfold._fuse.program import PlainProgram, is_checkpoint, is_control, nodes_in, own_inputs, scopes_around
 from jaxfold._fuse.prologue import Context
 from jaxfold._fuse.reads import loads_in
 from jaxfold._fuse.scans import Scan, Stream, is_scan, latest_scans, streams_in
@@ -22,7 +22,7 @@ from jaxfold._fuse.scatters import COMBINERS, Scatter
 from jaxfold._fuse.sinks import main_input, sink_of
 from jaxfold._fuse.traits import Traits, is_sum
 from jaxfold._loop import meshless
-from jaxfold._terms.graph import Node, Scope, Wire
+from jaxfold._terms.graph import Operation, Scope, Wire
 from jaxfold._terms.indexing import RULES, can_index, summed_shape
 from jaxfold._terms.term import axes_in, digits
 from jaxfold._types import Implementation
@@ -33,13 +33,15 @@ _COORDINATES = 32  # A large array of sums that are no longer is left to XLA, wh
 class Fusion:
     """The parts of a program that are fused, and why the others are not."""
 
-    def __init__(self, program: Program, implementation: Implementation) -> None:
+    def __init__(self, program: PlainProgram, implementation: Implementation) -> None:
         self.program, self.is_eager = program, implementation == "kernel"
         self.context, self._is_peak = Context(Traits(program.root)), peak_test(program)
-        self.declined: dict[Node, str] = {}
-        self.needs: dict[Wire, Node | None] = {}  # The first that was found to need each array. None is the caller.
+        self.declined: dict[Operation, str] = {}
+        self.needs: dict[
+            Wire, Operation | None
+        ] = {}  # The first that was found to need each array. None is the caller.
         self.steps: list[Step] = []
-        self._made: dict[Node, Fused] = {}
+        self._made: dict[Operation, Fused] = {}
         self._join = functools.cache(lambda *folds: Fold([fold.sinks[0] for fold in folds]))  # To trace each once.
         self._takes_all = False
 
@@ -59,7 +61,7 @@ class Fusion:
     def parts(self) -> list[Fused]:
         return [step for step in self.steps if isinstance(step, Fused)]
 
-    def _settle(self, scans: Sequence[Node]) -> None:
+    def _settle(self, scans: Sequence[Operation]) -> None:
         self.context.stored.clear()
         self._made.clear()
         while True:
@@ -73,13 +75,13 @@ class Fusion:
 
     def _walk(self) -> None:
         self.needs, self.steps = {}, []
-        self._following = defaultdict[Node, dict[Wire, Stream]](dict)
+        self._following = defaultdict[Operation, dict[Wire, Stream]](dict)
         for wire, stream in self._streams.items():
             self._following[stream.node][wire] = stream
         self._need(self.program.root.outputs, None)
         self._backward(self.program.root)
 
-    def _need(self, wires: Sequence[Wire], reader: Node | None) -> None:
+    def _need(self, wires: Sequence[Wire], reader: Operation | None) -> None:
         for wire in wires:
             self.needs.setdefault(wire, reader)
             self.context.stored[wire] = None
@@ -95,7 +97,7 @@ class Fusion:
             elif node.eqn.effects or any(wire in self.needs for wire in outputs):
                 self._visit(node)
 
-    def _visit(self, node: Node) -> None:
+    def _visit(self, node: Operation) -> None:
         if part := self._fused(node):
             self.steps.append(part)
             self._need(part.inputs, node)
@@ -113,7 +115,7 @@ class Fusion:
         self.steps.append(node)
         self._need(node.inputs, node)
 
-    def _fused(self, node: Node) -> Fused | None:
+    def _fused(self, node: Operation) -> Fused | None:
         if node in self.declined:
             return None
         try:
@@ -129,13 +131,11 @@ class Fusion:
                 )
         except Stays as reason:
             self.declined[node] = str(reason)
-        except RecursionError:
-            self.declined[node] = "too many operations lead to it"
         else:
             return self._made[node] if self._is_worth_trying(self._made[node]) else None
         return None
 
-    def _is_sink(self, node: Node) -> bool:
+    def _is_sink(self, node: Operation) -> bool:
         is_pick = node.name in ("slice", "dynamic_slice", "gather")
         if not all(wire.size for wire in (*node.inputs, *node.outputs)):
             return False
@@ -200,8 +200,14 @@ def _sharding(parts: Sequence[Fused], is_eager: bool) -> str | None:
             mesh, split = aval.sharding.mesh, meshless.sharded_dims(aval)
             if aval.manual_axis_type.unreduced or aval.manual_axis_type.reduced or aval.sharding.spec.unreduced:
                 return "an input is a partial sum over devices"
-            if any(load.args[dim].op != "axis" or load.args[dim] is part.frame[-1] for dim in split):
-                return "a kernel would gather an input that is sharded along its steps"
+            # The grid of a scan or a scatter is still to be found, among all the axes but the walked one.
+            fits = lambda axis, part=part: (
+                axis is not part.frame[-1] and (axis in part.frame or not isinstance(part, Fold))
+            )
+            if not all(
+                load.args[dim].axes and digits(load.args[dim]) and fits(load.args[dim].axes[0]) for dim in split
+            ):
+                return "a kernel would gather an input that is sharded along its sums or steps"
             if not is_eager and any(mesh.shape[name] > 1 for name in mesh.auto_axes):
                 return "on an Auto mesh a kernel gathers its inputs; use an Explicit one or shard_map"
     return None

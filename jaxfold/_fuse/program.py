@@ -14,14 +14,14 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jaxfold._compat import scan_arity
 from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._jaxpr.equations import callee_of, rebind
-from jaxfold._terms.graph import Callers, Graph, Node, Scope, Wire
+from jaxfold._terms.graph import Callers, Graph, Operation, Scope, Wire
 from jaxfold._types import Arrays
 
 Body = Callable[..., list[jax.Array]]
 _USUAL_TRIPS = 30  # Of a `while_loop`.
 
 
-class Program(Graph):
+class PlainProgram(Graph):
     def __init__(self, closed: ClosedJaxpr) -> None:
         super().__init__()
         jaxpr, known = (
@@ -44,16 +44,16 @@ class Program(Graph):
         return node.bodies[0].outputs if is_checkpoint(node) else outputs
 
 
-def is_checkpoint(node: Node) -> bool:
+def is_checkpoint(node: Operation) -> bool:
     """Its body runs once, so the graph outside reads the body's own arrays, and it returns whichever are needed."""
     return node.name in ("remat2", "checkpoint") and not node.params["differentiated"]
 
 
-def is_control(node: Node) -> bool:
+def is_control(node: Operation) -> bool:
     return bool(node.bodies)
 
 
-def nodes_in(scope: Scope) -> Iterator[Node]:
+def nodes_in(scope: Scope) -> Iterator[Operation]:
     """At any depth, in the order of the program."""
     for node in scope.nodes:
         yield node
@@ -72,7 +72,7 @@ def trips(scope: Scope) -> int:
     return trips(owner.scope) * (_USUAL_TRIPS if owner.name == "while" else owner.params.get("length", 1))
 
 
-def _bodies(node: Node) -> list[tuple[ClosedJaxpr, Sequence[Wire]]]:
+def _bodies(node: Operation) -> list[tuple[ClosedJaxpr, Sequence[Wire]]]:
     """Each with its first inputs, which are the same in all its runs."""
     params, inputs = node.params, node.inputs
     match node.name:
@@ -89,14 +89,14 @@ def _bodies(node: Node) -> list[tuple[ClosedJaxpr, Sequence[Wire]]]:
     return [(callee_of(node.eqn), inputs)] if is_checkpoint(node) else []
 
 
-def own_inputs(node: Node) -> Sequence[Wire]:
+def own_inputs(node: Operation) -> Sequence[Wire]:
     """The inputs that `control` takes. The bodies read the others."""
     if node.name == "cond":
         return node.inputs[:1]
     return node.inputs[len(node.inputs) - len(node.bodies[0].inputs) :]
 
 
-def control(node: Node, bodies: Sequence[Body], inputs: Arrays) -> list[jax.Array]:
+def control(node: Operation, bodies: Sequence[Body], inputs: Arrays) -> list[jax.Array]:
     """The same control flow around new bodies."""
     params, body = node.params, bodies[-1]
     match node.name:

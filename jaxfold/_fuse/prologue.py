@@ -3,10 +3,11 @@
 import math
 from collections.abc import Collection
 
+from jaxfold._fuse.part import Stays
 from jaxfold._fuse.traits import Traits, is_sum
 from jaxfold._jaxpr.equations import is_matrix_product
 from jaxfold._loop.slicing import Entangled
-from jaxfold._terms.graph import Node, Wire
+from jaxfold._terms.graph import Operation, Wire
 from jaxfold._terms.indexing import Position, can_index, operand_indices, stored, summed_shape
 from jaxfold._terms.rules import Elementwise
 from jaxfold._terms.term import ZERO, Term, axes_in, digits, points_of, subterms
@@ -14,6 +15,7 @@ from jaxfold._terms.term import ZERO, Term, axes_in, digits, points_of, subterms
 _SHORT_SUM = 256  # A sum of a small array is taken inside a loop only up to this length.
 _FEW_REPEATS = 32  # A heavy array is computed at most so often, as for each of a few bandwidths.
 _DEEPEST = 24  # Operations on arrays that are not large. Going further back would make tracing quadratic in the layers.
+_MOST_TERMS = 2000  # Each stencil in a chain of them multiplies the elements that one result needs.
 _DEEPEST_SIBLING = 3  # A sum that needs a sum that needs a maximum.
 
 
@@ -48,9 +50,11 @@ class Prologue:
         self._depth = self._sibling_depth = 0
         self.visits: list[tuple[Wire, Position]] = []  # Of the arrays that vary along the walked axis.
         self.computed: dict[Wire, None] = {}  # Those of them that are not read, free ones aside.
-        self.siblings: dict[Term, Node] = {}
+        self.siblings: dict[Term, Operation] = {}
 
     def __call__(self, wire: Wire, index: Position) -> Term:
+        if len(self._terms) > _MOST_TERMS:
+            raise Stays("too many operations lead to it")
         if (wire, index) not in self._terms:
             self._terms[wire, index] = self._term(wire, index)
         return self._terms[wire, index]
@@ -86,7 +90,7 @@ class Prologue:
         self.computed[wire] = None
         return term
 
-    def _is_computed(self, wire: Wire, node: Node, index: Position) -> bool:
+    def _is_computed(self, wire: Wire, node: Operation, index: Position) -> bool:
         trait, own = self._context.traits[wire], axes_in(index)
         repeats = points_of(axis for axis in self._frame if axis not in own)
         if wire in self._context.stored:
@@ -108,11 +112,11 @@ class Prologue:
             return math.prod(summed_shape(node)) <= _SHORT_SUM and not is_second
         return node.name != "reshape" or self._reshapes_work(node)
 
-    def _reshapes_work(self, node: Node) -> bool:
+    def _reshapes_work(self, node: Operation) -> bool:
         source = node.inputs[0]
         return bool(source.node) and source not in self._context.stored and not self._context.traits[source].is_free
 
-    def _of_row(self, wire: Wire, node: Node, index: Position) -> Term:
+    def _of_row(self, wire: Wire, node: Operation, index: Position) -> Term:
         """What is the same at all steps is computed beforehand, unless it follows from a sibling."""
         summary = self._context.traits[wire].summary
         if not summary or self._walked is None or summary.position < self._since:
@@ -136,5 +140,5 @@ class Prologue:
         return term
 
 
-def is_product(node: Node) -> bool:
+def is_product(node: Operation) -> bool:
     return node.name == "dot_general" and is_matrix_product([wire.shape for wire in node.inputs], node.params)

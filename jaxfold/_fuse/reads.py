@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import ShapedArray
 
-from jaxfold._loop.dims import Dims
+from jaxfold._loop.dims import COUNT, Dims
 from jaxfold._loop.dispatch import dispatch
 from jaxfold._loop.operands import Handle, Operand, Views
 from jaxfold._loop.spec import Loop
-from jaxfold._terms.evaluation import Access, Evaluator, Labelled
+from jaxfold._terms.evaluation import Evaluator, Labelled, LoadPlan
 from jaxfold._terms.graph import Wire
 from jaxfold._terms.term import INT, ZERO, Term, subterms
 from jaxfold._types import Arrays, Implementation
@@ -32,14 +33,15 @@ class Reads:
         self.loop = self.loop.replace(length=walked.extent) if walked else self.loop
         self._counters: dict[Term, Handle] = {}
         for number, axis in enumerate(self.axes):
-            self.loop, self._counters[axis] = self.loop.with_operand(self.loop.counter(number, INT))
-        self._arrays: dict[tuple[Wire, Access, Dims], Handle] = {}
+            dims = tuple(COUNT if other == number else None for other in range(len(self.axes)))
+            self.loop, self._counters[axis] = self.loop.with_operand(Operand(np.zeros((), INT), dims))
+        self._arrays: dict[tuple[Wire, LoadPlan, Dims], Handle] = {}
         self._loads = {load: self._operand(load) for load in loads_in(terms) if load.params[0] not in given}
 
     def _operand(self, load: Term) -> tuple[Handle, list[Term]]:
         """Its handle, and the index into its view."""
         wire = load.params[0]
-        access = Access.of(wire.shape, load.args)
+        access = LoadPlan.of(wire.shape, load.args)
         dims = tuple(access.terms.index(axis) if axis in access.terms and axis.axes else None for axis in self.axes)
         if (key := (wire, access._replace(terms=()), dims)) not in self._arrays:
             self.loop, self._arrays[key] = self.loop.with_operand(Operand(ShapedArray(access.shape, wire.dtype), dims))
@@ -69,9 +71,12 @@ class Call:
     """A traced loop, and the arrays of the program that its operands stand for."""
 
     loop: Loop
-    sources: Mapping[Handle, tuple[Wire, Access]]
+    sources: Mapping[Handle, tuple[Wire, LoadPlan]]
 
     def __call__(self, array_of: Callable[[Wire], jax.Array], implementation: Implementation, name: str) -> Arrays:
         arrays = {source: source[1].prepared(jnp.asarray(array_of(source[0]))) for source in self.sources.values()}
-        given = (arrays[self.sources[o.handle]] if o.handle in self.sources else o.value for o in self.loop.operands)
+        given = (
+            arrays[self.sources[o.handle]] if o.handle in self.sources else jnp.asarray(o.value)
+            for o in self.loop.operands
+        )
         return dispatch(self.loop.with_operand_values(given).replace(implementation=implementation, name=name))

@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import cast
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.extend import source_info_util
 
 from jaxfold._fuse.order import Order, Step, node_of
@@ -15,12 +13,11 @@ from jaxfold._fuse.part import Fused
 from jaxfold._fuse.plan import Fusion
 from jaxfold._fuse.program import control, is_checkpoint, own_inputs
 from jaxfold._jaxpr.equations import rebind
-from jaxfold._loop import meshless
-from jaxfold._terms.graph import Node, Scope, Wire
+from jaxfold._terms.graph import Operation, Scope, Wire
 from jaxfold._types import Arrays, Implementation
 
 
-class Run:
+class Binder:
     def __init__(self, fusion: Fusion, implementation: Implementation, name: str) -> None:
         self._root, self._implementation, self._name = fusion.program.root, implementation, name
         self._order, self._arrays = Order(fusion.steps), dict[Wire, jax.Array]()
@@ -45,8 +42,7 @@ class Run:
     def _take(self, step: Step) -> None:
         outputs: Sequence[Wire] = step.outputs
         if isinstance(step, Fused):
-            made = step.call(self._array, self._implementation, self._name)
-            results: Arrays = list(map(_typed_like, step.finished(made), outputs))
+            results = step(self._array, self._implementation, self._name)
         elif step in self._order.rebuilt:
             bodies = [functools.partial(self._body, body) for body in step.bodies]
             results = control(step, bodies, list(map(self._array, own_inputs(step))))
@@ -59,7 +55,7 @@ class Run:
 
 
 @contextlib.contextmanager
-def _as_traced(node: Node) -> Iterator[None]:
+def _as_traced(node: Operation) -> Iterator[None]:
     """The user's line, named scopes and settings."""
     names = source_info_util.current_name_stack()
     around = next((n for n, eqn in enumerate(node.callers) if node.scope.owner and eqn is node.scope.owner.eqn), -1)
@@ -67,13 +63,3 @@ def _as_traced(node: Node) -> Iterator[None]:
         names += eqn.source_info.name_stack
     with source_info_util.user_context(node.located.source_info.traceback, name_stack=names), node.eqn.ctx.manager:
         yield
-
-
-def _typed_like(array: jax.Array, wire: Wire) -> jax.Array:
-    aval = wire.aval
-    array = meshless.vary(array, meshless.varying_axes([aval]))
-    if meshless.sharded_dims(aval) != meshless.sharded_dims(array):
-        array = jax.sharding.reshard(array, aval.sharding)
-    if aval.weak_type != jax.typeof(array).weak_type:
-        array = lax.convert_element_type_p.bind(array, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None)
-    return jnp.asarray(array)

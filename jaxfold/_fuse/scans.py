@@ -21,7 +21,7 @@ from jaxfold._loop import meshless
 from jaxfold._loop.operands import Views
 from jaxfold._loop.slicing import Entangled
 from jaxfold._terms.evaluation import Evaluator, Labelled
-from jaxfold._terms.graph import Node, Scope, Wire
+from jaxfold._terms.graph import Operation, Scope, Wire
 from jaxfold._terms.indexing import Position, can_index, element, interleaved, over_axes, stored, without
 from jaxfold._terms.term import Term, make, new_axis, points_of, select
 from jaxfold._types import Arrays
@@ -31,41 +31,41 @@ _SUMMARIES = {f"reduce_{name}": getattr(reducers, name) for name in ("sum", "max
 
 
 class Stream(NamedTuple):
-    """An array whose slices along `dim` are made one by one, by the steps of `node`. With no `dim`, it sums those up."""
+    """An array whose slices along `dim` the steps of `node` make one by one. With no `dim`, it sums them up."""
 
-    node: Node
+    node: Operation
     dim: int | None
 
 
-def length_of(node: Node) -> int:
+def length_of(node: Operation) -> int:
     return node.params["length"] if node.name == "scan" else node.inputs[0].shape[node.params["axis"]]
 
 
-def is_scan(node: Node) -> bool:
+def is_scan(node: Operation) -> bool:
     is_kind = (node.name == "scan" and is_control(node)) or node.name in RUNNING
     return is_kind and all(wire.size for wire in (*node.inputs, *node.outputs)) and length_of(node) > 1
 
 
-def _stacked(node: Node) -> dict[Wire, Stream]:
+def _stacked(node: Operation) -> dict[Wire, Stream]:
     if node.name == "scan":
         return dict.fromkeys(node.outputs[scan_arity(node.params)[1] :], Stream(node, 0))
     return {node.outputs[0]: Stream(node, node.params["axis"])}
 
 
-def latest_scans(root: Scope, scans: Collection[Node]) -> dict[Node, int]:
+def latest_scans(root: Scope, scans: Collection[Operation]) -> dict[Operation, int]:
     """For each node, a position after which lies no scan that it depends on. Sorting by it keeps inputs first."""
-    latest: dict[Node, int] = {}
+    latest: dict[Operation, int] = {}
     for node in nodes_in(root):
         is_barrier = node in scans or node.eqn.effects or is_control(node)
         latest[node] = node.position if is_barrier else max((_latest(w, node, latest) for w in node.inputs), default=0)
     return latest
 
 
-def _latest(wire: Wire, reader: Node, latest: Mapping[Node, int]) -> int:
+def _latest(wire: Wire, reader: Operation, latest: Mapping[Operation, int]) -> int:
     return 0 if wire.node is None else latest[wire.node] if wire.node.scope is reader.scope else wire.node.position
 
 
-def streams_in(scans: Collection[Node], latest: Mapping[Node, int], context: Context) -> dict[Wire, Stream]:
+def streams_in(scans: Collection[Operation], latest: Mapping[Operation, int], context: Context) -> dict[Wire, Stream]:
     """The stacked outputs of these scans, and what follows from them slice by slice without growing."""
     streams: dict[Wire, Stream] = {}
     for node in latest:
@@ -81,13 +81,13 @@ def streams_in(scans: Collection[Node], latest: Mapping[Node, int], context: Con
     return streams
 
 
-def _may_follow(node: Node, streams: Collection[Wire]) -> bool:
+def _may_follow(node: Operation, streams: Collection[Wire]) -> bool:
     """XLA multiplies matrices faster once all steps are done."""
     is_small = len(node.outputs) == 1 and node.outputs[0].size <= max(wire.size for wire in streams)
     return is_small and can_index(node) and not is_product(node) and node.name != "custom_vjp_call"
 
 
-def _followed_dim(node: Node, dims: Mapping[Wire, int | None], context: Context) -> int | None:
+def _followed_dim(node: Operation, dims: Mapping[Wire, int | None], context: Context) -> int | None:
     """The dimension of the result that goes with the steps. None if it is a sum of them, an extreme, or one of them."""
     (wire,), source = node.outputs, node.inputs[0]
     if list(dims) == [source] and jnp.issubdtype(wire.dtype, jnp.floating):
@@ -109,7 +109,9 @@ class Scan(Fused):
 
     kind = "a scan"
 
-    def __init__(self, node: Node, context: Context, streams: Mapping[Wire, Stream], needed: Sequence[Wire]) -> None:
+    def __init__(
+        self, node: Operation, context: Context, streams: Mapping[Wire, Stream], needed: Sequence[Wire]
+    ) -> None:
         self.node, self._walked = node, new_axis(node, length_of(node), may_split=False)
         self._own, self._streams = _stacked(node), streams
         self._constants, self._carries = scan_arity(node.params) if node.name == "scan" else (0, 0)

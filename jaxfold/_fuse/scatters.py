@@ -15,7 +15,7 @@ from jaxfold._fuse.reads import Call, Reads
 from jaxfold._fuse.reducing import extreme
 from jaxfold._loop.dims import view_dimensions
 from jaxfold._loop.operands import Views
-from jaxfold._terms.graph import Node
+from jaxfold._terms.graph import Operation
 from jaxfold._terms.indexing import clipped, interleaved, is_within, reshaped, without
 from jaxfold._terms.term import INT, TRUE, ZERO, Term, all_of, constant, make, new_axis, points_of
 from jaxfold._types import Arrays
@@ -28,7 +28,7 @@ class Scatter(Fused):
 
     kind = "a scatter"
 
-    def __init__(self, node: Node, context: Context) -> None:
+    def __init__(self, node: Operation, context: Context) -> None:
         self.node, self.outputs = node, node.outputs
         (table, indices, updates), numbers = node.inputs, node.params["dimension_numbers"]
         absent = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)

@@ -13,7 +13,7 @@ from jaxfold._fuse.prologue import Context, Prologue
 from jaxfold._fuse.totals import Merger, Total, result_of, totals_in
 from jaxfold._loop.slicing import Entangled
 from jaxfold._loop.spec import wide
-from jaxfold._terms.graph import Node, Wire
+from jaxfold._terms.graph import Operation, Wire
 from jaxfold._terms.indexing import (
     Position,
     filled,
@@ -48,7 +48,7 @@ Build = Callable[[Prologue, Term], Term]  # From the prologue and the walked axi
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sink:
-    node: Node
+    node: Operation
     source: Wire  # The large input.
     results: Sequence[Term]  # For each output. Sums in them have become totals.
     index: Position  # Into each output.
@@ -68,7 +68,7 @@ class Sink:
         return [*self.results, *(term for total in totals_in(self.results) for term in total.terms)]
 
 
-def sink_of(node: Node, context: Context, is_peak: Callable[[Node], bool]) -> Sink:
+def sink_of(node: Operation, context: Context, is_peak: Callable[[Operation], bool]) -> Sink:
     sinks = _Sinks(node, context, is_peak)
     if node.name == "top_k":
         return sinks.best()
@@ -79,7 +79,7 @@ def sink_of(node: Node, context: Context, is_peak: Callable[[Node], bool]) -> Si
     return over_axes(node.outputs[0], (*shape, *inner), build, [len(shape) + dim for dim in unsplit(node)])
 
 
-def main_input(node: Node, context: Context) -> int:
+def main_input(node: Operation, context: Context) -> int:
     """The number of the input that is worth removing."""
     ranks = [(context.traits[wire].is_removable and wire not in context.stored, wire.size) for wire in node.inputs]
     return ranks.index(max(ranks)) if node.name == "dot_general" else 0
@@ -87,9 +87,9 @@ def main_input(node: Node, context: Context) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class _Sinks:
-    node: Node
+    node: Operation
     context: Context
-    is_peak: Callable[[Node], bool]
+    is_peak: Callable[[Operation], bool]
 
     def reduced(self, index: Position, inner: Position) -> Sink:
         node, summed, dtype = self.node, axes_in(inner), self.node.outputs[0].dtype

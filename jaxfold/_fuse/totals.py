@@ -32,28 +32,32 @@ from jaxfold._types import DType
 
 
 class Peak(NamedTuple):
-    """A maximum or minimum through which no derivative needs to flow."""
+    """What sums are measured from, and no derivative needs to flow through."""
 
-    kind: str
+    kind: str  # "max" or "min" of the element, or its "scale": the largest size, but at least `worst`.
     element: Term
 
     @property
     def worst(self) -> float:
-        return -np.inf if self.kind == "max" else np.inf
+        return {"max": -np.inf, "min": np.inf, "scale": 2.0**-100}[self.kind]
 
 
 class Total(NamedTuple):
-    """What a loop keeps. A sum may be of `element * gap * exp(rate * gap + ...)`, with gaps from peaks."""
+    """What a loop keeps. A sum may be of `element * gap * exp(rate * gap + ...)`, with gaps from peaks.
+
+    With a `scale` it is of `element / scale`, and the element is the scale's own, or that times another factor.
+    """
 
     kind: str  # That of a `reduce` term, or "peak", "top_k", or "squares" of the distances from the mean.
     element: Term
     rates: tuple[tuple[Peak, Term], ...] = ()
     gap: Peak | None = None
+    scale: Peak | None = None
     slots: Term | None = None  # The axis of the k best.
 
     @property
     def peaks(self) -> list[Peak]:
-        return [*(peak for peak, _ in self.rates), *filter(None, [self.gap])]
+        return [*(peak for peak, _ in self.rates), *filter(None, [self.gap, self.scale])]
 
     @property
     def terms(self) -> list[Term]:
@@ -62,7 +66,8 @@ class Total(NamedTuple):
     def map(self, function: Callable[[Term], Term]) -> "Total":
         peak = lambda own: own._replace(element=function(own.element))
         rates = tuple((peak(own), rate) for own, rate in self.rates)
-        return self._replace(element=function(self.element), rates=rates, gap=self.gap and peak(self.gap))
+        gap, scale = (own and peak(own) for own in (self.gap, self.scale))
+        return self._replace(element=function(self.element), rates=rates, gap=gap, scale=scale)
 
 
 def result_of(total: Total, walked: Term, dtype: DType, number: int = 0) -> Term:
@@ -153,6 +158,8 @@ class Merger:
 
     def _summand(self, basis: Basis, element: Term) -> Term:
         gaps = [*basis.powers, *(gap for gap, _ in basis.rates)]
+        if not gaps and basis.outside and not self._is_moderate(basis.outside):
+            return self._weighted_mean(element, basis.outside)
         centres = [self._gaps[gap][0] for gap in gaps]
         for mask in (self._gaps[gap][1] for gap in gaps):
             if mask is not TRUE and assuming(mask, False)(element).value != 0:
@@ -174,6 +181,30 @@ class Merger:
             raise Entangled
         return make("mul", found, term_rewriter(_guarded)(basis.outside))
 
+    def _weighted_mean(self, element: Term, factor: Term) -> Term:
+        """`sum(w / sum(w) * v)`. `w * v` could overflow, so the weights are divided by the largest one on the way."""
+        divisor, sums = factor.args[-1], totals_in([factor])
+        is_sum = all(
+            term.op in ("total", "add", "max", "convert", "const")
+            for term in subterms([divisor], lambda t: t.op == "total")
+        )
+        if (
+            factor.op != "div"
+            or factor.args[0].value != 1
+            or not is_sum
+            or len(sums) != 1
+            or sums[0] != Total("sum", sums[0].element)
+        ):
+            raise Entangled
+        weight = converted(unwidened(sums[0].element), element.dtype)
+        is_factor = element is weight or (element.op == "mul" and weight in element.args)
+        if not is_factor or not set(weight.axes) <= {self._walked, *self._grid}:
+            raise Entangled
+        peak = Peak("scale", weight)
+        return make(
+            "mul", self._final(Total("sum", element, scale=peak)), make("div", self._final(peak_total(peak)), divisor)
+        )
+
     def _is_moderate(self, factor: Term) -> bool:
         """Whether it may leave a sum with no harm to the range. A sum of weights of at most 1 lies in [1, length]."""
 
@@ -188,7 +219,7 @@ class Merger:
 def _spellings(total: Total) -> list[tuple[Term, Term]]:
     """What a gap from this total may be taken of, and where that is right."""
     is_mean = total.kind == "sum" and not total.peaks and total.element.is_float
-    if total.kind != "peak" and not is_mean:
+    if not is_mean and not (total.kind == "peak" and total.peaks[0].kind != "scale"):
         return []
     x = unwidened(total.element)
     if total.gap and x.op == "select_n" and x.args[0].dtype == BOOL and x.args[1].value == total.gap.worst:

@@ -6,7 +6,7 @@ import math
 import jax.numpy as jnp
 
 from jaxfold._fuse.program import nodes_in
-from jaxfold._terms.graph import Node, Scope, Wire
+from jaxfold._terms.graph import Operation, Scope, Wire
 from jaxfold._terms.indexing import JOINS, POINTWISE, REDUCTIONS, RULES, VIEWS, can_index, summed_shape
 
 FEW_TERMS = 4  # A sum over the coordinates of a point costs no more than other arithmetic.
@@ -22,7 +22,7 @@ class Trait:
     has_data: bool = False  # Whether arrays of floats go into it, and not only positions and keys.
     is_heavy: bool = False  # Whether there is a long sum in what it is computed by.
     joined: int = 0  # How many stored arrays of its own size go into it.
-    summary: Node | None = None  # The latest reduction that it follows from, element by element.
+    summary: Operation | None = None  # The latest reduction that it follows from, element by element.
     is_normalised: bool = False  # Whether each row has met a summary of a whole row.
 
     @property
@@ -39,7 +39,7 @@ class Traits(dict[Wire, Trait]):
     def __missing__(self, wire: Wire) -> Trait:
         return Trait(wire.size, has_data=wire.size > 1 and jnp.issubdtype(wire.dtype, jnp.inexact))
 
-    def _of_result(self, node: Node, wire: Wire) -> Trait:
+    def _of_result(self, node: Operation, wire: Wire) -> Trait:
         inputs, own = [self[each] for each in node.inputs], self.__missing__(wire)
         summary, is_normalised = self._rows(node, wire)
         base, joined = self._sources(node, wire)
@@ -51,7 +51,7 @@ class Traits(dict[Wire, Trait]):
         has_data = any(each.has_data for each in inputs)
         return Trait(min(base, wire.size), is_large, is_free, has_data, is_heavy, joined, summary, is_normalised)
 
-    def _sources(self, node: Node, wire: Wire) -> tuple[int, int]:
+    def _sources(self, node: Operation, wire: Wire) -> tuple[int, int]:
         """`base` and `joined`. The first is the array's own size if it is better stored."""
         inputs, size = {each: self[each] for each in node.inputs}, wire.size
         removable = [each for each, own in inputs.items() if own.is_removable]
@@ -70,7 +70,7 @@ class Traits(dict[Wire, Trait]):
             base = base if is_short and size >= 2 * base else size
         return size if joined > _MOST_JOINED or (node.name in JOINS and not removable) else base, joined
 
-    def _rows(self, node: Node, wire: Wire) -> tuple[Node | None, bool]:
+    def _rows(self, node: Operation, wire: Wire) -> tuple[Operation | None, bool]:
         """`summary` and `is_normalised`."""
         if node.name not in (*VIEWS, *POINTWISE, *JOINS):
             return node if node.name in REDUCTIONS else None, False
@@ -85,7 +85,7 @@ class Traits(dict[Wire, Trait]):
             return None, True
         return max(summaries, key=lambda summary: summary.position, default=None), False
 
-    def _is_free(self, node: Node, wire: Wire, base: int) -> bool:
+    def _is_free(self, node: Operation, wire: Wire, base: int) -> bool:
         inputs = [self[each] for each in node.inputs]
         if any(own.is_removable for own in inputs):
             return False
@@ -101,10 +101,10 @@ class Traits(dict[Wire, Trait]):
         return (wire.dtype == bool or is_position or wire.size == 1) and not any(own.has_data for own in inputs)
 
 
-def is_sum(node: Node) -> bool:
+def is_sum(node: Operation) -> bool:
     return node.name in REDUCTIONS or node.name == "dot_general"
 
 
-def _is_lookup(node: Node) -> bool:
+def _is_lookup(node: Operation) -> bool:
     """Whether it reads the elements of a table several times each, so that the table is stored."""
     return node.name == "gather" and node.outputs[0].size > node.inputs[0].size

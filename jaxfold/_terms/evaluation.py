@@ -33,7 +33,7 @@ class Labelled(NamedTuple):
         return array if len(own) == len(axes) else lax.broadcast_in_dim(array, shape, list(map(axes.index, own)))
 
 
-class Access(NamedTuple):
+class LoadPlan(NamedTuple):
     """How to read an array at an index: cut it, reshape it, and then index each dimension by one term."""
 
     starts: Shape
@@ -42,7 +42,7 @@ class Access(NamedTuple):
     terms: tuple[Term, ...]
 
     @staticmethod
-    def of(shape: Shape, index: Sequence[Term]) -> "Access":
+    def of(shape: Shape, index: Sequence[Term]) -> "LoadPlan":
         starts, stops, dims = [], [], list[tuple[Term, int]]()
         for size, i in zip(shape, index, strict=True):
             shifted = i.op == "add" and i.args[1].value is not None and i.args[1].span[0] >= 0
@@ -53,7 +53,7 @@ class Access(NamedTuple):
             starts.append(start)
             stops.append(size if axes is None else start + points_of(axes))
             dims += [(i, size)] if axes is None else [(axis, axis.extent) for axis in axes]
-        return Access(tuple(starts), tuple(stops), tuple(size for _, size in dims), tuple(i for i, _ in dims))
+        return LoadPlan(tuple(starts), tuple(stops), tuple(size for _, size in dims), tuple(i for i, _ in dims))
 
     def prepared(self, array: jax.Array) -> jax.Array:
         if any(self.starts) or self.stops != array.shape:
@@ -138,7 +138,7 @@ class Evaluator:
 
     def loaded(self, array: jax.Array, index: Sequence[Term]) -> Labelled:
         """`array[index]`, with slices and reshapes where they will do."""
-        access = Access.of(array.shape, index)
+        access = LoadPlan.of(array.shape, index)
         return self.indexed(access.prepared(array), access.terms)
 
     def indexed(self, array: jax.Array, index: Sequence[Term]) -> Labelled:

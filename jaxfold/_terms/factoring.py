@@ -46,19 +46,24 @@ def times(a: Term, b: Term) -> Term:
     return b if a.value == 1 else a if b.value == 1 else make("mul", a, b)
 
 
-def samples(term: Term) -> np.ndarray:
+def _samples(root: Term) -> np.ndarray:
     """Its values if each part that is no arithmetic had random ones. Formulas with equal samples are equal."""
-    if term.value is not None:
-        return np.full(len(_SCALES), term.value.real, np.float64)
-    if term.op not in _ARITHMETIC or not term.args[0].is_float:
-        return np.random.default_rng(term.serial).uniform(1, 2, len(_SCALES)) * _SCALES
+
+    @functools.cache
+    def of(term: Term) -> np.ndarray:
+        if term.value is not None:
+            return np.full(len(_SCALES), term.value.real, np.float64)
+        if term.op not in _ARITHMETIC or not term.args[0].is_float:
+            return np.random.default_rng(term.serial).uniform(1, 2, len(_SCALES)) * _SCALES
+        return _ARITHMETIC[term.op](*map(of, term.args))
+
     with np.errstate(all="ignore"):
-        return _ARITHMETIC[term.op](*map(samples, term.args))
+        return of(root)
 
 
 def are_equal(a: Term, b: Term) -> bool:
     """As formulas, up to the rounding of their constants."""
-    return a is b or np.allclose(samples(a), samples(b), rtol=4 * float(jnp.finfo(wide(a.dtype)).eps), atol=0)
+    return a is b or np.allclose(_samples(a), _samples(b), rtol=4 * float(jnp.finfo(wide(a.dtype)).eps), atol=0)
 
 
 class Expansion:

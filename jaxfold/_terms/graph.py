@@ -31,7 +31,7 @@ class Wire:
     """An array of the program: a result of `node`, a constant, or else an input."""
 
     kind: AbstractValue
-    node: Node | None = None
+    node: Operation | None = None
     constant: object = None
 
     @property
@@ -69,14 +69,14 @@ class Wire:
 class Scope:
     """The whole program, or a body of the node `owner`."""
 
-    owner: Node | None = None
-    nodes: list[Node] = dataclasses.field(default_factory=list)
+    owner: Operation | None = None
+    nodes: list[Operation] = dataclasses.field(default_factory=list)
     inputs: list[Wire] = dataclasses.field(default_factory=list)
     outputs: list[Wire] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(eq=False)
-class Node:
+class Operation:
     eqn: JaxprEqn
     inputs: Sequence[Wire]
     scope: Scope
@@ -142,7 +142,7 @@ class Graph:
                 closed = jax.make_jaxpr(simpler)(*(wire.aval for wire in inputs))
                 spelled = self.trace(closed, inputs, scope, (*callers, eqn))
         self.count += 1
-        node = Node(eqn, inputs, scope, self.count, callers, spelled)
+        node = Operation(eqn, inputs, scope, self.count, callers, spelled)
         node.outputs = [Wire(var.aval, node) for var in eqn.outvars]
         scope.nodes.append(node)
         return node.outputs

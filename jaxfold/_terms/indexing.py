@@ -16,7 +16,7 @@ from jax import lax
 
 from jaxfold._loop.dims import view_dimensions
 from jaxfold._loop.slicing import ELEMENTWISE, Entangled
-from jaxfold._terms.graph import Node, Wire
+from jaxfold._terms.graph import Operation, Wire
 from jaxfold._terms.term import (
     INT,
     PLAIN,
@@ -67,7 +67,7 @@ def over_axes(owner: Hashable, shape: Shape, build: Callable[[Position], T], who
             own[own.index(old) : own.index(old) + 1] = [new_axis((old.params[0], n), size) for n, size in extents]
 
 
-def can_index(node: Node) -> bool:
+def can_index(node: Operation) -> bool:
     """Whether `element` may take it. A custom rule can still turn out to be `Entangled`."""
     wires = (*node.inputs, *node.outputs)
     if (node.name not in _INDEXABLE and not node.spelled) or node.eqn.effects or not all(wire.size for wire in wires):
@@ -127,7 +127,7 @@ def element(wire: Wire, index: Position, read: Lookup, outer: Collection[Term] =
     return read(first, tuple(_moved(node, number, index, read)))
 
 
-def _moved(node: Node, number: int, index: Position, read: Lookup) -> Sequence[Term]:
+def _moved(node: Operation, number: int, index: Position, read: Lookup) -> Sequence[Term]:
     """Where an element of the result lies in the first input."""
     params, source, shape = node.params, node.inputs[0], node.outputs[number].shape
     match node.name:
@@ -220,7 +220,7 @@ def _number(parts: Sequence[tuple[Term, int]]) -> Term:
     )
 
 
-def _pointwise(node: Node, number: int, args: list[Term]) -> Term:
+def _pointwise(node: Operation, number: int, args: list[Term]) -> Term:
     name, dtype = "add" if node.name == "add_any" else node.name, node.outputs[number].dtype
     if name == "convert_element_type":
         return converted(args[0], dtype)
@@ -229,18 +229,18 @@ def _pointwise(node: Node, number: int, args: list[Term]) -> Term:
     return Term(name, args, (node.eqn.primitive, tuple(node.params.items()), number), dtype)
 
 
-def summed_shape(node: Node) -> Shape:
+def summed_shape(node: Operation) -> Shape:
     """The sizes of the dimensions that a reduction or a dot goes through."""
     dims = node.params["dimension_numbers"][0][0] if node.name == "dot_general" else node.params["axes"]
     return tuple(node.inputs[0].shape[dim] for dim in dims)
 
 
-def unsplit(node: Node) -> Sequence[int]:
+def unsplit(node: Operation) -> Sequence[int]:
     """Which of those must stay one axis, as the result is a position along it."""
     return [0] * node.name.startswith("arg")
 
 
-def operand_indices(node: Node, index: Position, inner: Position) -> list[Position]:
+def operand_indices(node: Operation, index: Position, inner: Position) -> list[Position]:
     """Into each input of a reduction or a dot, for one element of the result and one place `inner` in its sum."""
     if node.name != "dot_general":
         return [interleaved(index, node.params["axes"], inner)]
@@ -252,7 +252,7 @@ def operand_indices(node: Node, index: Position, inner: Position) -> list[Positi
     ]
 
 
-def reduction(node: Node, index: Position, inner: Position, read: Lookup) -> Term:
+def reduction(node: Operation, index: Position, inner: Position, read: Lookup) -> Term:
     operands = list(map(read, node.inputs, operand_indices(node, index, inner)))
     axes, dtype = tuple(axis for i in inner for axis in i.axes), node.outputs[0].dtype
     if node.name == "dot_general":
@@ -262,7 +262,7 @@ def reduction(node: Node, index: Position, inner: Position, read: Lookup) -> Ter
     return Term("reduce", operands, (axes, node.name.removeprefix("reduce_")), dtype)
 
 
-def gather_starts(node: Node, index: Position, read: Lookup) -> tuple[Position, Term]:
+def gather_starts(node: Operation, index: Position, read: Lookup) -> tuple[Position, Term]:
     """Where an element of a gather lies in the operand, and whether its window was in range."""
     (source, indices), numbers, sizes = node.inputs, node.params["dimension_numbers"], node.params["slice_sizes"]
     batch = without(index, numbers.offset_dims)
@@ -277,16 +277,16 @@ def gather_starts(node: Node, index: Position, read: Lookup) -> tuple[Position, 
     return tuple(place), all_of(inside)
 
 
-def filled(node: Node, inside: Term, found: Term) -> Term:
+def filled(node: Operation, inside: Term, found: Term) -> Term:
     return found if inside.value else select(inside, found, node.params["fill_value"])
 
 
-def _gathered(node: Node, index: Position, read: Lookup) -> Term:
+def _gathered(node: Operation, index: Position, read: Lookup) -> Term:
     place, inside = gather_starts(node, index, read)
     return filled(node, inside, read(node.inputs[0], place))
 
 
-def _joined(node: Node, index: Position, read: Lookup, outer: Collection[Term]) -> Term:
+def _joined(node: Operation, index: Position, read: Lookup, outer: Collection[Term]) -> Term:
     dim = node.params["dimension"]
     along, sizes = index[dim], [wire.shape[dim] for wire in node.inputs]
     piece = lambda wire, i: read(wire, (*index[:dim], i, *index[dim + 1 :]))

@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection, Sequence
 
 import jax
 from jax.core import ShapedArray
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxfold._jaxpr.atoms import aval_of, holds_floats
 from jaxfold._jaxpr.equations import callee_of, rebind
 from jaxfold._loop.slicing import Entangled
 from jaxfold._terms.evaluation import Evaluator, Labelled
-from jaxfold._terms.graph import Graph, Node, Scope, Wire
+from jaxfold._terms.graph import Graph, Operation, Scope, Wire
 from jaxfold._terms.indexing import RULES, Lookup, Position, can_index, element, spread, stored
 from jaxfold._terms.term import Term, new_axis, subterms
 from jaxfold._types import Arrays, Shape
@@ -26,7 +26,7 @@ class Elementwise:
     """Gives the elements of results, those of custom rules included."""
 
     def __init__(self, checks_rules: bool = True) -> None:
-        self._checks_rules, self._calls = checks_rules, dict[Node, OnArrays | None]()
+        self._checks_rules, self._calls = checks_rules, dict[Operation, OnArrays | None]()
 
     def __call__(self, wire: Wire, index: Position, read: Lookup, outer: Collection[Term] = ()) -> Term:
         if (node := wire.node) is None or node.name not in RULES:
@@ -34,7 +34,7 @@ class Elementwise:
         args = [read(each, spread(each, index)) for each in node.inputs]
         return Term("rule", args, (self._call(node), node.outputs.index(wire), node.name), wire.dtype)
 
-    def _call(self, node: Node) -> OnArrays:
+    def _call(self, node: Operation) -> OnArrays:
         if node not in self._calls:
             self._calls[node] = None
             self._calls[node] = _with_rule(node, self._checks_rules)
@@ -42,7 +42,7 @@ class Elementwise:
             raise Entangled
         return call
 
-    def can_take(self, node: Node) -> bool:
+    def can_take(self, node: Operation) -> bool:
         """Whether it gives the elements of this node's results."""
         try:
             return can_index(node) and (node.name not in RULES or bool(self._call(node)))
@@ -59,11 +59,29 @@ class Elementwise:
         return at
 
 
-def _on_elements(node: Node, function: OnArrays, types: Sequence[ShapedArray], shape: Shape) -> OnArrays:
+def _traced_at(node: Operation, scope: Scope, trace: Callable[[], ClosedJaxpr]) -> ClosedJaxpr:
+    """Inside the `shard_map`s around a node, since only there does JAX know along which axes a rule's results vary."""
+    if (owner := scope.owner) is None:
+        with node.eqn.ctx.manager:
+            return trace()
+    if owner.name != "shard_map":
+        return _traced_at(node, owner.scope, trace)
+
+    def inside() -> ClosedJaxpr:
+        found = []
+        options = dict(
+            mesh=owner.params["mesh"], axis_names=owner.params["newly_manual_axes"], in_specs=(), out_specs=None
+        )
+        jax.eval_shape(jax.shard_map(lambda: found.append(trace()), check_vma=owner.params["check_vma"], **options))
+        return found[0]
+
+    return _traced_at(owner, owner.scope, inside)
+
+
+def _on_elements(node: Operation, function: OnArrays, types: Sequence[ShapedArray], shape: Shape) -> OnArrays:
     """`function`, whose results all have this shape, for arguments that all have any one shape."""
     try:
-        with node.eqn.ctx.manager:
-            closed = jax.make_jaxpr(function)(*types)
+        closed = _traced_at(node, node.scope, lambda: jax.make_jaxpr(function)(*types))
     except Exception as error:  # A user's rule may raise anything, and will again if it is ever used.
         raise Entangled from error
     inputs = list(map(Wire, types))
@@ -88,7 +106,7 @@ def _on_elements(node: Node, function: OnArrays, types: Sequence[ShapedArray], s
     return on_arrays
 
 
-def _with_rule(node: Node, is_checked: bool) -> OnArrays:
+def _with_rule(node: Operation, is_checked: bool) -> OnArrays:
     eqn, shape = node.eqn, node.outputs[0].shape
     types, count = list(map(aval_of, eqn.invars)), len(eqn.invars)
     moving = [n for n in range(eqn.params["num_consts"], count) if holds_floats(eqn.invars[n])]

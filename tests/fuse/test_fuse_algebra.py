@@ -42,6 +42,10 @@ ONE_PASS = {
     "through logsumexp": lambda s, v: jnp.exp(s - logsumexp(s, 1, keepdims=True)) @ v,
     "columns": lambda s, v: v[:37].T @ softmax(s, 0),
     "weights thinned": lambda s, v: jnp.where(jnp.sin(9 * s) > 0, softmax(s), 0) @ v,
+    "weights over their sum": lambda s, v: (k := jax.nn.relu(s)) / (k.sum(1, keepdims=True) + 1e-3) @ v,
+    "masked weights over their sum": lambda s, v: (
+        (k := jnp.where(jnp.tri(37, 131, dtype=bool), s * s + 1, 0)) / k.sum(1, keepdims=True) * v[:, 0]
+    ).sum(1),
     "label": lambda s, v: logsumexp(s, 1) - jnp.take_along_axis(s, LABELS[:, None], 1)[:, 0],
     "label of a flattened batch": flattened_loss,
     "soft labels": lambda s, v: -(softmax(v[:, 0]) * log_softmax(s)).sum(),
@@ -95,12 +99,14 @@ def test_huge_logits(name):
 
 
 @pytest.mark.cpu_only
-def test_a_factor_leaves_a_sum_only_if_the_range_is_safe():
-    def smoothed(x, y, v):
-        weights = jnp.exp(80 - distances(x, y))
+@pytest.mark.parametrize("exponent, size", [(80, 1e6), (-70, 1e-12)])
+def test_dividing_by_a_sum_at_the_end_keeps_the_range(exponent, size):
+    def smoothed(x, y, v, exponent):
+        weights = jnp.exp(exponent - distances(x, y))
         return weights / weights.sum(1, keepdims=True) @ v
 
-    assert_close(jax.jit(fused(smoothed))(X, Y, V * 1e6) / 1e6, smoothed(X, Y, V * 1e6) / 1e6)
+    arguments = X, Y, V * size, np.float32(exponent)
+    assert_close(jax.jit(fused(smoothed))(*arguments) / size, smoothed(*arguments) / size)
 
 
 @pytest.mark.cpu_only

@@ -1,5 +1,6 @@
 """`jf.fuse` as a function: its arguments, what it leaves alone, its cost rule, and what `explain` says of it."""
 
+import functools
 import inspect
 import re
 
@@ -121,6 +122,15 @@ def test_a_running_sum_that_is_only_summed_up_is_never_stored():
     assert_fuses(function, spreads)
 
 
+def test_long_chains_fuse_and_ones_that_multiply_are_refused():
+    def chained(step, count):
+        return lambda x, y: functools.reduce(lambda s, _: step(s), range(count), x @ y.T).sum(1)
+
+    assert len(loops(fused(chained(jnp.sin, 400)), X, Y)) == 1
+    with pytest.raises(jf.UnsupportedError, match="too many operations"):
+        fused(chained(lambda s: jnp.roll(s, 1, 0) + jnp.roll(s, 1, 1), 40))(X, Y)
+
+
 def test_no_tracer_leaks():
     with jax.checking_leaks():
         made = loops(jax.grad(lambda x: fused(lambda x: softmax(jax.nn.relu(x @ Y.T)) @ Y)(x).sum()), X)
@@ -182,7 +192,8 @@ def test_named_scopes_are_kept():
 
 
 def attend(q, k):
-    return softmax(jnp.einsum("btd,bsd->bts", q, k)) @ k
+    scores = jax.nn.relu(jnp.einsum("btd,bsd->bts", q, k))
+    return softmax(jnp.where(jnp.tri(40, 52, dtype=bool), scores, -1e9)) @ k
 
 
 @pytest.mark.parametrize("how", ["explicit", "shard_map"])
@@ -201,7 +212,7 @@ def test_a_sharded_batch_stays_sharded(how):
 def test_a_kernel_that_would_gather_is_not_made():
     for kind, spec, reason in [
         (AxisType.Auto, P("i"), "Auto mesh"),
-        (AxisType.Explicit, P(), "sharded along its steps"),
+        (AxisType.Explicit, P(), "sharded along its sums"),
     ]:
         with jax.set_mesh(jax.make_mesh((2,), ("i",), (kind,), devices=jax.devices()[:2])):
             x, y = jax.device_put(normal(0, (400, 3)), spec), jax.device_put(normal(1, (500, 3)), P("i"))

@@ -51,11 +51,12 @@ def python_scatter(combine, operand, ids, updates):
 
 
 def merge_softmax(a, b):
-    peak = jnp.maximum(a[0], b[0])
+    peak = jnp.stack([a[0], b[0]]).max(0)
     first, second = jnp.exp(a[0] - peak), jnp.exp(b[0] - peak)
     return peak, a[1] * first + b[1] * second, a[2] * first + b[2] * second
 
 
+# From this spelling of the maximum no `share` is derived, so its gradient goes back through the states.
 TEXTBOOK_SOFTMAX = jf.Reducer(merge_softmax, (-np.inf, 0, 0), lambda e: (e[0], 1.0, e[1]), lambda s: (s[2] / s[1],))
 
 

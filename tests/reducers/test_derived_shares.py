@@ -40,6 +40,7 @@ FROM_THE_RESULT = {
     "temperature": softmax(merging(lambda a, m: jnp.exp((a - m) / 0.7)), lambda s: s[0] + 0.7 * jnp.log(s[1])),
     "base 2": softmax(merging(lambda a, m: jnp.exp2(a - m)), lambda s: s[0] + jnp.log2(s[1])),
     "minimum": softmax(merging(lambda a, m: jnp.exp(m - a), jnp.minimum), lowest=jnp.inf),
+    "by where": softmax(merging(choose=lambda a, b: jnp.where(a < b, b, a))),
     "guarded": softmax(merging(guarded), lambda s: s[2] / jnp.where(s[1] > 0, s[1], 1)),
     "stopped": softmax(merging(choose=lambda a, b: lax.stop_gradient(jnp.maximum(a, b))), lambda s: s[2]),
     "norm": jf.Reducer(norm, (0, 0), lambda e: (abs(e[0]), 1.0), lambda s: s[0] * jnp.sqrt(s[1])),
