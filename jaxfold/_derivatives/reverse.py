@@ -219,9 +219,12 @@ def _with_states(problem: Backward, needed: Sequence[int]) -> tuple[Loop, Functi
     """The loop with more operands, and a function from its views to the state before the step."""
     loop, avals = problem.loop, problem.loop.state_avals
     forward = with_forward_rules(loop, problem.wanted)
-    loop = loop.replace(operands=forward.operands)
+    # The step may read what `enter` reads. Its own cotangents of that must not flow back through the first state.
+    enter = forward.part("enter")
+    loop, own = loop.replace(operands=forward.operands).with_operands(pick(forward.operands, enter.uses))
+    entered = lambda views: enter(dict(zip(enter.uses, views[own])))
     if loop.unique:
-        return loop, forward.enter
+        return loop, entered
     known = {leaf: loop.operand(handle) for leaf in needed if (handle := problem.history[leaf]) is not None}
     missing = [leaf for leaf in needed if leaf not in known]
     dims = tuple(pick(_state_dims(loop), missing))
@@ -240,7 +243,7 @@ def _with_states(problem: Backward, needed: Sequence[int]) -> tuple[Loop, Functi
         for (leaf, output), row in zip(known.items(), views[rows]):
             dim = view_dimensions(output.value.ndim, output.dims[:-1]).index(output.dims[-1] or 0)
             previous = take(row, (dim,), [jnp.where(is_first, first, views[position] + back)])
-            state[leaf] = lax.select(is_first, forward.enter(views)[leaf], previous)
+            state[leaf] = lax.select(is_first, entered(views)[leaf], previous)
         return state
 
     return loop, before

@@ -67,7 +67,7 @@ class Online:
 
     def share(self, evaluate: Evaluator, part: Arrays, total: Arrays) -> list[jax.Array]:
         peaks = self._split(total).peaks
-        return self._merged(list(map(jnp.zeros_like, peaks)), self._from(evaluate, self._split(part), peaks))
+        return self._merged(peaks, self._from(evaluate, self._split(part), peaks))
 
     def _from(self, evaluate: Evaluator, state: _State, peaks: Arrays) -> list[jax.Array]:
         """The sums of a state, measured from peaks that are at least as good as its own."""

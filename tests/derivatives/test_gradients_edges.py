@@ -141,3 +141,12 @@ def test_an_epilogue_that_reads_the_row_again(shape):
     # Equal arrays are not one array.
     actual, expected = (jax.grad(lambda *xs, f=f: (f(*xs, gain) * x).mean(), (0, 1)) for f in two)
     assert_close(actual(x, x), quick_jit(expected)(x, x))
+
+
+def test_a_first_state_that_the_step_also_captures():
+    def states(scan, first, table):
+        step = lambda h, _: (jnp.tanh(h * jax.nn.sigmoid(first + table[0]) - table[0]),) * 2
+        return scan(step, first, length=5)[1]
+
+    ours, plain = (functools.partial(states, scan) for scan in (functools.partial(jf.scan, **KERNEL), lax.scan))
+    assert_gradients_close(ours, plain, *normal(0, (10, 4), (31, 4)))

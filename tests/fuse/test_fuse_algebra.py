@@ -110,6 +110,12 @@ def test_dividing_by_a_sum_at_the_end_keeps_the_range(exponent, size):
 
 
 @pytest.mark.cpu_only
+def test_a_maximum_with_no_derivative_may_be_a_loop_by_itself():
+    shifted = lambda x, y: jnp.tanh(x @ y.T - lax.stop_gradient((x @ y.T).max(1))[:, None]).sum(1)
+    assert_fuses(shifted, X, Y, passes=2)
+
+
+@pytest.mark.cpu_only
 def test_a_variance_far_from_zero():
     variance = lambda x, y: (x[:, :1] * y[:, 0] + 1e4).var(1)
     assert_close(jax.jit(fused(variance))(X, Y), (wide(X[:, :1] * Y[:, 0] + np.float32(1e4))).var(1), 1e-3)

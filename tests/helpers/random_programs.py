@@ -165,10 +165,11 @@ class Program:
         self.may_rank = self.is_exact or self.dtype in ("float32", "float64")
         if self.is_exact and self.dtype == "bfloat16":
             self.sizes["D"] = 4
+        self.inside = pick(list(INSIDE)) if self._random.random() < 0.45 else None
         lines = getattr(self, f"_{self.kind}")()
         if self.kind != "scan" and self._has("returned", 0.08):
             lines.append("result = result, s")
-        inside = pick(list(INSIDE)) if self._random.random() < 0.45 else None
+        inside = self.inside
         if inside == "jvp" and any(rule in "".join(lines) for rule in ("with_vjp", "clipped")):
             inside = "jit"
         self.features += [f"in_{inside}"] * bool(inside)
@@ -217,7 +218,9 @@ class Program:
         """Lines that make `s` and change it."""
         count = self._random.choice([0, 1, 1, 2])
         forms = [first, *(self._one(EXACT_WORK, inexact=WORK) for _ in range(count))]
-        if not self.is_exact and self._has("rule", 0.2):
+        # In a scan, JAX itself loses a `custom_jvp` rule after the first derivative.
+        is_lost = self.outside == "second_order" and (self.kind == "scan" or self.inside == "map")
+        if not self.is_exact and not is_lost and self._has("rule", 0.2):
             forward_mode = self.outside in ("tangent", "second_order")
             forms.append(self._one(RULES[:1] if forward_mode else RULES))
         if not self.is_exact and self._has("random", 0.15):

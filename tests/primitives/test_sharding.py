@@ -355,3 +355,12 @@ def test_ring_attention_in_one_process_and_in_two():
     for count in (1, 2):
         output = processes.python(processes.CHECKOUT / "examples/ring_attention.py", f"--processes={count}")
         assert output.count("4 devices: largest difference") == count
+
+
+def test_forward_mode_of_a_rule_that_makes_constants_on_the_mesh():
+    def tangents(scan):
+        local = lambda x: scan(lambda h, _: (jnp.tanh(h / 2), None), x, length=3)[0]
+        mapped = jax.shard_map(local, mesh=mesh(), in_specs=P("x"), out_specs=P("x"), check_vma=False)
+        return jax.jit(lambda x: jax.jvp(mapped, (x,), (x,)))(normal(0, (8, 3)))
+
+    assert_close(tangents(functools.partial(jf.scan, **KERNEL)), tangents(lax.scan))
