@@ -43,3 +43,8 @@ def scan_arity(params: Params) -> tuple[int, int]:
 def gamma_can_be_traced(params: Params) -> bool:
     """Whether the eager rule of `random_gamma` is its sampler. In a JAX where it takes a sharding, it is not."""
     return "out_sharding" not in params
+
+
+def has_compute_type(eqn: JaxprEqn) -> bool:
+    """Whether it is to run somewhere else, as on the host. Later versions say that by a call of its own."""
+    return getattr(eqn.ctx, "compute_type", None) is not None

@@ -69,7 +69,9 @@ def fuse(fn: object = ..., *, implementation: Implementation = None) -> object:
 def _results(closed: ClosedJaxpr, implementation: Implementation, name: str) -> Arrays:
     with room_to_build():
         fusion = Fusion(PlainProgram(closed), implementation)
-    tell(fusion, name)
+        tell(fusion, name)
+        if fusion.parts and (kept := fusion.opened_in_vain):  # With their rules, XLA stores less.
+            fusion = Fusion(PlainProgram(closed, kept), implementation)
     if fusion.parts:
         return Binder(fusion, implementation, name)(closed.consts)
     if implementation == "kernel":

@@ -22,7 +22,7 @@ from jaxfold._fuse.scatters import COMBINERS, Scatter
 from jaxfold._fuse.sinks import main_input, sink_of
 from jaxfold._fuse.traits import Traits, is_sum
 from jaxfold._loop import meshless
-from jaxfold._terms.graph import Operation, Scope, Wire
+from jaxfold._terms.graph import Callers, Operation, Scope, Wire
 from jaxfold._terms.indexing import RULES, can_index, summed_shape
 from jaxfold._terms.term import axes_in, digits
 from jaxfold._types import Implementation
@@ -60,6 +60,13 @@ class Fusion:
     @property
     def parts(self) -> list[Fused]:
         return [step for step in self.steps if isinstance(step, Fused)]
+
+    @property
+    def opened_in_vain(self) -> set[Callers]:
+        """The calls of JAX's own rules of which nothing is fused."""
+        nodes = (node for part in self.parts for node in (*part.nodes, *(wire.node for wire in part.computed)))
+        touched = {node.callers[:depth] for node in nodes if node for depth in range(len(node.callers) + 1)}
+        return set(self.program.opened) - touched
 
     def _settle(self, scans: Sequence[Operation]) -> None:
         self.context.stored.clear()

@@ -4,7 +4,8 @@ A body reads what does not change between its runs straight from the graph aroun
 can compute a matrix that the user made before the loop.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jaxfold._compat import scan_arity
 from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._jaxpr.equations import callee_of, rebind
+from jaxfold._loop.inline import equations
 from jaxfold._terms.graph import Callers, Graph, Operation, Scope, Wire
 from jaxfold._types import Arrays
 
@@ -22,8 +24,11 @@ _USUAL_TRIPS = 30  # Of a `while_loop`.
 
 
 class PlainProgram(Graph):
-    def __init__(self, closed: ClosedJaxpr) -> None:
+    """`opened` lists the calls of JAX's own row-wise rules, which are looked into unless they are `kept`."""
+
+    def __init__(self, closed: ClosedJaxpr, kept: Collection[Callers] = ()) -> None:
         super().__init__()
+        self._kept, self.opened = kept, list[Callers]()
         jaxpr, known = (
             closed.jaxpr,
             (None if isinstance(value, jax.Array | jax.Ref) else value for value in closed.consts),
@@ -33,6 +38,9 @@ class PlainProgram(Graph):
         self.root.outputs = self.trace_open(jaxpr, self.root.inputs, [], self.root)
 
     def apply(self, eqn: JaxprEqn, inputs: list[Wire], scope: Scope, callers: Callers) -> Sequence[Wire]:
+        if (call := (*callers, eqn)) not in self._kept and _is_own_row_rule(eqn):
+            self.opened.append(call)
+            return self.trace(callee_of(eqn), inputs, scope, call)
         count = len(scope.nodes)
         outputs = super().apply(eqn, inputs, scope, callers)
         if len(scope.nodes) == count or (node := scope.nodes[-1]).eqn is not eqn:
@@ -42,6 +50,24 @@ class PlainProgram(Graph):
             body.outputs = self.trace(closed, [*shared, *body.inputs], body, (*callers, eqn))
             node.bodies.append(body)
         return node.bodies[0].outputs if is_checkpoint(node) else outputs
+
+
+def _is_own_row_rule(eqn: JaxprEqn) -> bool:
+    """Whether it is a function of JAX's that reduces rows and has a `custom_jvp`, as `softmax` may.
+
+    Such a rule is the function's true derivative, written to store less. A user's may be anything.
+    """
+    if eqn.primitive.name != "custom_jvp_call":
+        return False
+    callee = callee_of(eqn).jaxpr
+    places = (info.func_src_info or "" for info in (callee.debug_info, eqn.params["jvp_jaxpr_fun"].debug_info))
+    files = {place.partition(" at ")[2].rpartition(":")[0] for place in places}
+    if len(files) > 1 or not files.pop().startswith(os.path.dirname(jax.__file__) + os.sep):
+        return False
+    # Others, such as series and matrix functions, have rules because their code is no good to differentiate.
+    largest, inside = max(aval_of(atom).size for atom in eqn.invars), list(equations(callee))
+    stays_small = all(getattr(var.aval, "size", 0) <= largest for own in inside for var in own.outvars)
+    return stays_small and {"reduce_max", "exp", "reduce_sum"} <= {own.primitive.name for own in inside}
 
 
 def is_checkpoint(node: Operation) -> bool:

@@ -97,7 +97,7 @@ def trace(function: Callable[..., Tree], *examples: Tree) -> tuple[core.ClosedJa
     with _in_body(True):
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
     closed = _hoist_axis_indices(closed)
-    has_mesh = not get_abstract_mesh().empty or mesh_of(closed.consts)
+    has_mesh = not get_abstract_mesh().empty or bool(mesh_of(closed.consts))
     # A derivative rule of JAX's may give a constant the mesh under which its equation was first traced.
     has_mesh = has_mesh or any(eqn.primitive.name == "reshard" for eqn in closed.jaxpr.eqns)
     return stripped(closed) if has_mesh else closed, shapes

@@ -17,6 +17,7 @@ from jax.core import AbstractValue, ShapedArray
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
+from jaxfold._compat import has_compute_type
 from jaxfold._jaxpr.equations import callee_of
 from jaxfold._jaxpr.interpreter import interpret
 from jaxfold._loop.decompositions.randomness import of_random
@@ -155,4 +156,4 @@ def _is_plain_call(eqn: JaxprEqn) -> bool:
     shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
     layouts = (*eqn.params["in_layouts"], *eqn.params["out_layouts"])
     is_free = all(type(each).__name__ == "UnspecifiedValue" for each in shardings) and not any(layouts)
-    return is_free and not eqn.params["compiler_options_kvs"] and eqn.ctx.compute_type is None
+    return is_free and not eqn.params["compiler_options_kvs"] and not has_compute_type(eqn)

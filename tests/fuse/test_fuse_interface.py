@@ -151,6 +151,25 @@ def test_a_rule_that_mixes_elements_keeps_its_array():
     assert_gradients_close(jf.fuse(function), function, x, y)
 
 
+@pytest.fixture
+def softmax_has_a_rule():
+    """It always has in later versions of JAX."""
+    before = jax.config.values.get(name := "jax_softmax_custom_jvp", True)
+    if not before:
+        jax.config.update(name, True)
+    yield
+    if not before:
+        jax.config.update(name, False)
+
+
+def test_only_jaxs_own_rule_for_a_softmax_is_looked_through(softmax_has_a_rule):
+    blunt = jax.custom_jvp(lambda x: softmax(x))
+    blunt.defjvp(lambda primals, tangents: (blunt(*primals), *tangents))
+    function = lambda x, y: (softmax(x @ y.T) @ y, softmax(x), blunt(x @ y.T) @ y)
+    names = [eqn.primitive.name for eqn in jax.make_jaxpr(fused(function))(X, Y).eqns]
+    assert (names.count("jaxfold_fold"), names.count("custom_jvp_call")) == (1, 2)
+
+
 def test_effects_keep_their_order_and_refs_work():
     def function(x, y, total):
         total[...] += 1

@@ -110,8 +110,8 @@ def nearest_neighbours(n):
     return lambda points: tuple(lax.top_k(-distances(*points), 5)), normal(0, (n, 3), (n + 1, 3))
 
 
-PROGRAMS = [attention, transformer, graph_convolution, k_means, nearest_neighbours]
-PROGRAMS += [pytest.param(program, marks=pytest.mark.thorough) for program in (flax_attention, sinkhorn)]
+PROGRAMS = [transformer, graph_convolution, k_means, nearest_neighbours]
+PROGRAMS += [pytest.param(program, marks=pytest.mark.thorough) for program in (attention, flax_attention, sinkhorn)]
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
@@ -193,7 +193,7 @@ def test_explain_names_the_users_line_and_the_librarys():
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(jnp.float32, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("heads", [4, pytest.param(16, marks=pytest.mark.thorough)])
 def test_fused_attention_has_the_built_ins_cuda_schedule(dtype, heads):
-    pytest.importorskip("numba.cuda")
+    pytest.importorskip("numba_cuda")
     arguments = floats((4, 2048, 16, 64), *[(4, 2048, heads, 64)] * 2, dtype=dtype)
 
     def schedules(attend):
