@@ -29,6 +29,7 @@ class Fused(abc.ABC):
     computed: Mapping[Wire, None]  # The arrays that it computes piece by piece, and so does not read.
     visits: Sequence[tuple[Wire, Position]]  # Where it computes or reads each.
     frame: Sequence[Term]  # The axes of the grid, and the walked one.
+    recomputed: tuple[int, ...] = ()  # As in `Loop`. It depends on the other parts.
     size: int  # The elements that go into its sums, its scatter or its scan.
 
     @property
@@ -76,7 +77,8 @@ class Fused(abc.ABC):
 
     def __call__(self, array_of: Callable[[Wire], jax.Array], implementation: Implementation, name: str) -> Arrays:
         """The arrays of `outputs`, with their very types."""
-        return list(map(_typed_like, self.finished(self.call(array_of, implementation, name)), self.outputs))
+        results = self.call(array_of, implementation=implementation, name=name, recomputed=self.recomputed)
+        return list(map(_typed_like, self.finished(results), self.outputs))
 
     @abc.abstractmethod
     def traced(self) -> Call: ...

@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 
 from jaxfold._fuse.costs import objection, scan_objection
 from jaxfold._fuse.folds import Fold
+from jaxfold._fuse.hazards import hazard, recomputed_lengths
 from jaxfold._fuse.order import Order, Step
 from jaxfold._fuse.part import Fused, Stays
 from jaxfold._fuse.peaks import peak_test
 from jaxfold._fuse.program import PlainProgram, is_checkpoint, is_control, nodes_in, own_inputs, scopes_around
 from jaxfold._fuse.prologue import Context
-from jaxfold._fuse.reads import loads_in
 from jaxfold._fuse.scans import Scan, Stream, is_scan, latest_scans, streams_in
 from jaxfold._fuse.scatters import COMBINERS, Scatter
 from jaxfold._fuse.sinks import main_input, sink_of
@@ -24,7 +24,6 @@ from jaxfold._fuse.traits import Traits, is_sum
 from jaxfold._loop import meshless
 from jaxfold._terms.graph import Callers, Operation, Scope, Wire
 from jaxfold._terms.indexing import RULES, can_index, summed_shape
-from jaxfold._terms.term import axes_in, digits
 from jaxfold._types import Implementation
 
 _COORDINATES = 32  # A large array of sums that are no longer is left to XLA, which takes them on the way.
@@ -183,41 +182,12 @@ class Fusion:
         """Joins the sinks over the same rows, and turns down what is not worth it. Tells whether there was any."""
         self.steps, count = _joined(self.steps, self._join), len(self.declined)
         for parts in _clusters(self.parts, self.context.traits):
-            if reason := _split_cotangent(parts) or _sharding(parts, self.is_eager) or self._objection(parts):
+            lengths = recomputed_lengths(parts)
+            for part in parts:
+                part.recomputed = lengths
+            if reason := hazard(parts, self.is_eager) or self._objection(parts):
                 self.declined |= dict.fromkeys((node for part in parts for node in part.nodes), reason)
         return len(self.declined) > count
-
-
-def _split_cotangent(parts: Sequence[Fused]) -> str | None:
-    """A backward rule need not be linear, so it must get the whole cotangent of each element at once."""
-    places = defaultdict(set)
-    for part in parts:
-        for wire, index in part.visits:
-            if wire in part.computed and wire.node and wire.node.name == "custom_vjp_call":
-                places[wire].add((part, index))
-                if len(places[wire]) > 1 or None in map(digits, index) or not set(part.frame) <= set(axes_in(index)):
-                    return f"the `custom_vjp` at {wire.node.line} would get its cotangent in pieces"
-    return None
-
-
-def _sharding(parts: Sequence[Fused], is_eager: bool) -> str | None:
-    for part in parts:
-        for load in loads_in(part.terms):
-            aval = load.params[0].aval
-            mesh, split = aval.sharding.mesh, meshless.sharded_dims(aval)
-            if aval.manual_axis_type.unreduced or aval.manual_axis_type.reduced or aval.sharding.spec.unreduced:
-                return "an input is a partial sum over devices"
-            # The grid of a scan or a scatter is still to be found, among all the axes but the walked one.
-            fits = lambda axis, part=part: (
-                axis is not part.frame[-1] and (axis in part.frame or not isinstance(part, Fold))
-            )
-            if not all(
-                load.args[dim].axes and digits(load.args[dim]) and fits(load.args[dim].axes[0]) for dim in split
-            ):
-                return "a kernel would gather an input that is sharded along its sums or steps"
-            if not is_eager and any(mesh.shape[name] > 1 for name in mesh.auto_axes):
-                return "on an Auto mesh a kernel gathers its inputs; use an Explicit one or shard_map"
-    return None
 
 
 def _joined(steps: Sequence[Step], join: Callable[..., Fold]) -> list[Step]:

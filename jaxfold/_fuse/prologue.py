@@ -107,6 +107,9 @@ class Prologue:
             return repeats <= _FEW_REPEATS or (is_pairwise and not trait.is_heavy)
         if repeats > 1 or self._walked is None or self._depth >= _DEEPEST:
             return False
+        # Under `vmap`, a backward rule in a loop would get the cotangent of each entry of the batch apart.
+        if node.name == "custom_vjp_call":
+            return False
         if is_sum(node):
             is_second = any(self._context.traits[each].is_normalised for each in node.inputs)
             return math.prod(summed_shape(node)) <= _SHORT_SUM and not is_second

@@ -15,7 +15,7 @@ from jaxfold._loop.spec import Loop
 from jaxfold._terms.evaluation import Evaluator, Labelled, LoadPlan
 from jaxfold._terms.graph import Wire
 from jaxfold._terms.term import INT, ZERO, Term, subterms
-from jaxfold._types import Arrays, Implementation
+from jaxfold._types import Arrays
 
 
 def loads_in(terms: Iterable[Term]) -> list[Term]:
@@ -73,10 +73,10 @@ class Call:
     loop: Loop
     sources: Mapping[Handle, tuple[Wire, LoadPlan]]
 
-    def __call__(self, array_of: Callable[[Wire], jax.Array], implementation: Implementation, name: str) -> Arrays:
+    def __call__(self, array_of: Callable[[Wire], jax.Array], **fields: object) -> Arrays:
         arrays = {source: source[1].prepared(jnp.asarray(array_of(source[0]))) for source in self.sources.values()}
         given = (
             arrays[self.sources[o.handle]] if o.handle in self.sources else jnp.asarray(o.value)
             for o in self.loop.operands
         )
-        return dispatch(self.loop.with_operand_values(given).replace(implementation=implementation, name=name))
+        return dispatch(self.loop.with_operand_values(given).replace(**fields))

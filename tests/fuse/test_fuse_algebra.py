@@ -9,6 +9,8 @@ from jax import lax
 from jax.nn import log_softmax, logsumexp, softmax
 from oracles import assert_close, assert_gradients_close, integers, normal, wide
 
+import jaxfold as jf
+
 X, Y, V = normal(0, (37, 4), (131, 4), (131, 9))
 LABELS = integers(1, -131, 131, 37)
 thorough = lambda *values: pytest.param(*values, marks=pytest.mark.thorough)
@@ -113,6 +115,27 @@ def test_dividing_by_a_sum_at_the_end_keeps_the_range(exponent, size):
 def test_a_maximum_with_no_derivative_may_be_a_loop_by_itself():
     shifted = lambda x, y: jnp.tanh(x @ y.T - lax.stop_gradient((x @ y.T).max(1))[:, None]).sum(1)
     assert_fuses(shifted, X, Y, passes=2)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda s: (s == s.max(1, keepdims=True)).sum(0),
+        lambda s: (s >= lax.top_k(s, 3)[0][:, 2:]).sum(0),
+        lambda s: (s > jnp.take_along_axis(s, LABELS[:, None], 1)).sum(1),
+    ],
+)
+def test_an_array_that_is_compared_with_its_own_elements_stays(count):
+    with pytest.raises(jf.UnsupportedError, match="one of its own elements"):
+        fused(lambda x, y: count(x @ y.T))(X, Y)
+
+
+@pytest.mark.cpu_only
+def test_passes_along_two_axes_round_huge_logits_alike():
+    x, y = normal(2, (137, 33), (131, 33))
+    totals = jax.jit(fused(lambda x, y: softmax(x @ y.T, 1).sum(0)))(x * 1e7, y)
+    assert_close(totals, np.bincount((wide(x) @ wide(y).T).argmax(1), minlength=131).astype(float))
 
 
 @pytest.mark.cpu_only
