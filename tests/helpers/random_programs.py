@@ -184,7 +184,7 @@ class Program:
     def may_stay(self):
         """Whether something needs the large array whole, or the contract lets it stay."""
         n, m, d = self.sizes.values()
-        is_small = self.kind not in ("scatter", "scan") and min(n, m) < 2 * d
+        is_small = m <= n if self.kind == "scatter" else self.kind != "scan" and min(n, m) < 2 * d
         # A backward rule must get its cotangent from one loop, and these programs may need several.
         has_rule = "with_vjp(s" in self.source or "clipped(s" in self.source
         is_split = has_rule and (
