@@ -107,15 +107,9 @@ def _of_sinks(part: Fused, prices: Prices, saved: int) -> float:
     """What XLA pays for the last operations, and for the siblings that a fold takes along."""
     if not isinstance(part, Fold):
         return part.size * prices.scattered
-    total = (
-        part.size
-        * prices.summed
-        * _memory(saved)
-        * len(
-            {total.gap if total.kind == "peak" else total for total in part.totals}
-            | {p for t in part.totals for p in t.peaks}
-        )
-    )
+    sums = sum(total.kind != "peak" for total in part.totals)
+    peaks = len({peak for total in part.totals for peak in total.peaks})
+    total = part.size * prices.summed * _memory(saved) * (sums + peaks)
     for node in part.nodes:
         if node.name == "dot_general":
             total += node.outputs[0].size * math.prod(summed_shape(node)) * prices.product

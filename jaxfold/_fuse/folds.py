@@ -58,14 +58,12 @@ class Fold(Fused):
     def _grid(self) -> list[Term]:
         """In the order of the input that has most of it, with its dimensions of size 1, as a user's `vmap`s are."""
         grid = self.sinks[0].grid
-        rows = [
-            load.args
-            for load in loads_in(self.terms)
-            if self.walked not in load.axes and None not in map(digits, load.args)
-        ]
+        loads = (load for load in loads_in(self.terms) if self.walked not in load.axes)
+        rows = (load.args for load in loads if None not in map(digits, load.args))
         lead = max(rows, key=lambda index: points_of(a for i in index for a in i.axes if a in grid), default=())
         own = [axis for i in lead for axis in i.axes or [ZERO] if axis in grid or axis is ZERO]
-        return list(grid) if not set(grid) <= set(own) or len(set(own) - {ZERO}) < len(own) - own.count(ZERO) else own
+        has_each_once = all(own.count(axis) == 1 for axis in grid)
+        return own if has_each_once else list(grid)
 
     def _results(self, sink: Sink) -> Sequence[Term]:
         """Extremes that are reduced further come with their numbers of ties."""

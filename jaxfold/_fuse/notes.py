@@ -35,9 +35,8 @@ def tell(fusion: Fusion, name: str) -> None:
     if (lines := _heard.get(_listener.value)) is None:
         return
     parts, counted = sorted(fusion.parts, key=lambda part: part.node.position), set[Wire]()
-    notes = [(part.node, _saving(part, fusion, counted)) for part in parts] + list(
-        _staying(fusion, with_small=fusion.is_eager or not parts)
-    )
+    notes = [(part.node, _saving(part, fusion, counted)) for part in parts]
+    notes += _staying(fusion, with_small=fusion.is_eager or not parts)
     # Equal layers come from the same lines.
     texts = Counter(f"{_line(node)}: {text}" for node, text in sorted(notes, key=lambda note: note[0].position))
     lines.append(f"{name}: {len(parts) or 'no'} part{'s' * (len(parts) != 1)} fused")
@@ -64,13 +63,9 @@ def _saving(part: Fused, fusion: Fusion, counted: set[Wire]) -> str:
     what = " and ".join(dict.fromkeys(f"`{node.name}`" for node in part.nodes))
     if (largest := part.saved) is None or largest in fusion.needs:
         return f"fused {what} into {part.kind}"
-    is_new = largest not in counted
+    saving = f"saves {in_bytes(largest.nbytes)}, as {_described(largest)} is not stored"
+    saving = f"computes {_described(largest)} again" if largest in counted else saving
     counted.update(part.computed)
-    saving = (
-        f"saves {in_bytes(largest.nbytes)}, as {_described(largest)} is not stored"
-        if is_new
-        else f"computes {_described(largest)} again"
-    )
     return f"fused {what} into {part.kind}, which {saving}"
 
 
@@ -81,12 +76,8 @@ def _staying(fusion: Fusion, *, with_small: bool) -> Iterator[tuple[Operation, s
     for wire, reader in fusion.needs.items():
         is_notable = traits[wire].is_removable and (traits[wire].is_large or reader in fusion.declined)
         goes_on = reader and fusion.context.elements.can_take(reader) and traits[reader.outputs[0]].is_removable
-        if (
-            wire.node
-            and is_notable
-            and wire.size >= least
-            and (not goes_on or reader in loops or reader in fusion.declined)
-        ):
+        is_last = not goes_on or reader in loops or reader in fusion.declined
+        if wire.node and is_notable and is_last and wire.size >= least:
             reason = _reason(reader, reader in loops, fusion)
             yield wire.node, f"{_described(wire)} ({in_bytes(wire.nbytes)}) stays, because {reason}"
     for node, reason in fusion.declined.items():

@@ -46,11 +46,11 @@ class Order:
             common = sum(a is b for a, b in zip(own, theirs))
             for checkpoint in theirs[common:]:
                 self.exports[checkpoint][wire] = None
-            later = own[common].owner if common < len(own) else reader
-            if later:
-                self._before[own[common - 1]][later][
-                    theirs[common].owner or maker if common < len(theirs) else maker
-                ] = None
+            # In the innermost scope that holds both, each is stood for by the control flow around it.
+            first = theirs[common].owner if common < len(theirs) else maker
+            second = own[common].owner if common < len(own) else reader
+            if first and second:
+                self._before[own[common - 1]][second][first] = None
 
     def of(self, scope: Scope) -> list[Step]:
         return list(graphlib.TopologicalSorter(self._before[scope]).static_order())

@@ -35,9 +35,8 @@ class Fused(abc.ABC):
     @property
     def saved(self) -> Wire | None:
         """The largest array that it computes. One that only goes into a shorter sum, XLA may not store either."""
-        return max(
-            (wire for wire in self.computed if wire.size <= self.size), key=lambda wire: wire.nbytes, default=None
-        )
+        removed = (wire for wire in self.computed if wire.size <= self.size)
+        return max(removed, key=lambda wire: wire.nbytes, default=None)
 
     @property
     def nodes(self) -> Sequence[Operation]:
@@ -68,9 +67,8 @@ class Fused(abc.ABC):
         try:
             with self.node.eqn.ctx.manager:
                 if any(meshless.sharded_dims(wire.aval) for wire in self.inputs):  # JAX cannot shard every reshape.
-                    jax.make_jaxpr(lambda *given: self(dict(zip(self.inputs, given)).__getitem__, None, ""))(
-                        *(w.aval for w in self.inputs)
-                    )
+                    on_arrays = lambda *given: self(dict(zip(self.inputs, given)).__getitem__, None, "")
+                    jax.make_jaxpr(on_arrays)(*(wire.aval for wire in self.inputs))
                 return obstacle(self.call.loop)
         except Exception as error:  # The equations that it would replace are still there, and right.
             return f"its loop cannot be traced: {error!r}"
