@@ -114,6 +114,7 @@ def plain_programs():
         "largest dot": (lambda x, y: (x @ y.T).max(1), (8, 256)),
         "variance of dots": (lambda x, y: (x @ y.T).var(1), (8, 256)),
         "nearest": (lambda x, y: distances(x, y).min(1), (3, 32)),
+        "best 12 dots": (lambda x, y: jax.lax.top_k(x @ y.T, 12)[0], (8,)),
         "best 16 dots": (lambda x, y: jax.lax.top_k(x @ y.T, 16)[0], (8, 256)),
         "best 64 dots": (lambda x, y: jax.lax.top_k(x @ y.T, 64)[0], (8,)),
         "smoother": (lambda x, y: (lambda k: k / k.sum(1, keepdims=True) @ y)(jnp.exp(-distances(x, y))), (3, 32)),
@@ -131,7 +132,8 @@ def plain_programs():
     for (name, function), width in itertools.product(graphs.items(), (1, 8, 128)):
         yield f"{name}, width {width}", function, functools.partial(_graph, 200_000, 20_000, width)
     for name, shape in itertools.product(("cumsum", "cummax", "cumprod", "cumlogsumexp"), [(1000, 1000), (10**6,)]):
-        running = lambda x, name=name: getattr(jax.lax, name)(1 + x / 10**4, x.ndim - 1)
+        # With factors much nearer to 1, XLA's own product of a million is off by 0.6%.
+        running = lambda x, name=name: getattr(jax.lax, name)(1 + x / 300, x.ndim - 1)
         yield f"{name} of {shape}", running, lambda shape=shape: [normal(*shape)]
     for batch, width in (1, 4), (256, 8), (32, 64), (32, 512):
         arguments = lambda batch=batch, width=width: (normal(500, batch, width), normal(width, width) / width)

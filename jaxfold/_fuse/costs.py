@@ -12,7 +12,6 @@ from jaxfold._fuse.program import trips
 from jaxfold._fuse.prologue import is_product
 from jaxfold._fuse.scans import Scan
 from jaxfold._fuse.scatters import Scatter
-from jaxfold._fuse.totals import unwidened
 from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._loop.inline import equations
 from jaxfold._plan.simplify import simplified
@@ -34,20 +33,21 @@ class Prices:
 
     stored: float  # XLA writes an intermediate array, or its cotangent, and reads it back.
     summed: float  # XLA reads it once more.
-    scattered: float  # XLA gathers, scatters or ranks it.
+    ranked: float  # XLA's `top_k` goes through it.
+    scattered: float  # XLA gathers or scatters it.
+    own_scattered: float  # A kernel does both.
     product: float  # A multiply-add of XLA's matrix product.
     own_product: float  # One in a kernel, which computes some products twice.
-    narrow_product: float  # The same for 16-bit factors.
     operation: float
     function: float  # Such as `exp`, in a kernel or in XLA.
     scalar: float  # A step of a scatter whose rows are too short for vectors.
 
 
-# The CPU's are nanoseconds, fitted to `python -m benchmarks --sweep fused`. The GPU's are picoseconds, estimated from
-# an H100's bandwidth and peak rates; a kernel has no tensor cores for float32.
+# The CPU's are nanoseconds, fitted to `python -m benchmarks --sweep fused`. The GPU's are picoseconds, from a few rows
+# on an H100. There a 16-bit product is no cheaper, because attention's backward pass is slow (docs/cuda.md).
 PRICES = {
-    "cpu": Prices(0.8, 0.7, 3.5, 0.03, 0.047, 0.047, 0.1, 0.35, 14),
-    "gpu": Prices(2.0, 2.5, 15.0, 0.012, 0.5, 0.03, 0.12, 0.6, 100),
+    "cpu": Prices(0.8, 0.7, 2, 3.5, 1.75, 0.03, 0.047, 0.1, 0.35, 14),
+    "gpu": Prices(1.2, 1.5, 30, 3, 12, 0.012, 0.45, 0.5, 1.5, 100),
 }
 
 
@@ -114,7 +114,7 @@ def _of_sinks(part: Fused, prices: Prices, saved: int) -> float:
         if node.name == "dot_general":
             total += node.outputs[0].size * math.prod(summed_shape(node)) * prices.product
             total += part.size * 3 * prices.stored * _memory(saved) * is_product(node)
-        total += part.size * 2 * prices.scattered * (node.name == "top_k")
+        total += part.size * prices.ranked * (node.name == "top_k")
     return total
 
 
@@ -128,7 +128,7 @@ def _in_kernel(part: Fused, prices: Prices) -> float:
         if part.frame[-1] not in term.axes or term.op in ("axis", "load", "ravel"):
             return 0
         if term.op == "dot":
-            return own * _product(term, prices) * (4 if isinstance(part, Scatter) else 1)
+            return own * prices.own_product * (4 if isinstance(part, Scatter) else 1)
         return own * _work("add" if term.bound else term.op, prices) * (0.6 if own > 1 else 1)
 
     steps = points_of(part.frame)
@@ -136,19 +136,14 @@ def _in_kernel(part: Fused, prices: Prices) -> float:
         terms = list(subterms(part.terms))
         # No tile of steps shares the matrix of a dot, as the steps of a scatter go to different places.
         is_scalar = isinstance(part, Scatter) and (part.size < 4 * steps or any(term.op == "dot" for term in terms))
-        return steps * sum(map(price, terms)) + part.size * (prices.scalar if is_scalar else prices.scattered / 2)
+        return steps * sum(map(price, terms)) + part.size * (prices.scalar if is_scalar else prices.own_scattered)
     if not part.walked:
         return 0
     totals = part.skips.totals
     products = {total.element for total in totals if total.kind == "sum" and set(total.element.axes) - set(part.frame)}
     terms = list(subterms(term for total in totals for term in total.terms))
     each = sum(price(term) for term in terms if term not in products or term.op != "mul")
-    each += sum(1.15 * _product(term, prices) * points_of(set(term.axes) - set(part.frame)) for term in products)
+    each += sum(1.15 * prices.own_product * points_of(set(term.axes) - set(part.frame)) for term in products)
     each += sum(prices.function * bool(total.rates) + 2 * prices.operation for total in totals)
     each += sum(prices.operation / 4 * points_of(total.slots.axes) ** 2 for total in totals if total.slots)
     return steps * each * (0.6 if part.skips.bounds else 1)
-
-
-def _product(term: Term, prices: Prices) -> float:
-    is_narrow = any(factor.op == "load" and factor.dtype.itemsize < 4 for factor in map(unwidened, (term, *term.args)))
-    return prices.narrow_product if is_narrow else prices.own_product
