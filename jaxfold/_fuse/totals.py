@@ -84,9 +84,9 @@ def totals_in(terms: Collection[Term]) -> list[Total]:
     return list(dict.fromkeys(term.params[0] for term in subterms(terms) if term.op == "total"))
 
 
-def unwidened(term: Term) -> Term:
+def _unwidened(term: Term) -> Term:
     is_cast = term.op == "convert" and term.is_float and term.args[0].is_float
-    return unwidened(term.args[0]) if is_cast and term.dtype.itemsize > term.args[0].dtype.itemsize else term
+    return _unwidened(term.args[0]) if is_cast and term.dtype.itemsize > term.args[0].dtype.itemsize else term
 
 
 class Merger:
@@ -108,7 +108,7 @@ class Merger:
                 raise Entangled
             return converted(self._dependent_sum(body), term.dtype)
         if term in self._are_peaks and set(term.axes) <= self._grid:
-            return converted(self._final(peak_total(Peak(kind, unwidened(body)))), term.dtype)
+            return converted(self._final(peak_total(Peak(kind, _unwidened(body)))), term.dtype)
         if kind in ("sum", "prod") and body.is_float:
             return converted(self._final(Total(kind, body)), term.dtype)
         return result_of(Total(kind, body), self._walked, term.dtype)
@@ -167,7 +167,7 @@ class Merger:
         if any(centre.kind == "sum" for centre in centres):
             if basis.rates or basis.powers != (gaps[0],) * 2 or element.value is None:
                 raise Entangled
-            squares = self._final(Total("squares", unwidened(centres[0].element)))
+            squares = self._final(Total("squares", _unwidened(centres[0].element)))
             found = times(converted(squares, element.dtype), element)
         else:
             peaks = [centre.gap for centre in centres if centre.gap]
@@ -196,7 +196,7 @@ class Merger:
             or sums[0] != Total("sum", sums[0].element)
         ):
             raise Entangled
-        weight = converted(unwidened(sums[0].element), element.dtype)
+        weight = converted(_unwidened(sums[0].element), element.dtype)
         is_factor = element is weight or (element.op == "mul" and weight in element.args)
         if not is_factor or not set(weight.axes) <= {self._walked, *self._grid}:
             raise Entangled
@@ -221,9 +221,9 @@ def _spellings(total: Total) -> list[tuple[Term, Term]]:
     is_mean = total.kind == "sum" and not total.peaks and total.element.is_float
     if not is_mean and not (total.kind == "peak" and total.peaks[0].kind != "scale"):
         return []
-    x = unwidened(total.element)
+    x = _unwidened(total.element)
     if total.gap and x.op == "select_n" and x.args[0].dtype == BOOL and x.args[1].value == total.gap.worst:
-        return [(x, TRUE), (unwidened(x.args[2]), x.args[0])]
+        return [(x, TRUE), (_unwidened(x.args[2]), x.args[0])]
     return [(x, TRUE)]
 
 
@@ -252,7 +252,7 @@ def _undecorated(term: Term) -> Term:
         if (
             own.op == "select_n"
             and own.args[0].op == "is_finite"
-            and unwidened(own.args[0].args[0]) is unwidened(own.args[2])
+            and _unwidened(own.args[0].args[0]) is _unwidened(own.args[2])
         ):
             return own.args[2]
         is_peak = own.op == "stop_gradient" and all(total.kind == "peak" for total in totals_in([own]))
