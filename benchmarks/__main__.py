@@ -18,7 +18,7 @@ def main():
 
     with tempfile.TemporaryDirectory() as directory:
         os.environ["JAXFOLD_CACHE_DIR"] = directory  # First calls must really compile.
-        from benchmarks import costs, sweep, table, tuning
+        from benchmarks import bounds, costs, sweep, table, tuning
 
         if options.sweep:
             sweep.run(options.names)
@@ -28,12 +28,15 @@ def main():
             for name, part in costs.PARTS.items():
                 if not options.names or name in options.names:
                     part()
-        elif not (figures := table.run(options.names, options.odd, options.rounds)):
-            parser.error(f"no row matches {options.names}; the rows are {', '.join(table.chosen_rows([]))}")
-        elif options.chart:
-            from benchmarks import chart
+        elif not (known := table.chosen_rows(options.names) | table.chosen_rows(options.names, runnable=False)):
+            parser.error(f"no row matches {options.names}; the rows are {', '.join(table.ROWS)}")
+        else:
+            figures = table.run(options.names, options.odd, options.rounds)
+            bounds.run({name: row for name, row in known.items() if name not in figures}, options.odd)
+            if options.chart:
+                from benchmarks import chart
 
-            chart.draw(figures, options.chart)
+                chart.draw(figures, options.chart)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What a benchmark row is, and the registry of rows."""
 
+import contextvars
 import dataclasses
 import importlib.util
 from collections.abc import Callable
@@ -16,7 +17,8 @@ ROUNDED = 5e-2  # The tolerance for dots of bfloat16 or TF32.
 class Case:
     """`ours` and `plain` are JAX functions of `arguments`; the fastest of `plain` counts, and the first is the usual.
 
-    `torch` and `keops` take the arguments as tensors. `unchecked` names functions that are timed for their cost alone:
+    `torch` and `keops` take the arguments as tensors. `on_gpu` names the rivals that only a GPU has.
+    `unchecked` names functions that are timed for their cost alone:
     a "floor" is one elementwise operation that moves the same bytes, and others are jaxfold on an easier problem.
     """
 
@@ -26,7 +28,8 @@ class Case:
     unchecked: dict = dataclasses.field(default_factory=dict)
     torch: Callable | None = None
     keops: Callable | None = None
-    cudnn: Callable | None = None
+    on_gpu: dict = dataclasses.field(default_factory=dict)
+    again: int = 0  # Bytes that any algorithm must move beside each argument and result, as a backward pass does.
     flops: float = 0  # Where there are none, the row is measured against bandwidth.
     tolerance: float = 2e-4
 
@@ -36,7 +39,7 @@ class Row:
     make: Callable  # From the sizes to a Case.
     sizes: tuple
     odd_sizes: tuple
-    targets: dict  # The least ratio of each rival's time to ours, on a CPU.
+    targets: dict  # The least ratio of each rival's time to ours: on a CPU, or on a GPU if the row runs only there.
     gpu_scale: int  # The first size is multiplied by this to fill a GPU.
     gpu_only: bool
 
@@ -54,14 +57,35 @@ def installed(module):
 
 
 _random = np.random.default_rng(0)
+_only_types = contextvars.ContextVar("only_types", default=False)
+
+
+def _drawn(draw, shape, dtype):
+    return jnp.zeros(shape, dtype) if _only_types.get() else jnp.asarray(draw(), dtype)
 
 
 def normal(*shape, dtype=jnp.float32):
-    return jnp.asarray(_random.standard_normal(shape, np.float32), dtype)
+    return _drawn(lambda: _random.standard_normal(shape, np.float32), shape, dtype)
 
 
 def integers(high, *shape):
-    return jnp.asarray(_random.integers(0, high, shape, np.int32))
+    return _drawn(lambda: _random.integers(0, high, shape, np.int32), shape, jnp.int32)
+
+
+def zipf(high, *shape):
+    """As often as words are."""
+    weights = 1 / np.arange(1, high + 1)
+    return _drawn(lambda: _random.choice(high, shape, p=weights / weights.sum()), shape, jnp.int32)
+
+
+def without_data(make, *sizes):
+    """The case, with types for its arguments."""
+    cases, before = [], _only_types.set(True)
+    try:
+        types = jax.eval_shape(lambda: cases.append(make(*sizes)) or cases[0].arguments)
+    finally:
+        _only_types.reset(before)
+    return dataclasses.replace(cases[0], arguments=types)
 
 
 def with_gradients(function, count):

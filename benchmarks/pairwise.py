@@ -40,7 +40,9 @@ def attention_case(batch, queries, keys, heads, kv_heads, size, *, is_causal=Fal
         variant(jf.nn.dot_product_attention, **KERNEL),
         [variant(jax.nn.dot_product_attention), variant(heads_first_attention)],
         torch=with_torch_gradients(torch, 3) if grad and installed("torch") else torch,
-        cudnn=variant(jax.nn.dot_product_attention, implementation="cudnn") if dtype == jnp.bfloat16 else None,
+        on_gpu={"cudnn": variant(jax.nn.dot_product_attention, implementation="cudnn")}
+        if dtype == jnp.bfloat16
+        else {},
         flops=4 * batch * queries * keys * heads * size * (0.5 if is_causal else 1) * (3.5 if grad else 1),
         tolerance=2e-4 if dtype == jnp.float32 else ROUNDED,
     )

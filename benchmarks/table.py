@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import algebra, folds, fused, linear_attention, masks, measure, pairwise, sampling, streaming  # noqa: F401
+from benchmarks import algebra, folds, fused, gpu, linear_attention, masks, measure, pairwise, sampling, streaming  # noqa: F401
 from benchmarks.case import ROUNDED, ROWS, installed
 
 
-def chosen_rows(names):
+def chosen_rows(names, runnable=True):
     matches = lambda name: not names or name in names or any(n not in ROWS and n in name for n in names)
-    return {name: row for name, row in ROWS.items() if matches(name) and (measure.on_gpu() or not row.gpu_only)}
+    return {
+        name: row for name, row in ROWS.items() if matches(name) and (measure.on_gpu() or not row.gpu_only) == runnable
+    }
 
 
 def make_case(row, odd):
@@ -23,11 +25,12 @@ def make_case(row, odd):
 
 
 def rivals(case):
-    bound = lambda function: functools.partial(jax.jit(function), *case.arguments)
+    jitted = lambda function: function if hasattr(function, "lower") else jax.jit(function)  # It may have options.
+    bound = lambda function: functools.partial(jitted(function), *case.arguments)
     calls = {f"jax {number}": bound(function) for number, function in enumerate(case.plain)}
     calls |= {name: bound(function) for name, function in case.unchecked.items()}
     if measure.on_gpu():
-        return calls | ({"cudnn": bound(case.cudnn)} if case.cudnn else {})
+        return calls | {name: bound(function) for name, function in case.on_gpu.items()}
     if installed("torch") and (case.torch or case.keops):
         import torch
 
@@ -73,8 +76,10 @@ def run_row(row, odd, rounds):
             continue
         if name not in case.unchecked:
             check_values(name, result, theirs, tolerance)
-    moved = measure.total_bytes((case.arguments, result))
+    moved = measure.total_bytes((case.arguments, result)) + case.again
     result = theirs = None
+    if measure.on_gpu() and not case.flops:
+        calls["copy"] = functools.partial(jax.jit(jnp.negative), jnp.zeros(moved // 8, jnp.float32))
     times = measure.interleaved({"ours": ours, **calls}, rounds, awake_below=0.002)
     own = times.pop("ours")
     plain = [times.pop(name) for name in list(times) if name.startswith("jax")]
@@ -95,7 +100,7 @@ def run(names, odd, rounds):
     figures = {}
     for name, row in chosen_rows(names).items():
         found = figures[name] = run_row(row, odd, rounds)
-        targets = {} if measure.on_gpu() else row.targets
+        targets = row.targets if row.gpu_only == measure.on_gpu() else {}
         ratios = ", ".join(
             f"{ratio:.2f}x {rival}" + (f" (MISSES {targets[rival]})" if ratio < targets.get(rival, 0) else "")
             for rival, ratio in found["ratios"].items()

@@ -22,7 +22,7 @@ class Config:
     staging: str  # Which tiles of global arrays go through a local copy: a rule of `_lower/staging.py`.
     threads: int = 1  # The most that share a task.
     registers: int = 0  # How many each of those threads may spend on local buffers, if the back end places them.
-    stages: int = 1  # With 2, the next block's tiles are fetched while this one is worked on.
+    stages: int = 1  # The tiles of `stages - 1` later blocks are being fetched while one is worked on.
 
     def __str__(self) -> str:
         own = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) != field.default)
@@ -63,6 +63,7 @@ class Limits:
     unroll: int  # Arrays and reductions of at most this many elements become straight-line code.
     keep_bytes: int  # A larger tile is recomputed wherever it is used, not stored.
     keep_reduced_bytes: int = 0  # A tile that holds a reduction, and so is dear to recompute, may be this large.
+    lanes: int = 1  # The threads of a task that can read each other's registers.
     shared_bytes: int = 0  # The memory that the threads of a task share.
     padding: int = 1  # The last dimension of a local buffer is rounded up to a multiple of this.
     lists: bool = False  # Whether stores may have the mode `LIST`.

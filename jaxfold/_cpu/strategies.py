@@ -10,7 +10,7 @@ from jaxfold._cpu.toolchain import Host
 from jaxfold._loop.blocks import nested_steps
 from jaxfold._loop.rewrite import without_dead_state
 from jaxfold._schedule.adding import SCATTERS, Traffic, private_states, traffic
-from jaxfold._schedule.features import has_dot, has_ranges, is_in_place, state_elements, step_elements, work
+from jaxfold._schedule.features import has_dot, has_ranges, is_in_place, is_scan, state_elements, step_elements, work
 from jaxfold._schedule.pieces import PARTIAL_ELEMENTS, can_split, crowds, pieces_near, splits_near
 from jaxfold._schedule.planned import Planned
 
@@ -27,8 +27,8 @@ _GUARDED_VECTORS = 2  # The places fill at most so many vectors where each goes 
 
 
 def strategies(loop: Planned, host: Host) -> Iterator[Strategy]:
-    if loop.key and loop.chunk is not None:
-        yield KERNEL  # Each piece's tables are in its thread's own scratch.
+    if loop.chunk is not None:
+        yield KERNEL  # With a key, each piece's tables are in its thread's own scratch.
     elif loop.key:
         options = list(_keyed(loop, host))
         yield from (strategy for strategy, is_favoured in options if is_favoured)
@@ -48,7 +48,7 @@ def _piece(loop: Planned, host: Host) -> int | None:
     points, width, state = math.prod(loop.grid), width_for(loop, host), state_elements(loop)
     if work(loop) < PARALLEL_WORK // 4:
         return None
-    if state >= _LARGE_STATE and not loop.stacked_dims:
+    if state >= _LARGE_STATE and not is_scan(loop):
         pieces = min(-(-ENOUGH_TASKS // points), max(2, PARTIAL_ELEMENTS // (points * state)))
         return max(-(-loop.length // pieces), -(-_GRAIN // nested_steps(loop.part("step"))))
     # Without whole blocks or arrays to fill the vectors, the points must.
@@ -56,7 +56,7 @@ def _piece(loop: Planned, host: Host) -> int | None:
     tile = 2 * width if needs_lanes or has_dot(loop) else 1
     if (contiguous := contiguous_axis(loop)) is not None:
         tile = min(lane_tile(loop, contiguous, host), loop.grid[contiguous])
-    if loop.state_avals and loop.stacked_dims and (points >= width or not needs_lanes):
+    if is_scan(loop) and (points >= width or not needs_lanes):
         return None  # A second pass over the elements costs more than threads gain.
     if points >= ENOUGH_TASKS * tile:
         return None

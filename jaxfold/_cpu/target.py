@@ -13,6 +13,7 @@ from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._loop.inline import equations
 from jaxfold._schedule.planned import Planned
 from jaxfold._schedule.space import Space
+from jaxfold._schedule.target import Programs
 from jaxfold._types import Arrays, Shaped
 
 _TASK_CYCLES = 10
@@ -51,7 +52,7 @@ class Cpu:
     def strategies(self, loop: Planned) -> Iterator[Strategy]:
         return strategies(loop, self.host)
 
-    def loses_to_xla(self, loop: Planned, kernels: Sequence[Planned]) -> str | None:
+    def loses_to_xla(self, loop: Planned, kernels: Sequence[Planned], programs: Programs) -> str | None:
         dots = (eqn for eqn in equations(loop.part("step").jaxpr) if eqn.primitive.name == "dot_general")
         largest = max((aval_of(atom).size * 4 for eqn in dots for atom in eqn.invars), default=0)
         if loop.combine is None and loop.key is None and largest > 2 * self.host.l2_bytes:

@@ -23,8 +23,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NoReturn, TypeVar
 
 from jaxfold._cuda.routine import F32, PRED, S32, U16, U32, U64, Detail, Op, PtxType, Routine
+from jaxfold._schedule.space import at_most
 
 _LIBDEVICE_ARITIES = {"fma": 3} | dict.fromkeys(("atan2", "copysign", "fmax", "fmin", "fmod", "nextafter", "pow"), 2)
+_MOST_COPIES, _UNROLLED_SIZE = 16, 768  # Of a loop's body, and the instructions in all of them.
 _Memo = TypeVar("_Memo", bound=collections.ChainMap)
 
 
@@ -203,18 +205,24 @@ class Code:
     # Control
 
     @contextlib.contextmanager
-    def if_(self, condition: Scalar) -> Iterator[None]:
-        with self._nested("if", [], self.typed(condition, PRED)):
+    def if_(self, condition: Scalar, *, is_rare: bool = False) -> Iterator[None]:
+        with self._nested("if", [], self.typed(condition, PRED), turns=0 if is_rare else 1):
             yield
 
     @contextlib.contextmanager
-    def for_(self, stop: Scalar, *, start: Term = 0, step: Term = 1, may_unroll: bool = False) -> Iterator[Scalar]:
-        """Counts upward, and gives the counter."""
+    def for_(
+        self, stop: Scalar, *, start: Term = 0, step: Term = 1, turns: float = 1, may_unroll: bool = False
+    ) -> Iterator[Scalar]:
+        """Counts upward, and gives the counter. `turns` is the count to expect."""
         if stop.kind.is_float:
             raise TypeError(f"a loop cannot count in {stop.kind}")
         bounds = (self.typed(bound, stop.kind) for bound in (start, stop, step))
-        with self._nested("for" if may_unroll else "rolled_for", [stop.kind], *bounds) as (counter,):
+        with self._nested("for", [stop.kind], *bounds, turns=turns) as (counter,):
             yield counter
+        loop = self.region.ops[-1]
+        if may_unroll and not _has_loops(loop.body):
+            most = min(turns, _MOST_COPIES, _UNROLLED_SIZE / loop.size)
+            self.region.ops[-1] = loop._replace(copies=int(most) if most == stop.constant else at_most(most))
 
     @contextlib.contextmanager
     def while_(self, condition: Callable[[], Scalar]) -> Iterator[None]:
@@ -254,7 +262,9 @@ class Code:
         return self._pure[key]
 
     @contextlib.contextmanager
-    def _nested(self, name: str, kinds: Sequence[PtxType], *operands: Scalar) -> Iterator[list[Scalar]]:
+    def _nested(
+        self, name: str, kinds: Sequence[PtxType], *operands: Scalar, turns: float = 1
+    ) -> Iterator[list[Scalar]]:
         inputs = self._numbers(operands)
         self._open.append(_Region())
         for memo in self._memos:
@@ -262,7 +272,7 @@ class Code:
         yield (results := self._fresh(kinds))
         for memo in self._memos:
             del memo.maps[0]
-        op = Op(name, self._numbers(results), inputs, "", tuple(self.region.ops))
+        op = Op(name, self._numbers(results), inputs, "", tuple(self.region.ops), turns)
         self._open.pop()
         self.region.ops.append(op)
         self.region.contents.clear()
@@ -277,6 +287,10 @@ class Code:
             if value.region not in self._open:
                 raise ValueError(f"{value} is used outside the region that made it")
         return tuple([value.number for value in values])
+
+
+def _has_loops(ops: Sequence[Op]) -> bool:
+    return any(op.name in ("for", "while") or _has_loops(op.body) for op in ops)
 
 
 def _without_predicates(

@@ -1,4 +1,4 @@
-"""The model of tiles and blocks for GPUs. Its sizes are estimates, not measurements."""
+"""The candidates for a kernel's tiles and blocks on GPUs. `bounds.py` judges them once they are compiled."""
 
 import dataclasses
 import functools
@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxfold._config.schedule import Config
-from jaxfold._cuda.products import FRAGMENT
-from jaxfold._cuda.profile import Profile, profile
+from jaxfold._cuda.products import FRAGMENT, LEAST_EXTENT
+from jaxfold._cuda.profile import Profile, profile, step_bytes, step_distance
 from jaxfold._cuda.strips import LONGEST
+from jaxfold._loop.blocks import pivots
 from jaxfold._loop.inline import equations
-from jaxfold._schedule.features import arrays, is_walked
+from jaxfold._schedule.features import may_keep_state, read_by_step, walked
 from jaxfold._schedule.planned import Planned, inner_loops
 from jaxfold._schedule.space import Space, at_least, at_most
 
@@ -20,6 +21,12 @@ _WARP = 32
 _TILE_ELEMENTS = 32 * THREADS  # Enough loads in flight to hide the latency of memory.
 _PRODUCT_TILE = 64
 _SECTOR_ELEMENTS = 8
+_LONGEST_RUN, _RUN_BYTES = 32, 256
+_MOST_THREADS = 512
+_ROW_SHARE, _FEATURE_SHARE = 40, 20  # The most elements for each thread, while there are threads to add.
+_LONGEST_ROW = 2**15  # Elements that one block's registers hold.
+_BIN_BYTES = 76 << 10  # The rest of the shared memory stages the steps.
+_PAIRED_POINTS, _PAIRED_BLOCK = 4, 256
 _SHORT_WALK = 32  # With fewer steps of scalars, each thread takes several points.
 
 
@@ -47,7 +54,7 @@ class TileRange(NamedTuple):
 
 
 def space(loop: Planned, enough_tasks: int) -> Space:
-    """The shortlist has the best config, and then its retreats."""
+    """The shortlist has the best config, the same with a deeper pipeline, and then its retreats."""
     shape = profile(loop)
     return Space(
         loop,
@@ -57,30 +64,59 @@ def space(loop: Planned, enough_tasks: int) -> Space:
         most_points=4 * tile_range(loop, shape).best ** (1 + shape.crosses),
         lanes=[None, *(axis for axis, extent in enumerate(loop.grid) if extent > 1 and axis not in loop.keyed)],
         stagings=("steps", "none"),
-        threads=(_WARP, 2 * _WARP, THREADS, 2 * THREADS),
+        threads=(_WARP, 2 * _WARP, THREADS, 2 * THREADS, *[_MOST_THREADS] * (shape.kind != "product")),
         registers=sorted({retreat.registers for retreat in _RETREATS}),
-        stages=(1, 2),
+        stages=(1, 2, 3, 4),
     )
 
 
 def _shortlist(loop: Planned, shape: Profile, enough_tasks: int) -> Iterator[Config]:
+    if shape.kind == "runs":
+        yield from _in_runs(loop, shape, enough_tasks)
+        return
     fewest, size = tile_range(loop, shape)
     while size > fewest and loop.tasks(tile_of(loop, shape, size)) < enough_tasks:
         size //= 2
     # No tile of such long products fits, and small ones would only read their factors more often.
     for retreat in _RETREATS[:1] if shape.kind == "product" and shape.width > LONGEST else _RETREATS:
         tile = tile_of(loop, shape, max(size // retreat.fewer_points, 1))
-        yield _config(loop, shape, retreat, tile, shape.order[0] if shape.order else None)
+        yield (config := _config(loop, shape, retreat, tile, shape.order[0] if shape.order else None))
+        if retreat is _RETREATS[0] and shape.kind != "product":
+            yield dataclasses.replace(config, stages=3)
+            longer = min(2 * config.block, loop.most_steps)
+            yield from [dataclasses.replace(config, block=longer, stages=3)] * (shape.is_serial and longer > 0)
+
+
+def _in_runs(loop: Planned, shape: Profile, enough_tasks: int) -> Iterator[Config]:
+    """A warp for each point needs the fewest combines. Few points get several warps, and short ones share one."""
+    runs = at_least(loop.expected_steps / run_length(loop))
+    points, fewest = THREADS // max(2, min(runs, _WARP)), min(2 * _SECTOR_ELEMENTS, step_distance(loop) // shape.width)
+    points = max(points, at_most(fewest))  # Points that lie side by side stay together, to fill sectors.
+    while (
+        points > max(1, fewest)
+        and runs > THREADS // points
+        and loop.tasks(tile_of(loop, shape, points)) < 2 * enough_tasks
+    ):
+        points //= 2
+    best = _config(loop, shape, _RETREATS[0], tile_of(loop, shape, points), None)
+    return (dataclasses.replace(best, block=max(1, best.block // fewer)) for fewer in (1, 2, 4, 16))
+
+
+def run_length(loop: Planned) -> int:
+    """Long runs make up for the combines between them, and must fit in registers."""
+    return min(_LONGEST_RUN, at_most(_RUN_BYTES / step_bytes(loop)))
 
 
 def _config(loop: Planned, shape: Profile, retreat: _Retreat, tile: tuple[int, ...], lane: int | None) -> Config:
     held = math.prod(size for axis, size in enumerate(tile) if axis not in loop.keyed)
+    if shape.kind == "runs":
+        block = min(at_most(THREADS / held) * run_length(loop), at_least(loop.expected_steps), loop.most_steps)
+        stages = 2 if step_distance(loop) <= shape.width else 1  # A copy that transposes goes through registers.
+        return Config(tile, lane, max(block, 1), (), "steps", THREADS, retreat.registers, stages)
     steps = block_of(loop, shape, held * retreat.fewer_points)
     shortest = min(steps, FRAGMENT) if shape.kind == "product" and retreat is not _RETREATS[-1] else 1
     block = max(1, min(max(steps // retreat.fewer_steps, shortest), loop.most_steps))
-    # Spare warps would only repeat the serial work of the first.
-    busy = at_least(held * shape.width if shape.kind == "features" else held)
-    threads = max(_WARP, min(busy, THREADS)) if shape.is_serial and shape.kind != "product" else THREADS
+    threads = _threads(loop, shape, held, block)
 
     def inner_block(inner: Planned, around: int) -> int:
         own = profile(inner)
@@ -89,7 +125,46 @@ def _config(loop: Planned, shape: Profile, retreat: _Retreat, tile: tuple[int, .
         return block_of(inner, own, around)
 
     inner_blocks = tuple(each.block for each in inner_loops(loop, loop.tile_points(tile), block, inner_block).values())
-    return Config(tile, lane, block, inner_blocks, "steps", threads, retreat.registers, stages=2)
+    streams = shape.kind == "product" and held < LEAST_EXTENT  # With so few rows, a product waits for memory.
+    return Config(tile, lane, block, inner_blocks, "steps", threads, retreat.registers, stages=2 + streams)
+
+
+def _threads(loop: Planned, shape: Profile, points: int, block: int) -> int:
+    if shape.kind == "steps":
+        return max(THREADS, min(at_least(points * block * shape.width / _ROW_SHARE), _MOST_THREADS))
+    if shape.kind == "features" and shape.is_serial and shape.width > THREADS and _has_weights(loop, shape):
+        return 2 * THREADS  # Its blocks are few, and each step waits for the weights.
+    if shape.kind == "features" and shape.width > _FEATURE_SHARE * THREADS:
+        return min(at_least(shape.width / _FEATURE_SHARE), _MOST_THREADS)
+    if _seldom_changes(loop, shape):
+        return _WARP
+    if shape.is_serial and shape.kind != "product":  # Spare warps would only repeat the work of the first.
+        return max(_WARP, min(at_least(points * shape.width if shape.kind == "features" else points), THREADS))
+    # Each element that all points read is loaded once for several of them.
+    return max(_WARP, min(at_least(points / _PAIRED_POINTS), THREADS)) if is_all_pairs(loop, shape) else THREADS
+
+
+def is_all_pairs(loop: Planned, shape: Profile) -> bool:
+    return shape.kind == "points" and shape.shares_steps and loop.share is not None and loop.walkers >= THREADS
+
+
+def _has_weights(loop: Planned, shape: Profile) -> bool:
+    return any(operand.view.size > _WARP * shape.width for operand in read_by_step(loop))
+
+
+def _seldom_changes(loop: Planned, shape: Profile) -> bool:
+    return shape.kind == "points" and shape.is_serial and shape.shares_steps and may_keep_state(loop)
+
+
+def binning_threads(loop: Planned) -> int:
+    """How many threads of a block can each have a table of all the places in shared memory, with a flag for each."""
+    table = loop.places * ((loop.chunk is None) + sum(aval.size * aval.dtype.itemsize for aval in loop.state_avals))
+    return min(THREADS, at_most(_BIN_BYTES / table))
+
+
+def _is_reread(loop: Planned) -> bool:
+    """Whether the finals are as long as the walk, and so probably read its row again."""
+    return any(view.size >= loop.length for view in loop.out_views[: loop.final_count])
 
 
 def block_of(loop: Planned, shape: Profile, points: int) -> int:
@@ -99,10 +174,15 @@ def block_of(loop: Planned, shape: Profile, points: int) -> int:
             return 1
         most = min(_PRODUCT_TILE * (2 if points < FRAGMENT else 1), at_most(2 * _TILE_ELEMENTS / shape.width))
         most = most if shape.width <= LONGEST else _PRODUCT_TILE
+    elif shape.kind == "steps" and _is_reread(loop) and loop.most_steps * shape.width * points <= _LONGEST_ROW:
+        most = at_least(loop.most_steps)
+    elif is_all_pairs(loop, shape):
+        most = at_most(_PAIRED_BLOCK / shape.width / (4 if pivots(loop) else 1))  # A pivot's terms stay in registers.
     else:
-        # A serial block stages all that it reads and writes.
-        streams = sum(map(is_walked, arrays(loop))) if shape.is_serial else 1
-        load = 1 if shape.shares_steps and not loop.stacked_dims else shape.width * streams
+        load = 1 if shape.shares_steps and not loop.stacked_dims else shape.width
+        if shape.is_serial:  # Its block stages all that it reads and writes.
+            own = [a for a in walked(loop) if not (shape.shares_steps and a.dims[shape.order[0]] is None)]
+            load = sum(array.view.size for array in own) if shape.shares_steps else shape.width * len(own)
         most = at_most(_TILE_ELEMENTS / (points * max(load, 1)))
         # Shorter rows would waste most of each sector.
         most = max(most, _SECTOR_ELEMENTS // at_most(shape.width) if shape.is_serial else 1)
@@ -117,14 +197,23 @@ def _holds_recomputation(loop: Planned) -> bool:
 def tile_range(loop: Planned, shape: Profile) -> TileRange:
     if shape.kind == "product":
         return TileRange(FRAGMENT, _PRODUCT_TILE)
+    if shape.kind == "runs":
+        return TileRange(1, THREADS // 2)
     if shape.kind == "features":
         return TileRange(1, at_most(_SECTOR_ELEMENTS * THREADS / shape.width))
     if shape.kind == "steps":
-        # Rows that the finals read again should still be in the cache by then.
-        rows = 1 if any(view.size >= loop.length for view in loop.out_views[: loop.final_count]) else THREADS // _WARP
+        rows = 1 if _is_reread(loop) else THREADS // _WARP
         return TileRange(1, max(rows, _TILE_ELEMENTS // at_least(loop.expected_steps * shape.width) // 2))
-    is_light = not shape.shares_steps and shape.width == 1 and loop.expected_steps < _SHORT_WALK
-    return TileRange(_SECTOR_ELEMENTS, THREADS * (4 if is_light else 1))
+    if _seldom_changes(loop, shape):  # One point's change costs its whole tile.
+        return TileRange(_SECTOR_ELEMENTS, 2 * _WARP)
+    if is_all_pairs(loop, shape):
+        return TileRange(_WARP, THREADS * _PAIRED_POINTS)
+    if loop.key and not loop.in_place and binning_threads(loop) >= _SECTOR_ELEMENTS:
+        return TileRange(_SECTOR_ELEMENTS, binning_threads(loop))
+    # Neighbours that take the same steps can share a vector.
+    is_lockstep = bool(shape.order) and not (loop.bounds and shape.order[0] in loop.axes_of(loop.part("bounds")))
+    is_light = (not shape.is_serial and is_lockstep) or loop.expected_steps < _SHORT_WALK
+    return TileRange(_SECTOR_ELEMENTS, THREADS * (4 if is_light and not shape.shares_steps and shape.width == 1 else 1))
 
 
 def tile_of(loop: Planned, shape: Profile, points: int) -> tuple[int, ...]:

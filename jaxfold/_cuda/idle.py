@@ -2,13 +2,14 @@
 
 A block runs a whole point, so 50 steps of a stencil on one 1024 x 1024 state are one block's work. XLA spreads each
 step over the whole GPU, and pays for launching it. With a small state those launches cost more, and the kernel wins.
-The constants are estimates, not measurements.
+XLA is chosen where even the kernels' lower bound is above this estimate of its time.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
+from jax import lax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxfold._jaxpr.atoms import aval_of
@@ -16,9 +17,10 @@ from jaxfold._jaxpr.equations import reduced_size
 from jaxfold._loop.spec import Loop
 from jaxfold._schedule.planned import Planned
 
-_LAUNCH_SECONDS = 5e-6
-_BLOCK_RATE = 3e10  # Operations a second: 128 threads at 1.8 GHz, each waiting about 8 clocks for the last result.
-_IDLE_SHARE = 1 / 8  # Of the multiprocessors. A kernel with more blocks than this is not nearly idle.
+_LAUNCH_SECONDS = 2.5e-6  # Measured on an H100, in the `while` loop of a recurrent layer.
+_RATE = 3e10  # Operations a second on a multiprocessor, whose operands come from memory.
+_PRODUCT_GAIN = 8  # A dot reuses them.
+_LEAST_STEP = 2**14  # With fewer operations for each of XLA's launches, a single block is faster.
 _INDEXING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "rev"}  # These only change addresses.
 
 
@@ -27,19 +29,18 @@ class _Cost(NamedTuple):
     launches: float  # Those that plain XLA needs, one after another.
 
 
-def loses_to_xla(loop: Planned, kernels: Mapping[Planned, int], multiprocessors: int) -> str | None:
-    """`kernels` gives the blocks of each."""
-    idle = [
-        (blocks, _of_loop(k).operations) for k, blocks in kernels.items() if blocks <= _IDLE_SHARE * multiprocessors
-    ]
-    if not idle:
-        return None
+def loses_to_xla(loop: Planned, blocks: int, bound: Callable[[], float], multiprocessors: int) -> str | None:
+    """`blocks` are those of the kernel that has fewest, and `bound` compiles the kernels for their least time."""
     whole = _of_loop(loop)
-    xla_seconds = whole.launches * _LAUNCH_SECONDS + whole.operations / (multiprocessors * _BLOCK_RATE)
-    if sum(operations / (blocks * _BLOCK_RATE) for blocks, operations in idle) <= xla_seconds:
+    if blocks >= multiprocessors or whole.operations < _LEAST_STEP * whole.launches:
         return None
-    blocks, _ = max(idle, key=lambda pair: pair[1] / pair[0])
-    return f"a kernel would leave all but {blocks} of {multiprocessors} multiprocessors idle, and XLA uses them all"
+    xla_seconds = whole.launches * _LAUNCH_SECONDS + whole.operations / (multiprocessors * _RATE)
+    if (seconds := bound()) <= xla_seconds:
+        return None
+    return (
+        f"a kernel would leave all but {blocks} of {multiprocessors} multiprocessors idle, and XLA uses them all: "
+        f"its bound is {1e3 * seconds:.2g} ms, and XLA should take about {1e3 * xla_seconds:.2g}"
+    )
 
 
 def _of_loop(loop: Planned) -> _Cost:
@@ -61,5 +62,5 @@ def _of_jaxpr(jaxpr: Jaxpr) -> _Cost:
             costs += map(_of_jaxpr, jaxprs_in_params(eqn.params))
         elif eqn.primitive.name not in _INDEXING:
             size, terms = sum(getattr(var.aval, "size", 0) for var in eqn.outvars), reduced_size(eqn)
-            costs.append(_Cost(size * terms, terms > 1))
+            costs.append(_Cost(size * max(1, terms / _PRODUCT_GAIN ** (eqn.primitive is lax.dot_general_p)), terms > 1))
     return _Cost(*map(sum, zip(*costs)))

@@ -17,6 +17,12 @@ def shuffled(value: Scalar, bit: int) -> Scalar:
     return _from_words([value.code.ptx(template, [U32], word)[0] for word in _words(value)], value.kind)
 
 
+def from_lane(value: Scalar, lane: Scalar, width: int) -> Scalar:
+    """The value of that lane, counted within each group of `width` neighbours."""
+    template = f"shfl.sync.idx.b32 $0, $1, $2, {_LANES - width << 8 | _LANES - 1}, {ALL_LANES:#x};"
+    return _from_words([value.code.ptx(template, [U32], word, lane.cast(U32))[0] for word in _words(value)], value.kind)
+
+
 def across_warps(values: Sequence[Scalar], bits: Sequence[int], threads: int) -> Iterator[list[Scalar]]:
     """For each value, those of all the threads whose indices differ from this one's only in these bits, in order."""
     code, kind, mask = values[0].code, values[0].kind, sum(1 << bit for bit in bits)

@@ -15,14 +15,17 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxfold._cuda.products import Product, as_product
-from jaxfold._cuda.survey import VECTOR_BYTES, Survey, copied, loads_of
-from jaxfold._ir.algebra import stride
+from jaxfold._cuda.profile import UNROLL
+from jaxfold._cuda.survey import VECTOR_BYTES, Survey, copied, exchanged, loads_of
+from jaxfold._ir.algebra import offset_terms
 from jaxfold._ir.nodes import (
     Axis,
     Buffer,
+    Const,
     Expr,
     Index,
     Load,
+    Map,
     Reduce,
     Statement,
     Store,
@@ -119,9 +122,29 @@ class _Context(NamedTuple):
 
 
 def strides_of(access: Load | Store) -> dict[Axis, int]:
-    """A gathered axis counts as the whole buffer."""
-    found = {axis: stride(access.buffer, access.index, axis) for axis in axes_of(access.index)}
-    return {axis: access.buffer.size if step is None else abs(step) for axis, step in found.items()}
+    """Where no index is clamped. A gathered axis counts as the whole buffer."""
+    terms = offset_terms(access.buffer, access.index).items()
+
+    def along(axis: Axis) -> float:
+        return sum(scale * _slope(term, axis) for term, scale in terms if term is not None)
+
+    found = {axis: along(axis) for axis in axes_of(access.index)}
+    return {axis: access.buffer.size if math.isnan(step) else int(abs(step)) for axis, step in found.items()}
+
+
+def _slope(index: Expr, axis: Axis) -> float:
+    """NaN if it has none."""
+    if axis not in index.axes or index is axis:
+        return index is axis
+    if isinstance(index, Map) and index.op in ("add", "sub"):
+        first, second = (_slope(child, axis) for child in index.children)
+        return first + second if index.op == "add" else first - second
+    if isinstance(index, Map) and index.op == "mul" and isinstance(factor := index.children[1], Const):
+        return factor.value * _slope(index.children[0], axis)
+    if isinstance(index, Map) and index.op in ("min", "max", "select", "cast"):
+        moving = [child for child in index.children[index.op == "select" :] if axis in child.axes]
+        return _slope(moving[0], axis) if len(moving) == 1 else math.nan
+    return math.nan
 
 
 class Layout:
@@ -141,9 +164,16 @@ class Layout:
         wanted = 2 * products[0].rows.extent if products else max((points(c.axes) for c in contexts), default=1)
         self.bits = tuple(range(max(LANE_BITS, bits_for(min(wanted, most_threads)))))
         self.rows = Spread(1, self.bits[2:], pairs=True)
+        for axis in (axis for context in contexts for axis in context.axes if axis.exchanges):
+            self._preferred[survey.family(axis)] = Spread(1, self.bits[: bits_for(axis.extent)])
         for product in products:
             for axis, spread in (product.rows, self.rows), (product.columns, COLUMNS), (product.summed, COLUMNS):
                 self._preferred.setdefault(survey.family(axis), spread)
+        # A short dimension that is taken element by element stays with one thread.
+        for access in (access for statement, _ in survey.statements for access in survey.accesses(statement)):
+            for dim, index in enumerate(access.index if access.buffer.kind == "local" else ()):
+                if isinstance(index, Const) and 1 < access.buffer.shape[dim] <= UNROLL:
+                    self._preferred.setdefault(survey.family((access.buffer, dim)), Spread())
         for context in contexts:
             if context.reduction and (sides := _reused_sides(context.reduction, survey.lane)):
                 self._tile_registers(*sides)
@@ -206,17 +236,20 @@ class Layout:
         """Whether only the threads that store need to run the statement."""
         reached = self.reached(operands(statement), self.spreads(statement))
         collective = any(isinstance(how, Spread) and how.bits for _, how in reached)
+        held = [load for load in loads_of(operands(statement)) if load.buffer in registers]
+        collective |= any(exchanged(load.buffer, load.index, dim) for load in held for dim in range(len(load.index)))
         stores = stores_of(statement)
         return bool(stores) and not collective and not any(store.buffer in registers for store in stores)
 
     def coalesced(
         self, statement: Statement, *, only_if_better: bool = False, most_bytes: int = VECTOR_BYTES
     ) -> Spreads:
-        """Spreads a statement without reductions for the sake of its largest access to global memory."""
+        """Spreads a statement without reductions for its largest access to global memory, or else over all threads."""
         axes = _axes(statement)
         accesses = [a for a in self.survey.accesses(statement) if a.buffer.kind != "local" and axes_of(a.index)]
         if not accesses:
-            return self.spreads(statement)
+            own, usual = _dealt({}, [(axes[::-1], self.bits)]), self.spreads(statement)
+            return own if not only_if_better and len(bits_of(own)) > len(bits_of(usual)) else usual
         access = max(accesses, key=lambda a: points(axes_of(a.index)) * itemsize(a.buffer.dtype))
         strides = strides_of(access)
         order = sorted(axes, key=lambda axis: strides.get(axis) or math.inf)
@@ -294,7 +327,8 @@ class Layout:
                 break
         by_role = sorted(new, key=lambda axis: (axis not in context.parallel, axis is not self.survey.lane))
         by_memory = sorted(by_role, key=lambda axis: strides.get(family(axis), math.inf))
-        vectors = {by_memory[0]: self._affordable(self._vector(by_memory[0]), context.axes)}
+        spreadable = [axis for axis in context.axes if self._preferred.get(family(axis)) != Spread()]
+        vectors = {by_memory[0]: self._affordable(self._vector(by_memory[0]), spreadable)}
         spreads = _dealt(vectors, [(by_memory, [bit for bit in free if bit < LANE_BITS]), (by_role, free)])
         self._preferred |= {family(axis): spreads[axis] for axis in by_memory}
 

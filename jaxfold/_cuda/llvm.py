@@ -55,7 +55,7 @@ class _Replay:
                 case "if":
                     with builder.if_then(inputs[0]):
                         self.run(op.body)
-                case "for" | "rolled_for":
+                case "for":
                     self._for(op, *inputs)
                 case "while":
                     head, after = builder.append_basic_block(), builder.append_basic_block()
@@ -138,11 +138,11 @@ class _Replay:
         self.run(op.body)
         counter.add_incoming(builder.add(counter, step), builder.block)
         back_edge = builder.branch(head)
-        if op.name == "rolled_for":
-            hint = builder.module.add_metadata(["llvm.loop.unroll.disable"])
-            loop = ir.MDValue(builder.module, [], name=str(len(builder.module.metadata)))
-            loop.operands = (loop, hint)  # LLVM identifies a loop by a node that refers to itself.
-            back_edge.set_metadata("llvm.loop", loop)
+        count = ["llvm.loop.unroll.count", ir.IntType(32)(op.copies)]
+        hint = builder.module.add_metadata(count if op.copies > 1 else ["llvm.loop.unroll.disable"])
+        loop = ir.MDValue(builder.module, [], name=str(len(builder.module.metadata)))
+        loop.operands = (loop, hint)  # LLVM identifies a loop by a node that refers to itself.
+        back_edge.set_metadata("llvm.loop", loop)
         builder.position_at_end(after)
 
     def _leave_unless(self, condition: ir.Value, loop_exit: ir.Block) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from jaxfold._cuda import storage
 from jaxfold._cuda.layout import Access, Layout, Spreads, is_copy
@@ -10,7 +10,7 @@ from jaxfold._cuda.registers import busiest, could_be_registers, local_uses
 from jaxfold._cuda.routine import WORD_BYTES
 from jaxfold._cuda.storage import Storage
 from jaxfold._cuda.survey import Survey, size_of
-from jaxfold._ir.nodes import ASYNC, Buffer, Kernel, Statement, axes_of, operands, reduces, stores_of
+from jaxfold._ir.nodes import ASYNC, Buffer, Kernel, Load, Statement, Store, axes_of, operands, reduces, stores_of
 
 MOST_BLOCKS = 2**31 - 1
 SCRATCH_BYTES = 256 << 20  # Blocks that need scratch take several tasks each, so that together they stay below this.
@@ -39,6 +39,8 @@ def place(kernel: Kernel) -> Placed:
     """The layout says which buffers can be registers, and those say which statements may follow global memory."""
     layout, wide = Layout(Survey(kernel), kernel.config.threads), kernel.wide
     registers, before = busiest(layout, wide, kernel.config.registers), None
+    if kernel.config.stages > 2:  # Only shared memory can be filled ahead.
+        registers -= {store.buffer for store in _staged_in_loops(layout.survey)}
     while registers != before:
         layout = _coalesced(layout, registers)
         registers, before = registers & set(could_be_registers(layout, wide)), registers
@@ -51,6 +53,12 @@ def place(kernel: Kernel) -> Placed:
         )
     layout = layout.changed({each: _without_conflicts(each, found, wide) for each, _ in layout.survey.statements})
     return kernel.extended(Placed, storage=dataclasses.replace(found, layout=layout))
+
+
+def _staged_in_loops(survey: Survey) -> Iterator[Store]:
+    for store in (store for statement, turns in survey.statements if turns > 1 for store in stores_of(statement)):
+        if isinstance(store.value, Load) and store.value.buffer.kind == "input" and store.value.axes:
+            yield store
 
 
 def _coalesced(layout: Layout, registers: Collection[Buffer]) -> Layout:

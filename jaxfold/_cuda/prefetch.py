@@ -1,17 +1,24 @@
-"""Double buffering: while a loop works on one block's tiles in shared memory, `cp.async` fetches the next block's."""
+"""Pipelines: while a loop works on one block's tiles in shared memory, `cp.async` fetches those of the next blocks.
+
+The tiles lie in a ring. With 3 stages, turn `n` waits for group `n`, which leaves group `n + 1` pending, and then
+starts group `n + 2` in the place that turn `n - 1` read. A group past the end is empty, so that the count holds.
+"""
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from jaxfold._cuda.placement import Placed, place
 from jaxfold._cuda.survey import Survey, loads_of
-from jaxfold._ir.algebra import ZERO, add, lt, rem
+from jaxfold._ir.algebra import add, lt, rem
 from jaxfold._ir.nodes import (
     ASYNC,
+    INDEX,
     Assign,
     Axis,
     Barrier,
     Buffer,
+    Commit,
+    Const,
     Expr,
     For,
     If,
@@ -30,54 +37,59 @@ from jaxfold._ir.rewrite import rewriter, rewritten, substitution, with_operands
 
 
 def prefetch(kernel: Kernel) -> Kernel:
-    """Doubles the buffers only if they still fit where they are."""
+    """Takes as many of the config's stages as still fit where the buffers are."""
     assert isinstance(kernel, Placed)
     before, shared = kernel.storage, [buffer for buffer, memory in kernel.storage.memories.items() if memory.is_shared]
-    body = _doubled(kernel.body, before.layout.survey, shared) if kernel.config.stages > 1 else ()
-    if not any(isinstance(statement, Wait) for statement in statements(body)):
-        return kernel
-    ahead = place(dataclasses.replace(kernel, body=body))
-    fits = ahead.storage.extent(shared=True) <= kernel.limits.shared_bytes
-    return ahead if fits and ahead.storage.extent(shared=False) <= before.extent(shared=False) else kernel
+    for stages in range(kernel.config.stages, 1, -1):
+        body = _in_rings(kernel.body, before.layout.survey, shared, stages)
+        if not any(isinstance(statement, Wait) for statement in statements(body)):
+            break
+        ahead = place(dataclasses.replace(kernel, body=body))
+        fits = ahead.storage.extent(shared=True) <= kernel.limits.shared_bytes
+        if fits and ahead.storage.extent(shared=False) <= before.extent(shared=False):
+            return ahead
+    return kernel
 
 
-def _doubled(body: Sequence[Statement], survey: Survey, shared: Collection[Buffer]) -> list[Statement]:
+def _in_rings(body: Sequence[Statement], survey: Survey, shared: Collection[Buffer], stages: int) -> list[Statement]:
     def change(loop: Statement) -> list[Statement]:
         if not isinstance(loop, For) or loop.turns <= 1:
             return [loop]
         changing = {store.buffer for statement in statements(loop.body) for store in stores_of(statement)}
-        doubled: dict[Buffer, Buffer] = {}
+        rings: dict[Buffer, Buffer] = {}
         copies: list[Store] = []
-        for store in _lone_stores(loop.body):
+        for store in _from_inputs(list(_lone_stores(loop.body)), survey):
             if store.buffer in shared and store.value.axes and _can_start_early(store, survey, changing):
                 # The branches of a loop often stage the same tile.
                 twin = next((copy for copy in copies if _is_same(copy, store)), None)
                 copies += [] if twin else [store]
-                fresh = dataclasses.replace(store.buffer, shape=(2, *store.buffer.shape))
-                doubled[store.buffer] = doubled[twin.buffer] if twin else fresh
+                fresh = dataclasses.replace(store.buffer, shape=(stages, *store.buffer.shape))
+                rings[store.buffer] = rings[twin.buffer] if twin else fresh
         if not copies:
             return [loop]
 
-        def fetch(turn: Expr) -> Statement:
+        def fetch(turn: Expr, is_rare: bool = False) -> list[Statement]:
             started = []
             for store in copies:
                 at = _at_turn(loop.counter, turn)
-                index = (rem(turn, 2), *map(at, store.index))
-                started.append(Assign((Store(doubled[store.buffer], index, at(store.value), mode=ASYNC),)))
-            return If(lt(turn, loop.count), started)
+                index = (rem(turn, stages), *map(at, store.index))
+                started.append(Assign((Store(rings[store.buffer], index, at(store.value), mode=ASYNC),)))
+            return [If(lt(turn, loop.count), started, is_rare), Commit()]
 
-        def read_doubled(_: Expr, new: Expr) -> Expr:
-            if isinstance(new, Load) and new.buffer in doubled:
-                return Load(doubled[new.buffer], (rem(loop.counter, 2), *new.index), new.mask, new.version)
+        def read_ring(_: Expr, new: Expr) -> Expr:
+            if isinstance(new, Load) and new.buffer in rings:
+                return Load(rings[new.buffer], (rem(loop.counter, stages), *new.index), new.mask, new.version)
             return new
 
         def use(statement: Statement) -> list[Statement]:
-            if any(store.buffer in doubled for store in stores_of(statement)):
+            if any(store.buffer in rings for store in stores_of(statement)):
                 return []
-            return [with_operands(statement, rewriter(after=read_doubled))]
+            return [with_operands(statement, rewriter(after=read_ring))]
 
-        body = [Wait(), Barrier(), fetch(add(loop.counter, 1)), *rewritten(loop.body, use)]
-        return [Wait(), Barrier(), fetch(ZERO), dataclasses.replace(loop, body=body)]
+        body = [Wait(stages - 2), Barrier(), *fetch(add(loop.counter, stages - 1)), *rewritten(loop.body, use)]
+        # The last turns fetch nothing, so a model that counts theirs must not count these.
+        first = [each for turn in range(stages - 1) for each in fetch(Const(turn, INDEX), is_rare=True)]
+        return [Wait(0), Barrier(), *first, dataclasses.replace(loop, body=body)]
 
     return rewritten(body, change)
 
@@ -92,6 +104,27 @@ def _lone_stores(body: Sequence[Statement]) -> Iterator[Store]:
             yield from _lone_stores(statement.body)
         elif len(stores_of(statement)) == 1:
             yield stores_of(statement)[0]
+
+
+def _from_inputs(stores: Sequence[Store], survey: Survey) -> Iterator[Store]:
+    """A load's indices and mask may be stored tiles too, but not yet for a later turn. So it works them out itself."""
+    sources: dict[Buffer, Store] = {}
+
+    def unstaged(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Load) or (copy := sources.get(node.buffer)) is None or node.mask:
+            return node
+        pairs = list(zip(copy.index, node.index))
+        # Past its count, an axis reads zeros from the copy but has no mask for the source.
+        if all(isinstance(a, Axis) and isinstance(b, Axis) and a.count is b.count for a, b in pairs):
+            return substitution(dict(pairs))(copy.value)
+        return node
+
+    for store in stores:
+        rewrite = rewriter(after=unstaged)
+        if isinstance(store.value, Load) and store.value.buffer.kind == "input":
+            yield dataclasses.replace(store, value=rewrite(store.value))
+        if store.buffer.kind == "local" and len(survey.stores[store.buffer]) == 1 and not store.mask:
+            sources[store.buffer] = dataclasses.replace(store, value=rewrite(store.value))
 
 
 def _can_start_early(store: Store, survey: Survey, changing: set[Buffer]) -> bool:

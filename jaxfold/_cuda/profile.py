@@ -7,20 +7,21 @@ from collections.abc import Sequence
 from typing import Literal
 
 from jaxfold._loop.dims import mapped
-from jaxfold._schedule.features import arrays, crosses, is_walked, read_by_step, stride_along, widest_row
+from jaxfold._schedule.features import arrays, crosses, is_walked, read_by_step, stride_along, walked, widest_row
 from jaxfold._schedule.planned import Planned
 
 UNROLL = 16  # One thread takes a whole row of up to this many elements.
+_LONG_PIECE = 4096  # One fills a block.
 _SHORTEST_ROW = 8  # A shorter one makes no matrix product.
 
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
     """Its `kind` says what neighbouring threads take: parts of a matrix "product", "points" of the grid, "steps" of a
-    block, or "features" of one element.
+    block, "runs" of such steps, or "features" of one element.
     """
 
-    kind: Literal["product", "points", "steps", "features"]
+    kind: Literal["product", "points", "steps", "runs", "features"]
     order: Sequence[int]  # The grid axes, from the one that is best to tile.
     width: int  # The elements that one point works on in one step.
     is_serial: bool
@@ -33,7 +34,7 @@ def profile(loop: Planned) -> Profile:
     pieces = along - 1 if loop.chunk else None
     largest_first = sorted(arrays(loop), key=lambda array: -array.value.size * array.value.dtype.itemsize)
     read = read_by_step(loop)
-    walked = list(filter(is_walked, read))
+    stepped = list(filter(is_walked, read))
     free = [axis for axis in range(along) if axis not in loop.keyed and loop.grid[axis] > 1]
     is_serial = bool(loop.state_avals and not loop.share) or bool(loop.key)
 
@@ -42,10 +43,12 @@ def profile(loop: Planned) -> Profile:
         return math.inf if axis == pieces else next(strides, math.inf)
 
     def shared_size(axis: int) -> int:
-        return sum(operand.view.size for operand in walked if operand.dims[axis] is None)
+        return sum(operand.view.size for operand in stepped if operand.dims[axis] is None)
 
-    width, total = widest_row(loop), sum(operand.view.size for operand in walked)
+    width, total = widest_row(loop), sum(operand.view.size for operand in stepped)
     order = sorted(free, key=distance)
+    if loop.in_runs:
+        return Profile("runs", [axis for axis in order if axis != pieces], width, is_serial, shares_steps=False)
     can_share = [] if loop.ragged or loop.key else [axis for axis in free if axis != pieces]
     # Tensor cores round a sum in their own way, so each kernel that recomputes it must be tiled for them.
     if loop.recomputed and not is_serial and (crossing := _crossing(loop, can_share)):
@@ -53,14 +56,27 @@ def profile(loop: Planned) -> Profile:
     sharing = sorted((a for a in can_share if 2 * shared_size(a) > total), key=lambda axis: -loop.grid[axis])
     if sharing:
         has_rows = any(mapped([o.dims[sharing[0]]]) and o.view.size >= _SHORTEST_ROW for o in read) or width > UNROLL
-        if has_rows and shared_size(sharing[0]) >= _SHORTEST_ROW:
+        is_recurrence = is_serial and width <= UNROLL and not loop.recomputed  # Each thread has a whole state.
+        if has_rows and not is_recurrence and shared_size(sharing[0]) >= _SHORTEST_ROW:
             return Profile("product", sharing, width, is_serial, shares_steps=True)
         order = [*sharing, *(axis for axis in order if axis not in sharing)]
         return Profile("points", order, width, is_serial, shares_steps=True)
     if width > UNROLL:
         return Profile("features", order, width, is_serial, shares_steps=False)
     by_steps = not is_serial and loop.length > 1 and all(distance(along) < distance(axis) for axis in free)
+    order = [axis for axis in order if axis != pieces or not by_steps or loop.expected_steps < _LONG_PIECE]
     return Profile("steps" if by_steps else "points", order, width, is_serial, shares_steps=False)
+
+
+def step_bytes(loop: Planned) -> int:
+    """What one point reads and writes in one step."""
+    return max(1, sum(array.view.size * array.value.dtype.itemsize for array in walked(loop)))
+
+
+def step_distance(loop: Planned) -> int:
+    """How many elements apart the steps lie in the largest array that has them."""
+    largest = max(filter(is_walked, arrays(loop)), key=lambda array: array.value.size, default=None)
+    return stride_along(largest, len(loop.grid)) if largest else 0
 
 
 def _crossing(loop: Planned, axes: Sequence[int]) -> Sequence[int]:

@@ -21,31 +21,41 @@ def reduce(tiles: Tiles, node: Reduce, point: Point) -> None:
         tensor_cores.multiply(tiles, node, product, point)
         return
     points, spread = all_points(around(point, node.axes)), tiles.layout.summed(node, spreads)
-    totals, combine = _within_thread(tiles, node, spread, points), functools.partial(scalars.apply, node.op)
-    if spread.bits and not node.axes and node.dtype == "bool" and node.op != "xor":
-        totals = tiles.code.ptx(f"bar.red.{node.op}.pred $0, 0, $1;", [PRED], *totals)
-    else:
-        for bit in (bit for bit in spread.bits if bit < LANE_BITS):
-            totals = [combine(total, lanes.shuffled(total, bit)) for total in totals]
-        if warp_bits := [bit for bit in spread.bits if bit >= LANE_BITS]:
-            gathered = lanes.across_warps(totals, warp_bits, tiles.layout.threads)
-            totals = [functools.reduce(combine, parts) for parts in gathered]
-    tiles.known.update({key(node, at): total for at, total in zip(points, totals)})
+    together = [each for each in tiles.beside(node) if key(each, point) not in tiles.known]
+    for each, totals in zip(together, _within_thread(tiles, together, spread, points)):
+        tiles.known.update(zip((key(each, at) for at in points), _across_threads(tiles, each, spread, totals)))
 
 
-def _within_thread(tiles: Tiles, node: Reduce, spread: Spread, points: Sequence[Point]) -> list[Scalar]:
-    code = tiles.code
-    totals = [code.cell(tiles.scalar(neutral(node.op, node.dtype), {})) for _ in points]
+def _within_thread(
+    tiles: Tiles, together: Sequence[Reduce], spread: Spread, points: Sequence[Point]
+) -> list[list[Scalar]]:
+    """One sweep serves all the reductions, so that they share what their terms have in common."""
+    code, axis, bodies = tiles.code, together[0].axis, [node.body for node in together]
+    totals = [[code.cell(tiles.scalar(neutral(node.op, node.dtype), {})) for _ in points] for node in together]
+    with tiles.sweep({axis: spread}, bodies, unrolled(bodies, len(points))) as held:
+        for coordinate, (number, outer) in itertools.product(held[axis], enumerate(points)):
+            for node, cells in zip(together, totals):
+                cells[number].set(_with_term(tiles, node, {**outer, axis: coordinate}, cells[number].get()))
+    return [[total.get() for total in cells] for cells in totals]
+
+
+def _with_term(tiles: Tiles, node: Reduce, at: Point, total: Scalar) -> Scalar:
     left, right, mask = (is_float(node.dtype) and as_contraction(node)) or (None, None, None)
-    with tiles.sweep({node.axis: spread}, [node.body], unrolled([node.body], len(points))) as held:
-        for coordinate, (total, outer) in itertools.product(held[node.axis], zip(totals, points)):
-            at = {**outer, node.axis: coordinate}
-            counts = tiles.exists([node.axis], at) & tiles.holds(mask, at)
-            if counts is code.false:
-                continue
-            if left and right:
-                new = scalars.apply("fma", tiles.scalar(left, at), tiles.scalar(right, at), total.get())
-            else:
-                new = scalars.apply(node.op, total.get(), tiles.scalar(node.body, at))
-            total.set(counts.select(new, total.get()))
-    return [total.get() for total in totals]
+    counts = tiles.exists([node.axis], at) & tiles.holds(mask, at)
+    if counts is tiles.code.false:
+        return total
+    if left and right:
+        return scalars.added_if(counts, total, tiles.scalar(left, at), tiles.scalar(right, at))
+    return counts.select(scalars.apply(node.op, total, tiles.scalar(node.body, at)), total)
+
+
+def _across_threads(tiles: Tiles, node: Reduce, spread: Spread, totals: list[Scalar]) -> list[Scalar]:
+    combine = functools.partial(scalars.apply, node.op)
+    if spread.bits and not node.axes and node.dtype == "bool" and node.op != "xor":
+        return tiles.code.ptx(f"bar.red.{node.op}.pred $0, 0, $1;", [PRED], *totals)
+    for bit in (bit for bit in spread.bits if bit < LANE_BITS):
+        totals = [combine(total, lanes.shuffled(total, bit)) for total in totals]
+    if warp_bits := [bit for bit in spread.bits if bit >= LANE_BITS]:
+        gathered = lanes.across_warps(totals, warp_bits, tiles.layout.threads)
+        totals = [functools.reduce(combine, parts) for parts in gathered]
+    return totals

@@ -5,8 +5,9 @@ import math
 from typing import NamedTuple
 
 from jaxfold._cuda.layout import Access, Layout, Spread
-from jaxfold._cuda.survey import Survey, is_plain, size_of
-from jaxfold._ir.nodes import INDEX, Axis, Buffer, Const, Expr, For, Map, Store, While, axes_of, nodes, statements
+from jaxfold._cuda.survey import Survey, exchanged, is_plain, size_of
+from jaxfold._ir.nodes import INDEX, Axis, Buffer, Const, Expr, For, Load, Map, Store, While, axes_of, nodes, statements
+from jaxfold._schedule.space import bits_for
 
 _STATIC_OPERATIONS = ("add", "sub", "mul", "div", "rem", "min", "max")
 
@@ -47,7 +48,7 @@ def could_be_registers(layout: Layout, wide: bool) -> dict[Buffer, Demand]:
     """The buffers whose elements are only used by the threads that hold them."""
     found = {}
     for buffer, uses in local_uses(layout).items():
-        holders = {_holders(access) for access, _ in uses}
+        holders = {_holders(access, layout.survey) for access, _ in uses}
         if len(holders) == 1 and (spreads := holders.pop()) is not None:
             slots = math.prod(spread.slots(size) for spread, size in zip(spreads, buffer.shape))
             words = slots * max(size_of(buffer.dtype, wide), 2) / 4
@@ -67,7 +68,7 @@ def busiest(layout: Layout, wide: bool, budget: int) -> set[Buffer]:
     return kept
 
 
-def _holders(access: Access) -> tuple[Spread, ...] | None:
+def _holders(access: Access, survey: Survey) -> tuple[Spread, ...] | None:
     """For each dimension, which threads touch which elements, if that is known when compiling."""
     source = access.source
     if access.fragments:
@@ -82,7 +83,11 @@ def _holders(access: Access) -> tuple[Spread, ...] | None:
             and access.spreads[component].bits
         ):
             found.append(access.spreads[component])
-        elif all(_is_static(node, access) for node in nodes([component])):
+        elif (axis := exchanged(access.buffer, access.index, dim)) and isinstance(source, Load):
+            if access.spreads[axis] != Spread(1, tuple(range(bits_for(axis.extent)))):
+                return None
+            found.append(access.spreads[axis])
+        elif all(node in survey.unrolled or _is_static(node, access) for node in nodes([component])):
             found.append(Spread())
         else:
             return None

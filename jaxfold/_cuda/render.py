@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from jaxfold._cuda import reductions, tensor_cores
+from jaxfold._cuda import edges, reductions, tensor_cores
 from jaxfold._cuda.code import Cell, Code, Scalar
 from jaxfold._cuda.indices import Affine, Indexer
 from jaxfold._cuda.layout import bits_of
@@ -14,7 +15,25 @@ from jaxfold._cuda.points import Point, all_points, unrolled
 from jaxfold._cuda.routine import U64, Routine
 from jaxfold._cuda.storage import Memory
 from jaxfold._cuda.tiles import Tiles
-from jaxfold._ir.nodes import ASYNC, Assign, Barrier, Buffer, For, If, Load, Statement, Store, Wait, While
+from jaxfold._ir.algebra import eq
+from jaxfold._ir.nodes import (
+    ASYNC,
+    Assign,
+    Barrier,
+    Buffer,
+    Commit,
+    Const,
+    Expr,
+    For,
+    If,
+    Load,
+    Statement,
+    Store,
+    Wait,
+    While,
+)
+
+_HOT_TURNS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +44,11 @@ class Rendering:
     threads: int
     shared_bytes: int
     scratch_bytes: int
+
+
+class _Where(NamedTuple):
+    turns: float  # How often a task comes here; 0 if seldom.
+    counters: set[Expr]
 
 
 def render(kernel: Placed) -> Rendering:
@@ -49,38 +73,61 @@ class _Renderer:
         code, kernel, task = self.code, self.kernel, self.code.block.cast(self.indexer.kind)
         with contextlib.ExitStack() as loops:
             if kernel.blocks < kernel.tasks:
-                tasks = code.typed(kernel.tasks, task.kind)
-                task = loops.enter_context(code.for_(tasks, start=task, step=kernel.blocks))
+                tasks, turns = code.typed(kernel.tasks, task.kind), kernel.tasks / kernel.blocks
+                task = loops.enter_context(code.for_(tasks, start=task, step=kernel.blocks, turns=turns))
             self.tiles.counters[kernel.task] = Affine.of(task)
-            self._body(kernel.body)
+            self._body(kernel.body, _Where(1, {kernel.task}))
         resources = self.layout.threads, self.storage.extent(shared=True), self.scratch * kernel.blocks
         return Rendering(code.finish(), self.buffers, kernel.blocks, *resources)
 
-    def _body(self, body: Sequence[Statement]) -> None:
+    def _body(self, body: Sequence[Statement], where: _Where) -> None:
+        """In a long loop, statements come in two forms, so that only the edges pay for their counts."""
+        code, tiles = self.code, self.tiles
+        is_hot = where.turns >= _HOT_TURNS and not tiles.full
+        for stretch, counts in edges.stretches(body, where.counters) if is_hot else [(list(body), [])]:
+            if not counts:
+                self._statements(stretch, where)
+                continue
+            tiles.forget()
+            is_full = code.all(tiles.scalar(eq(count, count.children[1]), {}) for count in counts)
+            tiles.full = {count: tiles.affine(count.children[1], {}) for count in counts}
+            with code.if_(is_full):
+                self._statements(stretch, where)
+            tiles.full = {}
+            with code.if_(~is_full, is_rare=True):
+                self._statements(stretch, where._replace(turns=0))
+
+    def _statements(self, body: Sequence[Statement], where: _Where) -> None:
         for statement in body:
             self.tiles.forget()
-            self._statement(statement)
+            self._statement(statement, where)
 
-    def _statement(self, statement: Statement) -> None:
+    def _statement(self, statement: Statement, where: _Where) -> None:
         code, tiles = self.code, self.tiles
         match statement:
-            case Wait():
-                code.ptx("cp.async.wait_all;", [])
+            case Commit():
+                code.ptx("cp.async.commit_group;", [])
+            case Wait(pending):
+                code.ptx(f"cp.async.wait_group {pending};", [])
             case Barrier():
                 code.barrier()
             case Assign():
                 self._assign(statement)
-            case For(counter, count, body):
-                is_straight = all(isinstance(inner, Assign | Barrier) for inner in body)
-                with code.for_(tiles.scalar(count, {}), may_unroll=is_straight) as turn:
+            case For(counter, Const(value=turns), body, unrolled=True):
+                for number in range(turns):
+                    tiles.counters[counter] = Affine((), number)
+                    self._statements(body, where)
+            case For(counter, count, body, turns):
+                is_straight = where.turns > 0 and all(isinstance(inner, Assign | Barrier) for inner in body)
+                with code.for_(tiles.scalar(count, {}), turns=turns, may_unroll=is_straight) as turn:
                     tiles.counters[counter] = Affine.of(turn)
-                    self._body(body)
-            case If(condition, body):
-                with code.if_(tiles.scalar(condition, {})):
-                    self._body(body)
+                    self._body(body, _Where(where.turns * turns, {*where.counters, counter}))
+            case If(condition, body, is_rare):
+                with code.if_(tiles.scalar(condition, {}), is_rare=is_rare):
+                    self._body(body, where._replace(turns=0) if is_rare else where)
             case While(condition, body):
                 with code.while_(lambda: tiles.scalar(condition, {})):
-                    self._body(body)
+                    self._body(body, where)
 
     def _assign(self, statement: Assign) -> None:
         code, tiles, registers = self.code, self.tiles, self.storage.registers

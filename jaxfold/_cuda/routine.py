@@ -31,6 +31,7 @@ def unsigned(bits: int) -> PtxType:
 PRED, U16, U32, U64 = map(unsigned, (1, 16, 32, 64))
 S32, S64, F32, F64 = PtxType("s", 32), PtxType("s", 64), PtxType("f", 32), PtxType("f", 64)
 WORD_BYTES = U32.bits // 8
+_FREE = ("constant", "cell", "get", "set", "bitcast", "cast")
 Detail = str | float  # A constant, a parameter's position, a name or a PTX template.
 
 
@@ -42,6 +43,13 @@ class Op(NamedTuple):
     operands: tuple[int, ...]
     detail: Detail
     body: tuple[Op, ...] = ()
+    turns: float = 1  # How often to expect the body to run.
+    copies: int = 1  # How many turns of a loop are written out.
+
+    @property
+    def size(self) -> int:
+        """About how many instructions it becomes."""
+        return (self.name not in _FREE) + self.copies * sum(op.size for op in self.body)
 
 
 @dataclasses.dataclass(frozen=True)

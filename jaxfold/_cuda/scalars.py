@@ -49,6 +49,14 @@ def apply(name: str, *arguments: Scalar) -> Scalar:
     return (_of_floats if arguments[0].kind.is_float else _of_integers)(name, arguments)
 
 
+def added_if(condition: Scalar, total: Scalar, left: Scalar, right: Scalar) -> Scalar:
+    """`total + left * right`, or else `total`, in one instruction."""
+    if condition is total.code.true:
+        return apply("fma", left, right, total)
+    template = f"mov.{total.kind} $0, $3; @$4 fma.rn.{total.kind} $0, $1, $2, $0;"
+    return total.code.pure_ptx(template, total.kind, left, right, total, condition)
+
+
 def from_half(x: Scalar, dtype: str) -> Scalar:
     if dtype == "bfloat16":
         return (x.cast(U32) << 16).bitcast(F32)
@@ -77,11 +85,26 @@ def _of_floats(name: str, arguments: Sequence[Scalar]) -> Scalar:
     if name == "approximate_exp":
         # Two instructions, with a relative error of about `abs(a)` units in the last place.
         return code.pure_ptx("ex2.approx.ftz.f32 $0, $1;", F32, a * math.log2(math.e))
+    if name == "exp" and a.kind == F32:
+        return _exp(a)
     if name in ("min", "max"):
         if a.kind == F32:
             return code.pure_ptx(f"{name}.NaN.f32 $0, $1, $2;", F32, a, b)
         return (a.eq(a) & b.eq(b)).select(code.libdevice(f"f{name}", a, b), math.nan)
     return code.libdevice(_LIBDEVICE[name], *arguments)
+
+
+def _exp(x: Scalar) -> Scalar:
+    """`2**t * (1 + rest)`, where `x = t * log(2) + rest`. It takes five instructions, and libdevice's takes eight.
+
+    As `t` is rounded toward zero, it never overflows and `rest` has the sign of `x`, so inf and 0 stay as they are.
+    The minimum only replaces the NaN that an infinite `x` leaves.
+    """
+    code = x.code
+    t = code.pure_ptx("mul.rz.f32 $0, $1, $2;", F32, x, code.typed(math.log2(math.e), F32))
+    rest = code.libdevice("fmin", code.libdevice("fma", t, code.typed(-math.log(2), F32), x), code.typed(1, F32))
+    power = code.pure_ptx("ex2.approx.ftz.f32 $0, $1;", F32, t)
+    return code.libdevice("fma", power, rest, power)
 
 
 def _of_integers(name: str, arguments: Sequence[Scalar]) -> Scalar:

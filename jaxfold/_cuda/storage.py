@@ -100,17 +100,24 @@ def _arrangement(shape: Sequence[int], size: int, uses: Sequence[tuple[Access, f
         if len(long) <= 4
         else ([*long[:n], *long[n + 1 :], long[n]] for n in range(len(long)))
     )
-    options = []
-    for order, padding in itertools.product(orders, _PADDINGS):
+
+    def judged(order: Sequence[int], paddings: Mapping[int, int]) -> tuple[float, tuple[int, ...], int]:
         pitches, length = [0] * len(shape), 1
         for dim in reversed(order):
             pitches[dim], length = length, length * shape[dim]
-            if dim == order[-1] and len(order) > 1:
-                length += -length % (4 // size or 1) + padding // size
+            if dim in paddings and dim != order[0]:
+                length += -length % (4 // size or 1) + paddings[dim] // size
         memory = Memory(tuple(shape), "uint8", "local", tuple(pitches))
         cost = sum(turns * passes(access, memory, size) for access, turns in uses)
-        options.append((cost * (1 + length / math.prod(shape) / 8), tuple(pitches), length))
-    return min(options, key=lambda option: option[0])[1:]
+        return cost * (1 + length / math.prod(shape) / 8), tuple(pitches), length
+
+    options = [(order, dict.fromkeys(order[-1:], padding)) for order, padding in itertools.product(orders, _PADDINGS)]
+    order, paddings = min(options, key=lambda option: judged(*option)[0])
+    for dim in order[1:-1]:  # Lanes that lie along three dimensions may need a second gap.
+        paddings = min(
+            [paddings, *(paddings | {dim: gap} for gap in _PADDINGS)], key=lambda each: judged(order, each)[0]
+        )
+    return judged(order, paddings)[1:]
 
 
 def _alignment(memory: Memory, size: int) -> int:

@@ -36,12 +36,15 @@ def size_of(dtype: str, wide: bool) -> int:
     return 4 if dtype == "index" and not wide else itemsize(dtype)
 
 
-def loads_of(expressions: Sequence[Expr]) -> list[Load]:
-    """Those that the counts of the axes need are included."""
+def with_counts(expressions: Sequence[Expr]) -> list[Expr]:
+    """Their nodes, and those of the counts of their axes."""
     found = nodes(expressions)
     axes = [getattr(node, "axis", node) for node in found]
-    counts = [axis.count for axis in axes if isinstance(axis, Axis) and axis.count]
-    return [node for node in dict.fromkeys(found + nodes(counts)) if isinstance(node, Load)]
+    return list(dict.fromkeys(found + nodes(axis.count for axis in axes if isinstance(axis, Axis) and axis.count)))
+
+
+def loads_of(expressions: Sequence[Expr]) -> list[Load]:
+    return [node for node in with_counts(expressions) if isinstance(node, Load)]
 
 
 def is_plain(buffer: Buffer, index: Index, dim: int) -> bool:
@@ -49,6 +52,14 @@ def is_plain(buffer: Buffer, index: Index, dim: int) -> bool:
     axis = index[dim]
     others = axes_of(index[:dim] + index[dim + 1 :])
     return isinstance(axis, Axis) and axis.extent == buffer.shape[dim] and axis not in others
+
+
+def exchanged(buffer: Buffer, index: Index, dim: int) -> Axis | None:
+    """The axis along which this dimension is read at another point, if the axis is meant for that."""
+    axes, others = index[dim].axes, axes_of(index[:dim] + index[dim + 1 :])
+    if len(axes) != 1 or axes[0] is index[dim] or axes[0] in others:
+        return None
+    return axes[0] if axes[0].exchanges and axes[0].extent == buffer.shape[dim] else None
 
 
 def copied(store: Store) -> Load | None:
@@ -69,6 +80,7 @@ class Survey:
         self.lane = kernel.lane
         self.statements = list(_with_turns(kernel.body, 1))  # In program order, with how often each runs.
         self.stores: dict[Buffer, list[Store]] = collections.defaultdict(list)
+        self.unrolled = {each.counter for each, _ in self.statements if isinstance(each, For) and each.unrolled}
         self._parents: dict[object, object] = {}
         self._multiples: dict[Expr | Buffer, int] = {}
         for statement, _ in self.statements:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxfold._config.schedule import Limits, Strategy
 from jaxfold._cuda import configs, idle, launch, toolchain
+from jaxfold._cuda.bounds import Bounds, bounds
 from jaxfold._cuda.placement import Placed
 from jaxfold._cuda.products import uses_tensor_cores
 from jaxfold._cuda.profile import UNROLL
@@ -22,6 +23,7 @@ from jaxfold._ir.nodes import Kernel, Program
 from jaxfold._runtime import cache
 from jaxfold._schedule.planned import Planned
 from jaxfold._schedule.space import Space
+from jaxfold._schedule.target import Programs
 from jaxfold._types import Arrays, Shaped
 
 _LIMITS = Limits(
@@ -29,10 +31,13 @@ _LIMITS = Limits(
     registers=255,
     unroll=UNROLL,
     keep_bytes=64 << 10,
+    lanes=32,
     shared_bytes=96 << 10,  # Every device from compute capability 8.0 on has this much for a block.
     prefetches=True,
     tensor_cores=True,
 )
+_MOST_COMPARED, _CLEAR_GAIN = 3, 1.02
+_NEGLIGIBLE_SECONDS = 20e-6  # A quicker kernel is not worth a second compilation.
 _renderings: weakref.WeakKeyDictionary[Kernel, Rendering] = weakref.WeakKeyDictionary()
 
 
@@ -58,16 +63,22 @@ class Cuda:
     def strategies(self, loop: Planned) -> Iterator[Strategy]:
         return strategies(loop, 2 * self.multiprocessors)
 
-    def loses_to_xla(self, loop: Planned, kernels: Sequence[Planned]) -> str | None:
-        blocks = {kernel: kernel.tasks(self.space(kernel).shortlist[0].tile) for kernel in kernels}
-        return idle.loses_to_xla(loop, blocks, self.multiprocessors)
+    def loses_to_xla(self, loop: Planned, kernels: Sequence[Planned], programs: Programs) -> str | None:
+        blocks = min(
+            (kernel.tasks(self.space(kernel).shortlist[0].tile) for kernel in kernels), default=self.multiprocessors
+        )
+        bound = lambda: sum(self._cached(key, build)[0] for key, build in programs)
+        return idle.loses_to_xla(loop, blocks, bound, self.multiprocessors)
 
     def space(self, loop: Planned) -> Space:
         return configs.space(loop, 2 * self.multiprocessors)
 
     def select(self, kernels: Iterator[Kernel]) -> Kernel:
-        """The first that stays in registers and shared memory, or else the one that leaves them least."""
+        """Of those that stay in registers and shared memory, the first, unless it waits for memory and the bounds
+        favour one of the next. If there is none, the one that leaves them least.
+        """
         overflows: dict[Kernel, tuple[int, int]] = {}
+        times: dict[Kernel, float] = {}
         for kernel in kernels:
             assert isinstance(kernel, Placed)
             if kernel.storage.extent(shared=True) > kernel.limits.shared_bytes:
@@ -79,7 +90,12 @@ class Cuda:
             scratch = kernel.storage.extent(shared=False)
             overflows[kernel] = scratch, 0 if scratch else self.compile(kernel)[1].spill_bytes
             if not any(overflows[kernel]):
-                return kernel
+                found = self.bounds(kernel)
+                times[kernel] = (found.seconds + found.latency) * _CLEAR_GAIN ** len(times)
+                if not found.is_starved or found.seconds < _NEGLIGIBLE_SECONDS or len(times) == _MOST_COMPARED:
+                    break
+        if times:
+            return min(times, key=times.__getitem__)
         if not overflows:
             raise UnsupportedError("the factors of its contractions do not fit in shared memory")
         return min(overflows, key=overflows.__getitem__)
@@ -92,8 +108,7 @@ class Cuda:
         results: Sequence[Shaped],
         aliases: Mapping[int, int],
     ) -> Arrays:
-        entry = cache.cached(f"{launch.TARGET} {self} {toolchain.versions()} {key}", lambda: self._entry(build()))
-        scratch_bytes, *rows = json.loads(entry)
+        _, scratch_bytes, rows = self._cached(key, build)
         launches = [launch.Launch(ptx, base64.b64decode(cubin), *rest) for ptx, cubin, *rest in rows]
         scratch = [jax.ShapeDtypeStruct((scratch_bytes,), np.uint8)] * bool(scratch_bytes)
         return launch.call(launches, operands, [*results, *scratch], aliases)[: len(results)]
@@ -108,6 +123,7 @@ class Cuda:
                 f"{compiled.spill_bytes} spilled bytes, {rendering.shared_bytes} bytes of shared memory, "
                 f"{rendering.scratch_bytes} scratch bytes" + ", tensor cores" * uses_tensor_cores(kernel)
             )
+            lines.append(str(self.bounds(kernel)))
             lines += compiled.ptx.splitlines() if code else []
         return lines
 
@@ -116,8 +132,17 @@ class Cuda:
         rendering = _renderings[kernel] = _renderings.get(kernel) or render(kernel)
         return rendering, toolchain.compile_kernel(rendering.routine, rendering.threads, self.capability, kernel.name)
 
+    def bounds(self, kernel: Kernel) -> Bounds:
+        assert isinstance(kernel, Placed)
+        return bounds(kernel, *self.compile(kernel), self.capability, self.multiprocessors)
+
+    def _cached(self, key: str, build: Callable[[], Program]) -> tuple[float, int, list[list]]:
+        return json.loads(
+            cache.cached(f"{launch.TARGET} {self} {toolchain.versions()} {key}", lambda: self._entry(build()))
+        )
+
     def _entry(self, program: Program) -> bytes:
-        """The scratch size and then the fields of each launch, as JSON."""
+        """The bound on its time, the scratch size and the fields of each launch, as JSON."""
         buffers = [*program.operands, *program.results]
         numbers = {buffer: number for number, buffer in enumerate(buffers)}  # An aliased buffer gets its result's.
         rows, scratch_bytes = [], 0
@@ -127,4 +152,5 @@ class Cuda:
             scratch_bytes = max(scratch_bytes, rendering.scratch_bytes)
             cubin = base64.b64encode(compiled.cubin).decode()
             rows.append([compiled.ptx, cubin, rendering.blocks, rendering.threads, rendering.shared_bytes, pointers])
-        return json.dumps([scratch_bytes, *rows]).encode()
+        seconds = sum(self.bounds(kernel).seconds for kernel in program.kernels)
+        return json.dumps([seconds, scratch_bytes, rows]).encode()

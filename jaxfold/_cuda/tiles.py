@@ -8,16 +8,16 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from jaxfold._cuda import scalars
+from jaxfold._cuda import lanes, scalars
 from jaxfold._cuda.code import Cell, Scalar
 from jaxfold._cuda.indices import Affine
 from jaxfold._cuda.layout import Spreads
 from jaxfold._cuda.memory import Mover, Spot
 from jaxfold._cuda.points import Coordinate, Held, Point, all_points, around, key
 from jaxfold._cuda.storage import Memory, Storage
-from jaxfold._cuda.survey import is_plain
+from jaxfold._cuda.survey import exchanged, is_plain
 from jaxfold._ir.algebra import is_op, offset_terms
-from jaxfold._ir.nodes import INDEX, Axis, Buffer, Const, Expr, Load, Map, Reduce, Store, axes_of, nodes
+from jaxfold._ir.nodes import INDEX, Axis, Buffer, Const, Expr, Load, Map, Reduce, Store, axes_of, nodes, reduces
 
 _STATIC: dict[str, Callable[[int, int], int]] = {"mul": operator.mul, "min": min, "max": max}
 _STATIC |= {"div": lambda a, b: a // (b or 1), "rem": lambda a, b: a % (b or 1)}
@@ -35,7 +35,10 @@ class Tiles:
         # The terms of the products whose left factors are known.
         self.kept_terms = self.code.scoped(collections.ChainMap[Reduce, Sequence[Coordinate]]())
         self._registers: dict[tuple[Buffer, tuple[int, ...]], Cell] = {}
+        self._scalars: dict[Buffer, Scalar] = {}  # Those among the inputs, which are loaded once.
         self._orders: dict[Expr, list[Expr]] = {}
+        self._beside: dict[Reduce, list[Reduce]] = {}
+        self.full: dict[Expr, Affine] = {}  # The counts that are known to be at their most, in this branch.
         self._siblings: dict[Load, list[Load]] = {}
 
     def forget(self) -> None:
@@ -68,9 +71,9 @@ class Tiles:
                 count = -(-total[axis] // turns // spread.grain) * spread.grain
                 if turns > 1:
                     span, stop = spread.offset(count), self.indexer.wrapped(turns)
-                    if axis.count and axis not in (reach or {}):
+                    if axis.count and axis.count not in self.full and axis not in (reach or {}):
                         stop = (self.scalar(axis.count, {}) + (span - 1)) // span
-                    turn = loops.enter_context(self.code.for_(stop))
+                    turn = loops.enter_context(self.code.for_(stop, turns=turns))
                     self.indexer.highest[turn], origin = turns - 1, Affine.of(turn, span)
                 own = Affine().plus(self.indexer.thread_bits(spread.bits), spread.vector)
                 origins = [origin.plus(spread.offset(slot)) for slot in range(count)]
@@ -135,9 +138,11 @@ class Tiles:
         if isinstance(node, Axis):
             return point[node].value
         if isinstance(node, Load):
-            return self.holds(node.mask, point).select(self.register(node, point).get(), 0)
+            return self.holds(node.mask, point).select(self._from_register(node, point), 0)
         if not isinstance(node, Map):
             return self.counters[node]
+        if node in self.full:
+            return self.full[node]
         if (result := self._of_indices(node, point)) is not None:
             return result
         return scalars.mapped(node, [self.scalar(child, point) for child in node.children], index)
@@ -171,6 +176,14 @@ class Tiles:
                 self._registers[element] = self.code.cell(zero)
         return self._registers[element]
 
+    def _from_register(self, load: Load, point: Point) -> Scalar:
+        """That of another lane, if the index says so."""
+        for dim, index in enumerate(load.index):
+            if axis := exchanged(load.buffer, load.index, dim):
+                own = self.register(Load(load.buffer, (*load.index[:dim], axis, *load.index[dim + 1 :])), point)
+                return lanes.from_lane(own.get(), self.scalar(index, point), axis.extent)
+        return self.register(load, point).get()
+
     def memory(self, buffer: Buffer) -> Buffer:
         return self.storage.memories.get(buffer, buffer)
 
@@ -196,10 +209,17 @@ class Tiles:
         ]
         return Spot(self.offset(access, point), self.code.all(conditions))
 
+    def beside(self, node: Reduce) -> list[Reduce]:
+        return self._beside.get(node, [node])
+
     def _find_siblings(self, roots: Sequence[Expr]) -> None:
-        """Loads that differ by a constant offset are issued together."""
+        """Loads that differ by a constant offset are issued together, and reductions of one axis share a sweep."""
         groups: dict[tuple[object, ...], list[Load]] = collections.defaultdict(list)
+        alike: dict[tuple[object, ...], list[Reduce]] = collections.defaultdict(list)
         for node in nodes(roots, stop=Reduce):
+            if isinstance(node, Reduce) and not node.precision and not reduces([node.body]):
+                self._beside[node] = reductions = alike[node.axis, node.axes, node.ordered]
+                reductions.append(node)
             if isinstance(node, Load):
                 terms = {term for term in offset_terms(node.buffer, node.index).items() if term[0] is not None}
                 self._siblings[node] = group = groups[node.buffer, node.axes, node.mask, frozenset(terms)]
@@ -207,6 +227,12 @@ class Tiles:
 
     def _load(self, node: Load, point: Point) -> None:
         known, points = self.known, all_points(around(point, node.axes))
+        if node.buffer.kind == "input" and not node.buffer.shape and node.mask is None:
+            if node.buffer not in self._scalars:
+                with self.code.at_start():
+                    (self._scalars[node.buffer],) = self.mover.load(node.buffer, [self.spot(node, {})]).values()
+            known[key(node, point)] = self._scalars[node.buffer]
+            return
         wanted = [
             (load, at) for load in self._siblings.get(node, [node]) for at in points if key(load, at) not in known
         ]

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxfold._derivatives.calculus import Terms, pick, pullback, size_in_bytes
 from jaxfold._derivatives.flow import any_result_sources, own_sources
 from jaxfold._derivatives.reads import Read, reads_of
-from jaxfold._derivatives.sums import derived, index_axes, indexed, summed_over
+from jaxfold._derivatives.sums import can_sum_in_passing, derived, index_axes, indexed, summed_in_passing, summed_over
 from jaxfold._derivatives.widening import widely
 from jaxfold._jaxpr.copies import copy_among
 from jaxfold._loop.dims import Dims, clamp, in_range, index_dtype, leading, take, view_dimensions
@@ -46,8 +46,13 @@ def lacking(loop: Loop, dims: Dims) -> tuple[int, ...]:
     return tuple(axis for axis, dim in enumerate(dims) if dim is None and loop.extents[axis] != 1)
 
 
-def operand_cotangents(loop: Loop, function: Function, seeds: Function, wanted: Sequence[int]) -> Terms:
-    """The cotangents of the operands `wanted`, if `function(views)` has the cotangents `seeds(views)` at each step."""
+def operand_cotangents(
+    loop: Loop, function: Function, seeds: Function, wanted: Sequence[int], *, in_one_pass: bool = False
+) -> Terms:
+    """The cotangents of the operands `wanted`, if `function(views)` has the cotangents `seeds(views)` at each step.
+
+    `in_one_pass` is for a loop of one step, with no guard, whose rows should be read only once.
+    """
     if 0 in loop.extents or not wanted:
         return []
     if loop.key:
@@ -73,11 +78,23 @@ def operand_cotangents(loop: Loop, function: Function, seeds: Function, wanted: 
             return widely(of_group, step.out_avals, seeds(views))
         return of_group([seed.astype(aval.dtype) for seed, aval in zip(seeds(views), step.out_avals)])
 
+    if in_one_pass and len(groups) == 2 and () in groups:
+        (axes,) = filter(None, groups)
+        if can_sum_in_passing(loop, axes, groups[axes]):
+            functions = (functools.partial(cotangents, groups[each], bool(each)) for each in (axes, ()))
+            both = stateless(loop, functools.partial(_all_results, list(functions)))
+            numbers = [*groups[axes], *groups[()]]
+            layouts = [loop.operands[number].dims for number in numbers]
+            return [*terms, *zip(numbers, summed_in_passing(both, axes, layouts, len(groups[axes])))]
     for axes, group in groups.items():
         term = stateless(loop, functools.partial(cotangents, group, bool(axes)))
         layouts = [loop.operands[number].dims for number in group]
         terms += zip(group, (not axes and _as_operands(term, layouts)) or summed_over(term, axes, layouts))
     return terms
+
+
+def _all_results(functions: Sequence[Function], views: Views) -> list[jax.Array]:
+    return [result for function in functions for result in function(views)]
 
 
 def _as_operands(loop: Loop, layouts: Sequence[Dims]) -> list[jax.Array]:

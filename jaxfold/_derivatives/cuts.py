@@ -1,12 +1,14 @@
 """Cutting a flat function of a loop in two at some of its variables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from jax.extend.core import Literal, Var
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxfold._derivatives.flow import result_sources
-from jaxfold._jaxpr.atoms import Atom, variables
-from jaxfold._loop.spec import Part
+from jaxfold._jaxpr.atoms import Atom, aval_of, variables
+from jaxfold._loop import meshless
+from jaxfold._loop.spec import Part, plain
 
 
 def upstream(part: Part, cut: Sequence[Atom]) -> Part:
@@ -18,12 +20,31 @@ def upstream(part: Part, cut: Sequence[Atom]) -> Part:
 def downstream(part: Part, cut: Sequence[Var]) -> Part:
     """`part` with the values of `cut` as one more state."""
     given = {var: Var(var.aval) for var in cut}
+    eqns = [eqn.replace(invars=_renamed(eqn.invars, given)) for eqn in part.jaxpr.eqns]
+    return part.rebuilt([*part.jaxpr.invars, *given.values()], _renamed(part.jaxpr.outvars, given), eqns)
 
-    def renamed(atoms: Sequence[Atom]) -> list[Atom]:
-        return [atom if isinstance(atom, Literal) else given.get(atom, atom) for atom in atoms]
 
-    eqns = [eqn.replace(invars=renamed(eqn.invars)) for eqn in part.jaxpr.eqns]
-    return part.rebuilt([*part.jaxpr.invars, *given.values()], renamed(part.jaxpr.outvars), eqns)
+def tapped(part: Part, cut: Sequence[Var]) -> Part:
+    """`part` with one more state, which is added to `cut`. So that state's cotangents are those of `cut`.
+
+    What does not depend on the state reads them as they were, so no path is counted twice.
+    """
+    taps, sums = ({var: Var(var.aval) for var in cut} for _ in range(2))
+
+    def additions(defined: Sequence[Var]) -> Iterator[JaxprEqn]:
+        for var in (var for var in defined if var in taps):
+            (eqn,) = meshless.trace(lax.add, plain(aval_of(var)), plain(aval_of(var)))[0].eqns
+            yield eqn.replace(invars=[var, taps[var]], outvars=[sums[var]])
+
+    eqns = list(additions(part.jaxpr.invars))
+    for eqn in part.jaxpr.eqns:
+        eqns.append(eqn.replace(invars=_renamed(eqn.invars, sums)) if part.stateful.reach(eqn.outvars) else eqn)
+        eqns += additions(eqn.outvars)
+    return part.rebuilt([*part.jaxpr.invars, *taps.values()], _renamed(part.jaxpr.outvars, sums), eqns)
+
+
+def _renamed(atoms: Sequence[Atom], names: Mapping[Var, Var]) -> list[Atom]:
+    return [atom if isinstance(atom, Literal) else names.get(atom, atom) for atom in atoms]
 
 
 def prologue_results(part: Part, operands: Sequence[int]) -> list[Var]:

@@ -35,7 +35,7 @@ from jaxfold._derivatives.hoisting import (
     with_tables_as_operands,
 )
 from jaxfold._derivatives.linear import Linear
-from jaxfold._derivatives.prepare import can_use_share, with_forward_rules
+from jaxfold._derivatives.prepare import can_use_share, splits_ties, with_forward_rules
 from jaxfold._derivatives.recomputed import recomputed_sums
 from jaxfold._derivatives.tangent import output_tangents
 from jaxfold._derivatives.transpose import operand_terms
@@ -82,9 +82,12 @@ def _bind(linear: Linear, values: Arrays) -> list[jax.Array]:
 
 def _linearize(loop: Loop, moving: Sequence[int], results: Sequence[int]) -> tuple[list[jax.Array], Linear]:
     """Runs the loop, keeping what its derivative needs of the final state."""
+    is_second, uses_share = bool(loop.recomputed), can_use_share(loop, moving)
     loop = loop.replace(recomputed=recomputed_sums(loop))
+    if is_second and not uses_share and splits_ties(loop):
+        loop = loop.without_combine()
     avals, finals = loop.state_avals, loop.final_count
-    kept = without_printing(loop if can_use_share(loop, moving) else loop.replace(lift=None, share=None))
+    kept = without_printing(loop if uses_share else loop.replace(lift=None, share=None))
     kept = kept.replace(derivative=True)
     linear = Linear(kept, tuple(moving), tuple(results), (), ())
     leave, step, live = loop.part("leave"), loop.part("step"), linear.moving_leaves

@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxfold._derivatives.calculus import Terms, added, pick, selected, size_in_bytes
+from jaxfold._derivatives.calculus import Terms, added, pick, replaced, selected, size_in_bytes
 from jaxfold._derivatives.cotangents import once, operand_cotangents
 from jaxfold._derivatives.prepare import with_forward_rules
 from jaxfold._derivatives.reverse import Backward, backward
 from jaxfold._derivatives.skipping import only_if
+from jaxfold._jaxpr.dependencies import fixed_point
 from jaxfold._loop import meshless
 from jaxfold._loop.dims import COUNT, Dims, clamp, index_dtype
 from jaxfold._loop.dispatch import dispatch
@@ -42,11 +44,22 @@ def backward_in_pieces(problem: Backward) -> Terms:
     per_step = size_in_bytes(pick(avals, needed) + relayed)
     # A window takes at most half the budget, which leaves the rest to the checkpoints.
     window = max(math.isqrt(loop.length), budget // (2 * per_step * math.prod(loop.grid)))
-    points = budget // (window * per_step + loop.length // window * size_in_bytes(avals))
+    points = budget // (window * per_step + loop.length // window * size_in_bytes(pick(avals, _kept(problem))))
     block: list[int] = []
     for extent in reversed(loop.grid):
         block.insert(0, _even(extent, max(points // math.prod(block), 1)))
     return _by_blocks(problem, needed, block, _even(loop.length, window))
+
+
+def _kept(problem: Backward) -> list[int]:
+    """The state leaves that a checkpoint holds: those that the backward walk reads, and those that they follow from."""
+    loop, needed = with_forward_rules(problem.loop, problem.wanted), problem.needed()
+    stacked = [False] * (len(loop.out_views) - loop.final_count)
+
+    def with_sources(kept: list[bool]) -> list[bool]:
+        return [a or b for a, b in zip(kept, loop.part("step").reads(kept + stacked))]
+
+    return np.flatnonzero(fixed_point(with_sources, [n in needed for n in range(len(loop.state_avals))])).tolist()
 
 
 def _even(extent: int, most: int) -> int:
@@ -151,8 +164,13 @@ def by_windows(problem: Backward, window: int, solve: Callable[[Backward], Terms
     stepped = [number for numbers in problem.operands_in("step") for number in numbers]
     start, stop = _overall_bounds(loop) if loop.bounds else (0, loop.length)
 
+    kept = _kept(problem)
+
     def stored(leaves: Arrays) -> list[Operand]:
         return [Operand(leaf, dims) for leaf in leaves]
+
+    def restored(checkpoint: Arrays) -> list[Operand]:
+        return stored(replaced(ends[:count], kept, checkpoint))
 
     def is_visited(first: jax.Array) -> jax.Array:
         return (first < stop) & (start - first < window)
@@ -160,9 +178,9 @@ def by_windows(problem: Backward, window: int, solve: Callable[[Backward], Terms
     def forward(state: list[jax.Array], first: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
         def visit() -> list[jax.Array]:
             piece = _Piece(problem, (*loop.grid, window), {len(loop.grid): first}).problem.loop
-            piece = resumed(piece, stored(state)).traced()
+            piece = resumed(piece, restored(state)).traced()
             piece = with_forward_rules(piece.only([False] * len(piece.out_dims)), problem.wanted)
-            return dispatch(without_leave(piece))
+            return dispatch(without_leave(piece).only([leaf in kept for leaf in range(count)]))
 
         is_followed = start < first if loop.reverse else window < stop - first
         return only_if(is_visited(first) & is_followed, visit, lambda: state) if loop.bounds else visit(), state
@@ -172,7 +190,7 @@ def by_windows(problem: Backward, window: int, solve: Callable[[Backward], Terms
     ) -> tuple[tuple[list[jax.Array], Totals], None]:
         (after, totals), (first, state) = carry, checkpoint
         piece = _Piece(problem, (*loop.grid, window), {len(loop.grid): first})
-        inner, saved = piece.problem.loop.with_operands(stored(state))
+        inner, saved = piece.problem.loop.with_operands(restored(state))
         inner, final = with_reader(inner.replace(enter=lambda views: views[saved]).traced(), stored(after))
         entered = [inner.number_of(saved[leaf]) for leaf in live]
 
@@ -188,7 +206,9 @@ def by_windows(problem: Backward, window: int, solve: Callable[[Backward], Terms
     firsts = jnp.arange(0, loop.length, window, dtype=index_dtype(loop.length))
     ends = dispatch(like(loop, leave=lambda views, _: [*loop.enter(views), *problem.final(views)]))
     ends = meshless.alike(ends, meshless.varying_axes(loop.values))
-    _, checkpoints = lax.scan(jax.checkpoint(forward, prevent_cse=False), ends[:count], firsts, reverse=loop.reverse)
+    _, checkpoints = lax.scan(
+        jax.checkpoint(forward, prevent_cse=False), pick(ends, kept), firsts, reverse=loop.reverse
+    )
     carry = ends[count:], totals_of(loop, stepped, [])
     (entered, totals), _ = lax.scan(
         jax.checkpoint(back, prevent_cse=False), carry, (firsts, checkpoints), reverse=not loop.reverse

@@ -9,10 +9,11 @@ from jaxfold._derivatives.flow import flow_of, own_sources, reached, result_sour
 from jaxfold._jaxpr.atoms import holds_floats
 from jaxfold._jaxpr.copies import keeps_elements
 from jaxfold._jaxpr.dependencies import through_floats, union
-from jaxfold._loop.inline import has_backward_rule, within
+from jaxfold._loop.inline import equations, has_backward_rule, within
 from jaxfold._loop.reach import input_sources
 from jaxfold._loop.spec import Function, Loop, Part
 
+_EXTREMES = {"max", "min", "reduce_max", "reduce_min", "clamp"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to"}
 # These give the same floats in every kernel.
 _EXACT = frozenset(
@@ -40,6 +41,19 @@ def can_use_share(loop: Loop, moving: Sequence[int]) -> bool:
         if inner & _COMPARISONS and sources & parts and sources - parts:
             return _is_exact(loop.part("lift")) and _is_exact(loop.part("enter"))
     return True
+
+
+def splits_ties(loop: Loop) -> bool:
+    """Whether the tangents of its states depend on how the steps are grouped, as that of `max(max(a, b), c)` does.
+
+    Each such tangent is valid. But a second derivative goes back through stored states step by step, and is right only
+    if the tangent of each follows from that of the one before.
+    """
+    eqns = list(equations(loop.part("combine").jaxpr)) if loop.combine else []
+    stopped = {id(eqn.invars[0]) for eqn in eqns if eqn.primitive.name == "stop_gradient"}
+    read = {id(atom) for eqn in eqns if eqn.primitive.name != "stop_gradient" for atom in eqn.invars}
+    extremes = (eqn.outvars[0] for eqn in eqns if eqn.primitive.name in _EXTREMES)
+    return any(holds_floats(var) and id(var) not in stopped - read for var in extremes)
 
 
 def _is_exact(part: Part) -> bool:

@@ -1,6 +1,6 @@
 """The backward pass of any loop: stack the state leaves that it needs, then walk the other way."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,7 +11,6 @@ from jax.extend.core import Var
 
 from jaxfold._derivatives.affine import composable
 from jaxfold._derivatives.calculus import (
-    Arguments,
     Terms,
     leaves_read,
     pick,
@@ -23,9 +22,10 @@ from jaxfold._derivatives.calculus import (
     zeros,
 )
 from jaxfold._derivatives.cotangents import lacking, once, operand_cotangents
-from jaxfold._derivatives.cuts import downstream, prologue_results, upstream
+from jaxfold._derivatives.cuts import prologue_results, tapped, upstream
 from jaxfold._derivatives.flow import any_result_sources, own_sources
 from jaxfold._derivatives.prepare import with_forward_rules
+from jaxfold._derivatives.products import WeightedDot, layout, products_of, weight_cotangents
 from jaxfold._derivatives.widening import widely
 from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._loop.dims import Dims, after_remove, full_shape, index_dtype, mapped, take, view_dimensions
@@ -34,11 +34,12 @@ from jaxfold._loop.inline import has_backward_rule
 from jaxfold._loop.operands import Handle, Operand, Views
 from jaxfold._loop.reach import varying_leaves
 from jaxfold._loop.rewrite import with_reader
-from jaxfold._loop.spec import Function, Loop, wide
+from jaxfold._loop.spec import Function, Loop, plain, wide
 from jaxfold._types import Arrays, Shaped
 
 _LONG_ROW = 32  # A shorter one leaves vectors, or warps, to be filled by the points of the grid.
 _FEW_PARAMETERS = 16  # Elements. So many sums, and as large a state, stay in registers.
+_STATES_FOR_PRODUCTS = 12  # A step may store so many times its state, as gates do, to be rid of its products.
 _MOST_SUMMED_STEPS = 2**12  # A longer sum in order would drift.
 
 
@@ -58,10 +59,8 @@ class Backward(NamedTuple):
 
     def pull(self, views: Views, after: Arrays, state: Arrays) -> Sequence[list[jax.Array]]:
         """The cotangents of the wanted views and of `state`, from those of the state after the step."""
-        return self.transposed(views, state)([*after, *self.stacked(views)])
-
-    def transposed(self, views: Views, state: Arrays) -> Callable[[list[jax.Array]], Sequence[list[jax.Array]]]:
-        return pullback(selected(self.loop.part("step"), self.results), [views, state], [self.wanted, self.live])
+        step = selected(self.loop.part("step"), self.results)
+        return pullback(step, [views, state], [self.wanted, self.live])([*after, *self.stacked(views)])
 
     def summed(self) -> list[int]:
         """The operands that several steps read, if they are a few parameters whose cotangents the walk itself can sum.
@@ -81,20 +80,27 @@ class Backward(NamedTuple):
         sizes = sum(operand.view.size for operand in operands), sum(aval.size for aval in loop.state_avals)
         return shared if max(sizes) <= _FEW_PARAMETERS else []
 
-    def relay(self) -> list[Var]:
+    def relay(self) -> tuple[list[Var], list[WeightedDot]]:
         """The variables of the step whose cotangents are stored for the operands that several steps read.
 
         These are the results of the prologue, unless the state is smaller. Only the walk then compares the state with
-        a recomputed float, so no two kernels can disagree about a winner.
+        a recomputed float, so no two kernels can disagree about a winner. Weights give way to their products.
         """
         step, shared = self.loop.part("step"), self.operands_in("step")[1]
-        cut = [] if self.summed() else prologue_results(step, shared)
-        return cut if size_in_bytes(map(aval_of, cut)) <= size_in_bytes(self.loop.state_avals) else []
+        cut, state = [] if self.summed() else prologue_results(step, shared), size_in_bytes(self.loop.state_avals)
+        products = products_of(self.loop, cut)
+        others = [var for var in cut if all(var is not product.weights for product in products)]
+        stored = [*others, *(var for product in products for var in (product.result, product.factor))]
+        if size_in_bytes(map(aval_of, stored)) <= state * (_STATES_FOR_PRODUCTS if products else 1):
+            return others, products
+        return [], []
 
     def relayed_avals(self) -> list[ShapedArray]:
-        shared = self.operands_in("step")[1]
-        cut = [ShapedArray(aval.shape, wide(aval.dtype)) for aval in map(aval_of, self.relay())]
-        return cut or pick(self.loop.state_avals, self.live if shared and not self.summed() else [])
+        """The cotangents of the `relay`, and then the factors of its products."""
+        shared, (cut, products) = self.operands_in("step")[1], self.relay()
+        avals = [ShapedArray(a.shape, wide(a.dtype)) for a in map(aval_of, [*cut, *(p.result for p in products)])]
+        avals += [plain(aval_of(product.factor)) for product in products]
+        return avals or pick(self.loop.state_avals, self.live if shared and not self.summed() else [])
 
     def needed(self) -> list[int]:
         """The state leaves that `pull` reads."""
@@ -137,24 +143,25 @@ def backward(problem: Backward, needed: Sequence[int]) -> Terms:
 
     if not live or (loop.unique and not own_enter and not shared_enter):  # No step affects another's cotangent.
         return through_steps(loop, problem.final, own_step + shared_step)
-    cut, summed = problem.relay(), problem.summed()
+    (cut, products), summed = problem.relay(), problem.summed()
     shared_step = [] if summed else shared_step
     sums = [ShapedArray(operand.view.shape, wide(operand.view.dtype)) for operand in pick(loop.operands, summed)]
-    prologue, rest = upstream(loop.part("step"), cut), selected(downstream(loop.part("step"), cut), problem.results)
+    taps, whole_step = [*cut, *(product.result for product in products)], loop.part("step")
+    with_taps = selected(tapped(whole_step, taps), problem.results)
+    factors = whole_step.rebuilt(whole_step.jaxpr.invars, [each.factor for each in products], whole_step.jaxpr.eqns)
 
     def step(views: Views, state: Arrays) -> list[jax.Array]:
         after, totals = state[: len(live)], state[len(live) :]
-        whole, seeds = problem.transposed(views, before(views)), [*after, *problem.stacked(views)]
-        of_views, earlier = whole(seeds)
+        nothing = [-zero for zero in zeros(map(aval_of, taps))]  # Adding -0 changes no bit.
+        whole = pullback(with_taps, [views, before(views), nothing], [problem.wanted, live, range(len(taps))])
+        seeds = [*after, *problem.stacked(views)]
+        of_views, earlier, _ = whole(seeds)
         if summed:
             terms = widely(lambda given: pick(dict(zip(problem.wanted, whole(given)[0])), summed), seeds, seeds)
             totals = list(map(lax.add, totals, terms))
-        relayed = after if shared_step else []
-        if cut:
-            arguments: Arguments = [views, before(views), primal(prologue, [views], [problem.wanted])]
-            transposed = pullback(rest, arguments, [problem.wanted, live, range(len(cut))])
-            relayed = widely(lambda given: transposed(given)[2], seeds, seeds)
-        return [*earlier, *totals, *pick(dict(zip(problem.wanted, of_views)), own_step), *relayed]
+        relayed = widely(lambda given: whole(given)[2], seeds, seeds) if taps else after if shared_step else []
+        values = primal(factors, [views, before(views)], [problem.wanted, live]) if products else []
+        return [*earlier, *totals, *pick(dict(zip(problem.wanted, of_views)), own_step), *relayed, *values]
 
     def leave(views: Views, state: Arrays) -> list[jax.Array]:
         entered, totals = state[: len(live)], state[len(live) :]
@@ -163,7 +170,7 @@ def backward(problem: Backward, needed: Sequence[int]) -> Terms:
 
     avals = pick(loop.state_avals, live)
     entered_dims = [loop.grid_dims for _ in avals if shared_enter]
-    relayed_dims = [_stacked_dims(loop, aval) for aval in problem.relayed_avals()]
+    relayed_dims = [_stacked_dims(loop, aval) for aval in problem.relayed_avals()[: len(cut) if taps else None]]
     walk = loop.without_combine().replace(
         enter=lambda views: [*problem.final(views), *zeros(sums)],
         step=step,
@@ -173,7 +180,11 @@ def backward(problem: Backward, needed: Sequence[int]) -> Terms:
             *entered_dims,
             *[loop.grid_dims] * len(sums),
         ),
-        stacked_dims=(*(operand.dims for operand in pick(loop.operands, own_step)), *relayed_dims),
+        stacked_dims=(
+            *(operand.dims for operand in pick(loop.operands, own_step)),
+            *relayed_dims,
+            *[layout(loop)] * 2 * len(products),
+        ),
         reverse=not loop.reverse,
         covers=False,
         deterministic=True,
@@ -189,9 +200,11 @@ def backward(problem: Backward, needed: Sequence[int]) -> Terms:
     terms += zip(own_step, outputs)
     terms += operand_cotangents(once(summing), lambda views: pick(views, summed), totals, summed)
     terms += operand_cotangents(once(entering), enter, entered, shared_enter)
-    loop, relayed = with_reader(loop, map(Operand, outputs, relayed_dims))
-    if cut:
-        return terms + operand_cotangents(loop, prologue, relayed, shared_step)
+    loop, relayed = with_reader(loop, [Operand(next(outputs), dims) for dims in relayed_dims])
+    if taps:
+        seeds = [next(outputs) for _ in products]
+        terms += weight_cotangents(loop, products, list(outputs), seeds, shared_step)
+        return terms + operand_cotangents(loop, upstream(whole_step, cut), relayed, shared_step)
     return terms + through_steps(loop, relayed, shared_step)
 
 

@@ -4,10 +4,12 @@ Such a row is two operands, each of which would get an array of cotangents, for 
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxfold._derivatives.calculus import Terms, pick, replaced
 from jaxfold._derivatives.cotangents import lacking, operand_cotangents
@@ -17,11 +19,12 @@ from jaxfold._loop.blocks import nested_steps
 from jaxfold._loop.dims import COUNT, mapped
 from jaxfold._loop.inline import equations
 from jaxfold._loop.operands import Views
+from jaxfold._loop.peel import MANY_ROWS
 from jaxfold._loop.spec import Function, Loop
-from jaxfold._types import Arrays
 
 # The number of an operand that is read whole, and that of the same array walked.
 Row = tuple[int, int]
+_SHORT_ROW = 2**12
 
 
 def rows_of(loop: Loop, moving: Sequence[int]) -> tuple[Row, ...]:
@@ -45,22 +48,36 @@ def rows_of(loop: Loop, moving: Sequence[int]) -> tuple[Row, ...]:
     return tuple(rows)
 
 
-def row_cotangents(loop: Loop, rows: Sequence[Row], of_point: Sequence[Function], of_step: Sequence[Function]) -> Terms:
-    """The cotangents of the rows, under their first numbers.
+def keeps_busy(loop: Loop) -> bool:
+    """Whether one task for each point is enough, with none to share a row."""
+    return math.prod(loop.grid) >= MANY_ROWS or loop.length <= _SHORT_ROW
 
-    `of_point` and `of_step` are each a function of the views, and one that gives the cotangents of its results.
+
+def row_cotangents(
+    loop: Loop,
+    rows: Sequence[Row],
+    of_point: Sequence[Function],
+    shares: Function,
+    of_state: Function,
+    beside: Sequence[int],
+) -> Terms:
+    """The cotangents of the rows, under their first numbers, and of the operands `beside`, which no step reads.
+
+    `of_point` is a function of the views, and one that gives the cotangents of its results. Each step's `shares` have
+    the cotangents `of_state`.
     """
     wholes, grid = [whole for whole, _ in rows], range(len(loop.grid))
     point = derived(loop, length=1, operands=tuple(o.along((*o.dims[:-1], None)) for o in loop.operands))
 
-    def over_steps(function: Function, views: Views) -> Arrays:
+    def results(views: Views) -> list[jax.Array]:
         arrays = replaced(views, [walked for _, walked in rows], pick(views, wholes))
         dims = [operand.dims[-1] for operand in indexed(loop.operands, views, grid)]
         arrays = [x + jnp.arange(loop.length, dtype=x.dtype) if dim == COUNT else x for x, dim in zip(arrays, dims)]
-        at_step = lambda *arrays: function(Views(loop.operands, arrays))
-        return jax.vmap(at_step, [0 if dim == COUNT else dim for dim in dims], axis_size=loop.length)(*arrays)
+        at_step = lambda *arrays: shares(Views(loop.operands, arrays))
+        of_steps = jax.vmap(at_step, [0 if dim == COUNT else dim for dim in dims], axis_size=loop.length)(*arrays)
+        return [*of_point[0](views), *of_steps]
 
-    def joined(which: int) -> Function:
-        return lambda views: [*of_point[which](views), *over_steps(of_step[which], views)]
+    def seeds(views: Views) -> list[jax.Array]:
+        return [*of_point[1](views), *(lax.broadcast(leaf, [loop.length]) for leaf in of_state(views))]
 
-    return operand_cotangents(point, joined(0), joined(1), wholes)
+    return operand_cotangents(point, results, seeds, [*wholes, *beside], in_one_pass=True)

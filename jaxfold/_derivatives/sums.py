@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxfold._derivatives.bounds import with_level_bounds
-from jaxfold._derivatives.calculus import pick, size_in_bytes, widen, zeros
+from jaxfold._derivatives.calculus import pick, replaced, size_in_bytes, widen, zeros
 from jaxfold._derivatives.windows import in_any_order
 from jaxfold._errors import UnsupportedError
 from jaxfold._loop.dims import COUNT, Dims, index_dtype, mapped, unravel, view_dimensions
@@ -22,6 +22,7 @@ from jaxfold._types import Arrays, DType, Shape, Shaped
 Level = tuple[int, ...]
 # The points along an axis get private sums, which are added up afterwards, while those take at most this many bytes.
 _PRIVATE_BYTES = 2**22
+_MOST_HELD, _LEAST_WALKED = 2**13, 64  # Elements and steps.
 
 
 def derived(loop: Loop, **fields: object) -> Loop:
@@ -136,6 +137,42 @@ def _nest(
 
     outer = build(loop.operands, [*kept, *private], 0)
     return dispatch(outer.replace(final_dims=placed) if outer.combine else outer.replace(stacked_dims=placed))
+
+
+def can_sum_in_passing(loop: Loop, axes: Sequence[int], operands: Sequence[int]) -> bool:
+    """Whether the sums fit in a task's registers, and pieces of one axis have enough terms for each."""
+    size = sum(operand.view.size for operand in pick(loop.operands, operands))
+    return size <= _MOST_HELD and max(pick(loop.extents, axes)) >= _LEAST_WALKED
+
+
+def summed_in_passing(loop: Loop, axes: Sequence[int], layouts: Sequence[Dims], count: int) -> list[jax.Array]:
+    """For a stateless loop of one step: its first `count` results summed over `axes`, and the others as they are.
+
+    The longest of those axes is walked. The points along the others have sums of their own, which are added afterwards.
+    """
+    walked, avals = max(axes, key=loop.extents.__getitem__), loop.out_views[:count]
+    private = [axis for axis in axes if axis != walked]
+    grid = [axis for axis in range(len(loop.grid)) if axis != walked]
+
+    def placed(layout: Dims) -> Dims:
+        dims = [None if dim is None else dim + len(private) for dim in layout]
+        return (*pick(replaced(dims, private, range(len(private))), grid), None)
+
+    def step(views: Views, state: Arrays) -> list[jax.Array]:
+        results = loop.part("step")(views)
+        return [*map(lax.add, state, widen(results[:count])), *results[count:]]
+
+    operands = tuple(operand.along(tuple(pick(operand.dims, [*grid, walked]))) for operand in loop.operands)
+    walk = derived(loop, grid=tuple(pick(loop.grid, grid)), length=loop.grid[walked], operands=operands)
+    walk = as_sum(walk, loop.part("step"), avals).replace(
+        step=step,
+        lift=None,
+        share=None,
+        final_dims=tuple(map(placed, layouts[:count])),
+        stacked_dims=tuple(tuple(pick(layout, [*grid, walked])) for layout in layouts[count:]),
+    )
+    results = dispatch(walk)
+    return [total.sum(range(len(private))) for total in results[:count]] + results[count:]
 
 
 def indexed(operands: Sequence[Operand], views: Views, axes: Sequence[int]) -> list[Operand]:

@@ -11,7 +11,7 @@ from jaxfold._derivatives.flow import flow_of, own_sources, result_sources
 from jaxfold._derivatives.levels import backward_in_levels
 from jaxfold._derivatives.linear import Linear
 from jaxfold._derivatives.reverse import Backward
-from jaxfold._derivatives.rows import row_cotangents, rows_of
+from jaxfold._derivatives.rows import keeps_busy, row_cotangents, rows_of
 from jaxfold._derivatives.sums import derived
 from jaxfold._jaxpr.copies import keeps_elements
 from jaxfold._jaxpr.dependencies import union
@@ -39,18 +39,24 @@ def operand_terms(linear: Linear, cotangents: Arrays) -> Terms:
     results = lambda views: leave(views, linear.total(views))
     rows = rows_of(loop, moving)
     others = [number for number in moving if not any(number in row for row in rows)]
+    # A point that goes through its rows anyway finds the cotangent of its state, and those of the epilogue's operands.
+    by_rows = bool(rows) and keeps_busy(loop)
+    beside = [number for number in others if by_rows and number not in loop.part("lift").uses]
+    others = [number for number in others if number not in beside]
     terms = operand_cotangents(once(loop), results, given_finals, others)
 
     left = result_sources(loop.part("leave"), own_sources(len(loop.state_avals)))
     sources = union(pick(left, finals) if loop.share else pick(flow_of(loop).outputs, linear.results))
     live = [leaf for leaf in linear.moving_leaves if ~leaf in sources]
-    loop, final = _prepared(
-        loop, lambda views: pullback(leave, [views, linear.total(views)], [moving, live])(list(given_finals(views)))[1]
-    )
+
+    def of_state(views: Views) -> list[jax.Array]:
+        return pullback(leave, [views, linear.total(views)], [moving, live])(list(given_finals(views)))[1]
+
+    loop, final = _prepared(loop, of_state)
     if loop.share:
         shares = selected(linear.share_of("lift"), live)
         terms += operand_cotangents(loop, shares, final, others)
-        terms += row_cotangents(loop, rows, (results, given_finals), (shares, final))
+        terms += row_cotangents(loop, rows, (results, given_finals), shares, of_state if by_rows else final, beside)
         return terms + operand_cotangents(once(loop), selected(linear.share_of("enter"), live), final, moving)
     stacked = loop.only([number in linear.results[len(finals) :] for number in range(len(loop.out_dims))])
     return terms + backward_in_levels(Backward(stacked, moving, live, final, given_stacked, linear.history))

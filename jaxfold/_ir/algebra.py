@@ -221,6 +221,8 @@ def reduce(name: str, axis: Expr, body: Expr, mask: Expr | None = None, *, order
         return cast(reduce(name, axis, cast(body, "float32"), mask, ordered=ordered), body.dtype)
     if body.dtype == "bool":
         name = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(name, name)
+    if name == "add" and is_op(body, "neg") and is_op(product := body.children[0], "mul"):  # So that it can be fused.
+        body = mul(op("neg", product.children[0]), product.children[1])
     empty = neutral(name, body.dtype)
     masked = select(mask, body, empty)
     if not isinstance(axis, Axis) or masked is empty:

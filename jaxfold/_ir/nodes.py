@@ -34,7 +34,7 @@ PAIRS = {"complex64": "float32", "complex128": "float64", KEY: "uint32"}  # With
 # A mode of stores. The value is an axis, whose points under the mask are listed in order from `buffer[index]` on.
 # The index is a local scalar, and advances. The list needs room for all the points, rounded up to the padding.
 LIST = "list"
-ASYNC = "async"  # A mode of stores. The value is a load from global memory, and lands by the next `Wait`.
+ASYNC = "async"  # A mode of stores. The value is a load from global memory, and lands by a later `Wait`.
 
 _numbers = itertools.count()
 K = TypeVar("K")
@@ -121,9 +121,13 @@ class Const(Expr):
 
 
 class Axis(Expr):
-    """Runs over `range(extent)`, or over `range(count)` if the uniform `count`, from 1 to `extent`, is given."""
+    """Runs over `range(extent)`, or over `range(count)` if the uniform `count`, from 1 to `extent`, is given.
 
-    def __init__(self, extent: int, count: Expr | None = None) -> None:
+    If it `exchanges`, its points read each other's values, so it should lie along the lanes of a warp.
+    """
+
+    def __init__(self, extent: int, count: Expr | None = None, *, exchanges: bool = False) -> None:
+        self.exchanges = exchanges
         self.dtype, self.extent, self.count, self.number = INDEX, extent, count, next(_numbers)
         self.axes, self.depth = (self,), count.depth if count else 0
 
@@ -241,6 +245,7 @@ class For:
     count: Expr  # Nothing runs if it is zero or negative.
     body: Sequence[Statement]
     turns: float  # The count to expect.
+    unrolled: bool = False  # Whether each turn is written out, so that the counter may choose among registers.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -255,10 +260,18 @@ class While:
 class If:
     condition: Expr
     body: Sequence[Statement]
+    is_rare: bool = False  # For models of time.
 
 
+class Commit:
+    """Closes a group, which holds the thread's asynchronous stores since the last one."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Wait:
-    """Waits for the thread's asynchronous stores."""
+    """Waits for the thread's groups of asynchronous stores, but for the latest `pending`."""
+
+    pending: int
 
 
 class Barrier:
@@ -266,7 +279,7 @@ class Barrier:
 
 
 Control = For | While | If
-Statement = Assign | Control | Wait | Barrier
+Statement = Assign | Control | Commit | Wait | Barrier
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,6 +20,7 @@ from jaxfold._ir.nodes import (
     Statement,
     Store,
     Var,
+    Wait,
     While,
     nodes,
     operands,
@@ -72,6 +73,8 @@ class Printer:
                 yield from [f"for {self._name(counter)} < {texts[count]}:", *self._body(body)]
             case While(condition, body) | If(condition, body):
                 yield from [f"{type(statement).__name__.lower()} {texts[condition]}:", *self._body(body)]
+            case Wait(pending):
+                yield f"wait until {pending} pending"
             case _:
                 yield type(statement).__name__.lower()
 

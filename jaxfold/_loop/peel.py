@@ -13,6 +13,7 @@ step 2 would have needed all of `total`, and the loop would stay as it is.
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -29,6 +30,7 @@ from jaxfold._types import Arrays, Shaped
 
 T = TypeVar("T")
 
+MANY_ROWS = 64  # Enough to keep a device busy, if each is a task.
 _MAKE_STATES = ("enter", "step", "identity", "combine", "lift", "share")
 
 
@@ -58,7 +60,8 @@ def peel_axis(loop: L, extent: int, state_dims: list[Dim], out_dims: list[Dim]) 
         slices = _slices(loop, state_dims, out_dims)
     except Entangled:
         return None
-    if slices["step" if state_dims else "leave"].repeats_costly_work:
+    main = ["step"] if state_dims else ["leave", *["step"] * (loop.length == 1 and math.prod(loop.grid) >= MANY_ROWS)]
+    if any(slices[name].repeats_costly_work for name in main):
         return None
     return _sliced(loop, extent, state_dims, out_dims, slices)
 

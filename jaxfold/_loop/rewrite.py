@@ -148,22 +148,27 @@ def without_dead_state(loop: L) -> L:
     return loop.replace(**{name: narrowed(name, part) for name, part in stateful.items()}).traced()
 
 
-def search(loop: Loop, ascending: jax.Array, queries: jax.Array, *, side: str = "left") -> jax.Array:
-    """`jnp.searchsorted` of two 1-D arrays, on behalf of `loop`. No input gives more than `len(ascending)`."""
-    size = len(ascending)
-    dtype, query = index_dtype(2 * size), Operand(queries, (0, None))
+def search(
+    loop: Loop, ascending: jax.Array, queries: jax.Array, *, side: str = "left", count: int | None = None
+) -> jax.Array:
+    """`jnp.searchsorted` of two 1-D arrays, on behalf of `loop`. No input gives more than `len(ascending)`.
+
+    With `count`, `queries` is the first of so many consecutive integers.
+    """
+    size, grid = len(ascending), queries.shape if count is None else (count,)
+    dtype, query = index_dtype(2 * size), Operand(queries, (0 if count is None else COUNT, None))
 
     def step(views: Views, state: Arrays) -> list[jax.Array]:
-        count, stride = state
-        probe = take(ascending, (0,), [jnp.minimum(count + stride, size) - 1])
+        found, stride = state
+        probe = take(ascending, (0,), [jnp.minimum(found + stride, size) - 1])
         before = probe < views[query.handle] if side == "left" else probe <= views[query.handle]
-        return [jnp.where(before & (count + stride <= size), count + stride, count), stride >> 1]
+        return [jnp.where(before & (found + stride <= size), found + stride, found), stride >> 1]
 
     if size == 0:
-        return jnp.zeros(queries.shape, dtype)
+        return jnp.zeros(grid, dtype)
     return like(
         loop,
-        grid=queries.shape,
+        grid=grid,
         length=size.bit_length(),
         operands=(query,),
         enter=lambda views: [jnp.zeros((), dtype), jnp.asarray(1 << (size.bit_length() - 1), dtype)],

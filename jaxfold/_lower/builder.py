@@ -63,6 +63,7 @@ class Builder:
         self.active: Expr = TRUE  # The points of those tiles whose results will be used.
         self._scopes = [_Scope(repeats=False)]
         self._costs: dict[Expr, int] = {}
+        self._packed_reuse = 2 if limits.prefetches else _PACKED_REUSE  # A copy can be fetched ahead.
 
     @property
     def body(self) -> list[Statement]:
@@ -85,7 +86,7 @@ class Builder:
     # Control flow
 
     @contextlib.contextmanager
-    def repeat(self, count: Expr, turns: float) -> Iterator[Expr]:
+    def repeat(self, count: Expr, turns: float, *, unrolled: bool = False) -> Iterator[Expr]:
         if isinstance(count, Const) and count.value == 1:
             yield ZERO
             return
@@ -95,7 +96,7 @@ class Builder:
         yield counter
         inner = self._scopes.pop()
         if inner.body:
-            self.body.append(For(counter, count, inner.body, turns))
+            self.body.append(For(counter, count, inner.body, turns, unrolled))
 
     @contextlib.contextmanager
     def repeat_while(self, flag: Place) -> Iterator[None]:
@@ -105,7 +106,7 @@ class Builder:
         self.body.append(While(self.read(flag).at(), inner.body))
 
     @contextlib.contextmanager
-    def when(self, condition: Expr) -> Iterator[None]:
+    def when(self, condition: Expr, *, is_rare: bool = False) -> Iterator[None]:
         """Runs the block if `condition` holds at any point of the tile."""
         if condition is TRUE:
             yield
@@ -114,7 +115,7 @@ class Builder:
         self._scopes.append(_Scope(repeats=False))
         yield
         inner = self._scopes.pop()
-        self.body.append(If(condition, inner.body))
+        self.body.append(If(condition, inner.body, is_rare))
 
     def uniform(self, expr: Expr) -> Expr:
         """Computes a scalar now, leaving only arithmetic on loads of scalars that never change."""
@@ -161,6 +162,12 @@ class Builder:
         if not isinstance(access, Load) or access.buffer.kind == "local" or not self.fits(access):
             return False
         return self._staging(Tile(access, self.outer, self.lane, in_step, self._widest_row), self.limits)
+
+    def settle(self, values: Sequence[Value]) -> None:
+        """Stores those that are kept now, and not in each of the branches that read them."""
+        for part in (part for value in values for part in algebra.parts(value.tile)):
+            if isinstance(part, Kept):
+                self._store(part.definition)
 
     def cost(self, expr: Expr) -> int:
         """Roughly how many operations one element takes, counting shared ones twice, up to a ceiling."""
@@ -243,7 +250,7 @@ class Builder:
             worthwhile = (
                 reuse >= _LEAST_REUSE and self.cost(expr) >= least and not (widens and self.limits.tensor_cores)
             )
-            worthwhile |= is_factor and reuse >= _PACKED_REUSE and _gathers_rows(expr)
+            worthwhile |= is_factor and reuse >= self._packed_reuse and _gathers_rows(expr)
             if isinstance(expr, Kept):
                 self._store(expr.definition)
             elif expr is not defines and worthwhile and self.fits(expr):

@@ -29,6 +29,7 @@ from jaxfold._lower.values import Place, Value
 from jaxfold._lower.walk import blocks
 from jaxfold._schedule.features import is_walked, stride_along, widest_row
 from jaxfold._schedule.planned import Inner, Planned, inner_loops, ordered_lengths
+from jaxfold._schedule.space import at_least, at_most
 
 WIDE_FROM = 2**30  # Half the range of 32 bits is spare, for tiles that reach past the edge.
 _DEFAULT_PRECISIONS = (None, (lax.Precision.DEFAULT,) * 2, lax.DotAlgorithmPreset.DEFAULT)
@@ -67,7 +68,8 @@ def lower(
     loops = (loop, *(inner.loop for inner in inside.values()))
     spent = {var for each in loops if not each.share for var in handed_on(each.part("step"))}
     translator = Translator(builder, lambda given, *rest: _nested(translator, inside[given], *rest), spent)
-    site = Site(translator, loop, config.block, operands, tuple(map(add, origins, offsets)), axes_of(offsets))
+    runs = min(at_most(config.threads / math.prod(tile)), at_least(config.block)) if loop.in_runs else 1
+    site = Site(translator, loop, config.block, operands, tuple(map(add, origins, offsets)), axes_of(offsets), runs)
     owned = {axis: (origins[axis], tile[axis]) for axis in loop.keyed if counts[axis] > 1}
     with builder.within(offsets):
         if not loop.in_place:

@@ -82,11 +82,25 @@ def _own_run(site: Site, origin: Expr, size: int) -> Run:
 
 
 def _visit_block(block: Block, outputs: Sequence[tuple[Place, Dims]], owned: Owned, skips_many: bool) -> None:
-    site = block.site.at(staging=False)
+    site, given = block.site.at(staging=False), dict[int, Value]()
+    if site.builder.limits.lanes > 1 and isinstance(block.axis, Axis) and not site.loop.in_place:
+        # Threads that each walk a piece would otherwise wait for every load, and use little of each sector.
+        views = block.site.views("key") | block.site.views("step")
+        dims = [operand.dims for operand in site.loop.operands]
+        given = {
+            n: view
+            for n, view in views.items()
+            if dims[n][-1] is not None and not any(dims[n][axis] is not None for axis in site.loop.keyed)
+        }
+        site.builder.settle(list(given.values()))
+        site = site.at(given=given)
 
     def visit(now: Substitution, live: Expr) -> None:
         assert site.position is not None
-        _visit(site.at(position=now(site.position), inside=site.inside and now(site.inside)), outputs, live)
+        moved = {number: view.map(now) for number, view in given.items()}
+        _visit(
+            site.at(position=now(site.position), inside=site.inside and now(site.inside), given=moved), outputs, live
+        )
 
     _in_turn(block, both(block.live, _locate(site, block.live, owned)[1]), owned, skips_many, visit)
 

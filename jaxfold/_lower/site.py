@@ -1,7 +1,7 @@
 """A loop at one tile of its grid: how its operands are read and its outputs written there."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypedDict, Unpack
 
 from jaxfold._ir import algebra
@@ -21,6 +21,7 @@ class _Moves(TypedDict, total=False):
     position: Expr | None
     inside: Expr | None
     staging: bool
+    given: Mapping[int, Value]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +32,11 @@ class Site:
     operands: Sequence[Value]
     point: Index  # The index along each grid axis.
     axes: tuple[Axis, ...]  # The tile axes along which the state may vary, those of enclosing loops included.
+    runs: int = 1  # The threads that share the steps of a block.
     position: Expr | None = None
     inside: Expr | None = None  # Where `position` is below the loop's length, if not everywhere.
     staging: bool = True
+    given: Mapping[int, Value] = dataclasses.field(default_factory=dict)  # Views that are known already.
     _seen: dict[object, Value] = dataclasses.field(default_factory=dict)  # So that no view is staged twice.
 
     @property
@@ -49,7 +52,9 @@ class Site:
         for number in self.loop.part(name).uses:
             is_walked = self.loop.operands[number].dims[-1] is not None
             key = number, self.point, self.staging, (self.position, self.inside) if is_walked else self.position is None
-            found[number] = self._seen[key] = self._seen.get(key) or self._view(number)
+            if number not in self.given and key not in self._seen:
+                self._seen[key] = self._view(number)
+            found[number] = self.given.get(number) or self._seen[key]
         return found
 
     def call(self, name: str, *states: Sequence[Value]) -> list[Value]:

@@ -113,7 +113,7 @@ class Tails:
             product = algebra.reduce("mul", self.block.axis, select(op("eq", decay, 0), 1, decay))
             leaves_range = op("or", algebra.reduce("or", self.block.axis, lt(1, decay)), lt(product, _LEAST_PRODUCT))
             in_turn = builder.uniform(algebra.reduce_all("or", leaves_range.axes, leaves_range))
-            with builder.when(in_turn):
+            with builder.when(in_turn, is_rare=True):
                 self._in_turn(tail)
             with builder.when(op("not", in_turn)):
                 self._at_once(tail)

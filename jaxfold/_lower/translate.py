@@ -16,6 +16,7 @@ from jaxfold._ir import algebra
 from jaxfold._ir.nodes import KEY, NARROW, Expr, Index, axes_of, is_complex, reduces
 from jaxfold._jaxpr.atoms import aval_of, variables
 from jaxfold._jaxpr.interpreter import advance, read
+from jaxfold._loop.blocks import is_costly_equation
 from jaxfold._loop.decompositions import excess
 from jaxfold._loop.inline import within
 from jaxfold._loop.ownership import leaves_taken_over
@@ -33,6 +34,7 @@ _DTYPES = frozenset(
 _NIBBLES = {"int4": "int8", "uint4": "uint8"}
 _MOVES = {name for name in shapes.RULES if not name.startswith(("iota", "scatter-"))} | {"select_n"}
 _FEW_TAPS = 3
+_LIGHT_BRANCH = 128  # Operations.
 _MOST_COMPLEX_FACTORS = 256  # A complex product is unrolled, so its code grows with its length.
 
 
@@ -95,10 +97,17 @@ class Translator:
     def advance(self, jaxpr: Jaxpr, known: Mapping[Var, Value]) -> dict[Var, Value]:
         """Adds to `known` the results of all the equations whose inputs can be had."""
         readers = collections.Counter(var for eqn in jaxpr.eqns for var in set(variables(eqn.invars)))
+        limits = self.builder.limits
+        # A reduction is a statement of its own, and threads load the inputs of each statement anew.
+        summed = {
+            var for eqn in jaxpr.eqns if limits.lanes > 1 and is_costly_equation(eqn) for var in variables(eqn.invars)
+        }
+        returned = set(variables(jaxpr.outvars))
 
         def kept_if_shared(eqn: JaxprEqn, var: Var, value: Value) -> Value:
             # Each reader has its own axes, so it would compute an array that they share again.
-            is_shared = readers[var] > 1 and value.size > self.builder.limits.unroll
+            is_shared = readers[var] > 1 and value.size > limits.unroll
+            is_shared |= var in summed and readers[var] + (var in returned) > 1
             # The taps of a stencil would each read a padded array through clamped indices, and so not in runs.
             is_stencil = eqn.primitive.name == "pad" and readers[var] > _FEW_TAPS
             return self.builder.kept(value, 1 if is_stencil else COSTLY) if is_shared else value
@@ -192,7 +201,9 @@ class Translator:
         for number, branch in enumerate(branches):
             taken = algebra.eq(algebra.clamped(which, len(branches) - 1), number)
             places = [place.masked(algebra.both(place.mask, taken)) if taken.axes else place for place in targets]
-            with builder.when(taken), builder.within(active=taken):
+            # A vote among threads costs more than a few operations under a mask.
+            is_masked = builder.limits.lanes > 1 and bool(taken.axes) and _is_light(branch.jaxpr)
+            with builder.when(algebra.TRUE if is_masked else taken), builder.within(active=taken):
                 given = [builder.read(places[sources[n]]) if n in sources else v for n, v in enumerate(inputs)]
                 patches.update(builder, list(zip(places, self.evaluate(branch.jaxpr, given))))
         return [builder.read(place) for place in results]
@@ -223,6 +234,11 @@ class Translator:
             patches.update(builder, [(place, chosen(mask, *choices)) for place, *choices in zip(carry, new, old)])
             test()
         return [builder.read(place) for place in results]
+
+
+def _is_light(jaxpr: Jaxpr) -> bool:
+    sizes = (aval_of(var).size for eqn in jaxpr.eqns for var in eqn.outvars)
+    return not any(map(is_costly_equation, jaxpr.eqns)) and sum(sizes) <= _LIGHT_BRANCH
 
 
 def _one_of_several(name: str, params: Params, inputs: list[Value], number: int, index: Index) -> Expr:

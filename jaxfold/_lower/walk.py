@@ -23,6 +23,7 @@ class Block:
     live: Expr
     some: Expr  # Whether a point takes any step of the block.
     every: Expr  # Whether it takes them all.
+    unrolled: bool = False  # Whether steps that go one by one are written out.
 
     def nth(self, turn: Expr, *, backward: bool = False) -> Expr:
         """The index along `axis` of the step that comes at this turn."""

@@ -1,6 +1,7 @@
 """Decides how a call runs: by its tuned schedule, else by the default one, else as plain XLA."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -13,6 +14,7 @@ from jaxfold._config.tuning import entries_of, in_force
 from jaxfold._cpu.target import for_host
 from jaxfold._cuda.devices import target_for
 from jaxfold._errors import UnsupportedError
+from jaxfold._ir.nodes import Program
 from jaxfold._jaxpr.atoms import as_array, aval_of
 from jaxfold._jaxpr.equations import rebind
 from jaxfold._jaxpr.interpreter import interpret
@@ -22,7 +24,7 @@ from jaxfold._loop.fingerprint import fingerprint
 from jaxfold._loop.inline import flatten, loop_equations
 from jaxfold._loop.spec import Loop
 from jaxfold._pipeline.build import build, room_to_build
-from jaxfold._plan.calls import call_p
+from jaxfold._plan.calls import CustomCall, call_p
 from jaxfold._plan.planner import Plan, plan
 from jaxfold._schedule.space import Unfit
 from jaxfold._schedule.target import Client, Target
@@ -69,13 +71,16 @@ def scheduled(loop: Loop, target: Target, schedule: Schedule | None, make: Calla
             raise Unfit("the call must be a kernel")
         return Decision(reason="that was the fastest when it was tuned")
     planned = plan(loop, target, schedule)
-    if (
-        not schedule
-        and may_run_as_xla(loop)
-        and (reason := target.loses_to_xla(planned.root.loop, planned.root.kernels))
-    ):
-        return Decision(reason=reason)
+    if not schedule and may_run_as_xla(loop):
+        programs = ((call.key, functools.partial(_program, call, target)) for call in planned.calls)
+        if reason := target.loses_to_xla(planned.root.loop, planned.root.kernels, programs):
+            return Decision(reason=reason)
     return Decision(make(planned, target))
+
+
+def _program(call: CustomCall, target: Target) -> Program:
+    with room_to_build():
+        return build(call, target).program
 
 
 def may_run_as_xla(loop: Loop) -> bool:

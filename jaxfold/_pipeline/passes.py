@@ -14,6 +14,7 @@ from jaxfold._cuda.gathers import mask_gathers
 from jaxfold._cuda.placement import place
 from jaxfold._cuda.prefetch import prefetch
 from jaxfold._cuda.products import use_tensor_cores
+from jaxfold._cuda.rereads import hold_rereads
 from jaxfold._cuda.strips import cut_strips
 from jaxfold._cuda.target import Cuda
 from jaxfold._ir.nodes import Kernel
@@ -29,5 +30,7 @@ class Passes(NamedTuple):
 
 PASSES: dict[type, Passes] = {
     Cpu: Passes([cut_at_seams, arrange_matrices], [unmask, vectorise, expand_maths]),
-    Cuda: Passes([approximate, mask_gathers, cut_strips, use_tensor_cores, place, prefetch, add_barriers]),
+    Cuda: Passes(
+        [approximate, mask_gathers, cut_strips, use_tensor_cores, hold_rereads, place, prefetch, add_barriers]
+    ),
 }

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters import partial_eval as pe
 
-from jaxfold._config.schedule import KERNEL, Config, Schedule, Strategy
+from jaxfold._config.schedule import Config, Schedule, Strategy
 from jaxfold._jaxpr.atoms import as_array
 from jaxfold._jaxpr.equations import rebind
 from jaxfold._jaxpr.interpreter import interpret
@@ -28,6 +28,7 @@ from jaxfold._types import Arrays
 # Each takes the loop, and the steps in a piece if the strategy has them. A target says which are right for a loop.
 STRATEGIES: Mapping[str, Callable[..., Arrays]] = {
     "kernel": lambda loop: as_kernel(sequential(loop)),
+    "runs": lambda loop: as_kernel(loop.replace(in_runs=True)),
     "split": lambda loop, piece: finals.before_heavy_finals(loop) or split(loop, piece),
     "scatters": adding.as_scatters,
     "block_scatters": lambda loop: adding.as_scatters(loop, adding.block_by_block),
@@ -117,15 +118,13 @@ def _forced(loop: Planned) -> tuple[Strategy, Callable[[], Arrays]] | None:
         return Strategy("zeros"), lambda: [jnp.zeros(aval.shape, aval.dtype) for aval in loop.out_avals]
     if loop.key:
         return None if loop.length else (Strategy("tables"), lambda: tables.in_tables(loop))
-    if loop.chunk is not None:
-        return KERNEL, lambda: as_kernel(sequential(loop))
-    rewrite = finals.apart(loop)
+    rewrite = finals.apart(loop) if loop.chunk is None else None
     return rewrite and (Strategy("finals_apart"), rewrite)
 
 
 def _prepared(loop: Planned) -> Planned:
     """With what the strategies go by. Steps that have no state can always be cut into pieces."""
-    if loop.key:
+    if loop.key or loop.chunk is not None:
         return loop
     if not loop.state_avals and loop.stacked_dims:
         loop = loop.replace(identity=no_state, combine=lambda views, first, second: []).traced()

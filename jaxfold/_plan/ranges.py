@@ -1,7 +1,6 @@
 """Runs a loop with a key by finding each place's steps next to each other, so that places are independent."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -10,19 +9,19 @@ import numpy as np
 from jax import lax
 
 from jaxfold._errors import UnsupportedError
-from jaxfold._loop.dims import clamp, in_range, index_dtype, leading, take
+from jaxfold._loop.dims import Dims, clamp, in_range, index_dtype, leading, take
 from jaxfold._loop.grid import tabulate
-from jaxfold._loop.grouping import sorted_into_runs
 from jaxfold._loop.inline import flatten
-from jaxfold._loop.merging import merging
 from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.rewrite import like, reindexed, search, with_grid_axis
 from jaxfold._loop.spec import L, Loop
-from jaxfold._plan.split import in_chunks, partial_states
+from jaxfold._plan.hot import in_pieces
+from jaxfold._plan.sorting import sorted_by
 from jaxfold._plan.tables import in_tables
 from jaxfold._schedule.features import visits_few_places
 from jaxfold._schedule.planned import Planned
-from jaxfold._types import Arrays
+
+_SORTED_ALONG = ("float16", "bfloat16", "float32", "int32", "uint32")
 
 
 def as_ranges(loop: Planned, chunk: int | None = None) -> list[jax.Array]:
@@ -36,15 +35,20 @@ def grouped(loop: Planned, chunk: int | None) -> list[jax.Array]:
     loop, places, along = _with_stored_steps(loop), _place_count(loop), len(loop.grid)
     flat = _with_flat_key(loop)
     axes = [axis for axis in flat.axes_of(flat.part("key")) if axis < along]
-    (keys,), positions, order, starts_run = sorted_into_runs(
-        [tabulate(flat, flat.part("key"), [*axes, along])[0].array]
-    )
-    dims = leading([*axes, along], along + 1)
-    # Steps that do not run have gone to the end, under a key past the last place.
-    loop = _permuted(loop.replace(bounds=None, guard=None), Operand(order, dims))
-    if not loop.stacked_dims and not visits_few_places(loop):
+    dims, keys = leading([*axes, along], along + 1), tabulate(flat, flat.part("key"), [*axes, along])[0].array
+    # Steps that do not run go to the end, under a key past the last place.
+    loop, by_ranges = loop.replace(bounds=None, guard=None), not loop.stacked_dims and not visits_few_places(loop)
+    if by_ranges and (lone := _lone_scalar(loop, dims)):  # Taking it along costs less than gathering it.
+        keys, values = sorted_by(keys, places, lone.array)
+        loop = loop.with_operand_values(values if operand is lone else operand.value for operand in loop.operands)
+        return _by_ranges(loop, keys, axes, chunk)
+    keys, order = sorted_by(keys, places)
+    loop = _permuted(loop, Operand(order, dims))
+    if by_ranges:
         return _by_ranges(loop, keys, axes, chunk)
 
+    positions = lax.broadcasted_iota(order.dtype, order.shape, len(axes))
+    starts_run = (positions == 0) | (keys != jnp.roll(keys, 1, -1))
     ends = _searched(loop, keys, keys, "right").astype(positions.dtype)
     stops = jnp.where(keys == places, positions + 1, jnp.where(starts_run, ends, positions))
     results = _by_runs(loop, Operand(keys, dims), stops, axes)
@@ -53,6 +57,15 @@ def grouped(loop: Planned, chunk: int | None) -> list[jax.Array]:
     rank = Operand(lax.sort_key_val(order, positions, len(axes))[1], dims)
     in_sorted_order = map(Operand, results[loop.final_count :], loop.stacked_dims)
     return results[: loop.final_count] + [_unsorted(loop, stacked, rank) for stacked in in_sorted_order]
+
+
+def _lone_scalar(loop: Planned, dims: Dims) -> Operand | None:
+    """The operand, if there is one, that holds all that a step brings: one float or integer beside each key."""
+    used = {number for name, part in loop.functions() if name != "key" for number in part.uses}
+    walked = [loop.operands[number] for number in used if loop.operands[number].dims[-1] is not None]
+    if len(walked) != 1 or walked[0].dims != dims or walked[0].view.shape:
+        return None
+    return walked[0] if str(walked[0].value.dtype) in _SORTED_ALONG else None
 
 
 def _with_stored_steps(loop: Planned) -> Planned:
@@ -115,9 +128,9 @@ def _with_flat_key(loop: Planned) -> Planned:
     return counted.replace(key=flat_key).traced()
 
 
-def _searched(loop: Loop, ascending: jax.Array, queries: jax.Array, side: str) -> jax.Array:
-    """Searches along the last dimension. 1-D queries serve for all the others."""
-    find: Callable[[jax.Array, jax.Array], jax.Array] = functools.partial(search, loop, side=side)
+def _searched(loop: Loop, ascending: jax.Array, queries: jax.Array, side: str, count: int | None = None) -> jax.Array:
+    """Searches along the last dimension. Queries without the leading ones serve for all the others."""
+    find: Callable[[jax.Array, jax.Array], jax.Array] = functools.partial(search, loop, side=side, count=count)
     for _ in ascending.shape[:-1]:
         find = jax.vmap(find, (0, 0 if queries.ndim > 1 else None))
     return find(ascending, queries)
@@ -129,18 +142,20 @@ def _at(table: jax.Array, index: jax.Array | int) -> jax.Array:
 
 def _by_ranges(loop: Planned, keys: jax.Array, axes: Sequence[int], chunk: int | None) -> list[jax.Array]:
     """`keys` numbers the place of each step, ascending; its leading dimensions are the grid axes `axes`."""
-    ranged = _with_ranges(loop, keys, axes)
+    ranged = _with_ranges(loop, keys, axes).replace(ragged=True)
     if chunk is None or loop.combine is None or loop.reverse or loop.length <= chunk or not loop.state_avals:
-        return ranged.replace(ragged=True).bind()
-    return _heads(ranged, loop.keyed, _tails(ranged, loop.keyed, keys, axes, chunk), chunk)
+        return ranged.bind()
+    if any(set(loop.keyed) & set(loop.axes_of(loop.part(name))) for name in ("identity", "combine")):
+        return ranged.bind()
+    return in_pieces(ranged, loop.keyed, Operand(keys, leading(axes, len(loop.extents))), chunk)
 
 
 def _with_ranges(loop: Planned, keys: jax.Array, axes: Sequence[int]) -> Planned:
     """The loop without a key, whose bounds hold the steps of each place."""
     places = _place_count(loop)
     is_wide_enough = keys.dtype.itemsize >= np.dtype(np.int32).itemsize and places <= np.iinfo(keys.dtype).max
-    numbers = jnp.arange(places + 1, dtype=keys.dtype if is_wide_enough else index_dtype(places + 1))
-    firsts = Operand(_searched(loop, keys, numbers, "left"), leading(axes, len(loop.extents)))
+    first = jnp.zeros((), keys.dtype if is_wide_enough else index_dtype(places + 1))
+    firsts = Operand(_searched(loop, keys, first, "left", places + 1), leading(axes, len(loop.extents)))
     ranged, offsets = loop.without_key().with_operand(firsts)
     ranged, coordinates = ranged.with_operands(loop.counter(axis, index_dtype(places + 1)) for axis in loop.keyed)
 
@@ -155,49 +170,6 @@ def _with_ranges(loop: Planned, keys: jax.Array, axes: Sequence[int]) -> Planned
         return [jnp.maximum(start, low), jnp.minimum(stop, high)]
 
     return ranged.replace(bounds=bounds).traced()
-
-
-def _tails(ranged: Planned, keyed: Sequence[int], keys: jax.Array, axes: Sequence[int], chunk: int) -> list[jax.Array]:
-    """For each chunk, the `partial_states` of the steps that continue a range from an earlier chunk."""
-    grid, pieces = ranged.grid, in_chunks(ranged, chunk)
-    counter = pieces.counter(len(grid), index_dtype(ranged.length))
-    pieces, piece = pieces.with_operand(counter)
-
-    def continued(views: Views) -> list[jax.Array]:
-        start, stop = ranged.part("bounds")(views)
-        return [start, jnp.where(start < views[piece] * chunk, stop, start)]
-
-    def coordinate(axis: int, keys: jax.Array, piece: jax.Array) -> jax.Array:
-        """Of the place that the chunk's first step visits."""
-        place = clamp(_at(keys, piece * chunk), math.prod(grid[each] for each in keyed) - 1)
-        return place // math.prod(grid[later] for later in keyed[keyed.index(axis) + 1 :]) % grid[axis]
-
-    pieces, all_keys = pieces.replace(bounds=continued).traced(), Operand(keys, leading(axes, len(pieces.extents)))
-    for axis in keyed:
-        pieces = reindexed(pieces, axis, functools.partial(coordinate, axis), all_keys, counter)
-    return partial_states(pieces.replace(grid=tuple(1 if a in keyed else n for a, n in enumerate(pieces.grid))))
-
-
-def _heads(ranged: Planned, keyed: Sequence[int], tails: Arrays, chunk: int) -> list[jax.Array]:
-    """Each place walks its range to the end of the chunk in which that starts, and then merges in its tails."""
-    whole_range = ranged.part("bounds")
-    dims = tuple(None if axis in keyed else axis + 1 for axis in range(len(ranged.grid)))
-    heads, stored = ranged.with_operands(Operand(leaf, (*dims, None)) for leaf in tails)
-
-    def head(views: Views) -> list[jax.Array]:
-        start, stop = whole_range(views)
-        return [start, start + jnp.minimum(stop - start, chunk - lax.rem(start, start.dtype.type(chunk)))]
-
-    def leave(views: Views, state: Arrays) -> list[jax.Array]:
-        start, stop = whole_range(views)
-        pieces = [lax.squeeze(view, range(1, len(keyed) + 1)) for view in views[stored]]
-        combine = lambda _, first, second: ranged.part("combine")(views, first, second)
-        place = like(ranged, grid=(), operands=(), enter=lambda _: state, combine=combine)
-        rest = merging(place, len(tails[0]), pieces, (0,), len(state)).without_combine()
-        later_chunks = lambda _: [lax.div(edge, edge.dtype.type(chunk)) + 1 for edge in (start, stop - 1)]
-        return ranged.part("leave")(views, rest.replace(bounds=later_chunks).bind())
-
-    return heads.replace(bounds=head, leave=leave, ragged=True).bind()
 
 
 def _by_runs(loop: Planned, keys: Operand, stops: jax.Array, axes: Sequence[int]) -> list[jax.Array]:

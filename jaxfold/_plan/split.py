@@ -9,6 +9,7 @@ from jaxfold._loop.merging import merging
 from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.rewrite import leave_of, resumed, with_grid_axis
 from jaxfold._loop.spec import Loop, keep_state
+from jaxfold._schedule.features import is_scan
 from jaxfold._schedule.planned import Planned
 from jaxfold._types import Arrays
 
@@ -18,10 +19,11 @@ def in_chunks(loop: Planned, chunk: int) -> Planned:
     return with_grid_axis(loop, -(-loop.length // chunk)).replace(chunk=chunk)
 
 
-def partial_states(pieces: Loop) -> list[jax.Array]:
+def partial_states(pieces: Loop, *, stacks: bool = False) -> list[jax.Array]:
     """The state that each point reaches from the identity, with the last grid axis leading.
 
     If steps may be skipped, a last leaf tells whether any ran: an empty piece must not be combined.
+    The stacked outputs come after that, if it `stacks`.
     """
     count, last = len(pieces.state_avals), len(pieces.grid) - 1
     flags = range(bool(pieces.bounds or pieces.guard or pieces.key))
@@ -36,17 +38,21 @@ def partial_states(pieces: Loop) -> list[jax.Array]:
     def seen() -> list[jax.Array]:
         return [jnp.ones((), bool) for _ in flags]
 
+    def advance(views: Views, state: Arrays) -> list[jax.Array]:
+        results = step(views, state[:count])
+        return [*results[:count], *seen(), *(results[count:] if stacks else ())]
+
     lift, share = pieces.lift, pieces.share
     return pieces.replace(
         enter=empty,
         identity=empty,
-        step=pieces.step and (lambda views, state: [*step(views, state[:count])[:count], *seen()]),
+        step=pieces.step and advance,
         combine=merge,
         lift=lift and (lambda views: [*lift(views), *seen()]),
         share=share and (lambda views, part, total: [*share(views, part[:count], total[:count]), *part[count:]]),
         leave=keep_state,
         final_dims=(leading([last, *range(last)], last + 2),) * (count + len(flags)),
-        stacked_dims=(),
+        stacked_dims=pieces.stacked_dims if stacks else (),
     ).bind()
 
 
@@ -54,10 +60,14 @@ def split(loop: Planned, chunk: int) -> list[jax.Array]:
     """The outputs of a loop that has a `combine`. One with a key gets a table for each piece, and may stack nothing."""
     pieces = in_chunks(loop, chunk)
     count, last = len(loop.state_avals), len(loop.grid)
+    dims = leading([last, *range(last)], last + 1)
+    if count and loop.stacked_dims and not is_scan(loop):
+        states, first = partial_states(pieces, stacks=True), -len(loop.stacked_dims)
+        return merging(loop, pieces.grid[last], states[:first], dims, count).bind() + states[first:]
     if not count:
         finals, starts = leave_of(loop, []).bind() if loop.final_count else [], []
     else:
-        states, dims = partial_states(pieces), leading([last, *range(last)], last + 1)
+        states = partial_states(pieces)
         results = merging(loop, pieces.grid[last], states, dims, count, stacks_starts=bool(loop.stacked_dims)).bind()
         finals, starts = results[: loop.final_count], results[loop.final_count :]
     if not loop.stacked_dims:

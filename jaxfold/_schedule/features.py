@@ -7,7 +7,7 @@ from jax import lax
 from jax.core import ShapedArray
 
 from jaxfold._jaxpr.atoms import Atom, aval_of
-from jaxfold._jaxpr.copies import producer, source
+from jaxfold._jaxpr.copies import producer, relabels, source
 from jaxfold._jaxpr.dependencies import NO_SOURCES, Dependencies
 from jaxfold._loop.blocks import is_costly, looked_up
 from jaxfold._loop.dims import leading, mapped
@@ -84,9 +84,11 @@ def step_elements(loop: Loop) -> int:
 
 
 def widest_row(loop: Loop) -> int:
-    """The largest array that the threads of a step could share out, gathered ones too; without steps, a result."""
+    """The largest array that the threads of a step could share out, gathered ones too; without steps, of the finals."""
     if not loop.length:
-        return max([1, *(view.size for view in loop.out_views)])
+        tables = looked_up(loop.part("leave"))
+        read = [loop.operands[number].view for number in loop.part("leave").uses if number not in tables]
+        return max([1, *(view.size for view in (*loop.out_views, *read))])
     views = [operand.view for operand in read_by_step(loop) if is_walked(operand)]
     reads = (eqn for eqn in equations(loop.part("step").jaxpr) if eqn.primitive.name in _INDEXED_READS)
     views += [aval_of(eqn.outvars[0]) for eqn in reads]
@@ -96,6 +98,18 @@ def widest_row(loop: Loop) -> int:
 def work(loop: Planned) -> int:
     """Roughly how many elements the whole loop moves."""
     return loop.walkers * max(1, loop.most_steps) * loop.visits * step_elements(loop)
+
+
+def step_size(loop: Loop) -> int:
+    """Roughly how many operations one step takes at one point."""
+    eqns = (eqn for eqn in equations(loop.part("step").jaxpr) if not relabels(eqn))
+    return sum(getattr(var.aval, "size", 0) for eqn in eqns for var in eqn.outvars)
+
+
+def is_scan(loop: Loop) -> bool:
+    """Whether its stacked outputs depend on the state, so that cutting it into pieces takes a second pass."""
+    count, step = len(loop.state_avals), loop.part("step")
+    return any(step.reads([number >= count for number in range(len(step.jaxpr.outvars))]))
 
 
 def has_dot(loop: Loop) -> bool:

@@ -29,8 +29,10 @@ class Planned(Loop):
 
     chunk: int | None = None  # Point `c` of the last grid axis walks positions `c * chunk` up to `(c + 1) * chunk`.
     ragged: bool = False  # The bounds of neighbouring points overlap little, so each should walk its own range.
+    typical: int | None = None  # The steps that a point takes on average, if the bounds do not tell.
     in_place: bool = False  # The finals are the state's tables, already entered and updated where they lie.
     atomic: bool = False  # Several points may visit one keyed place at once.
+    in_runs: bool = False  # The threads of a task share each block of steps, and `combine` their states.
     repeats: Repeats | None = None
 
     @staticmethod
@@ -58,6 +60,8 @@ class Planned(Loop):
     @property
     def expected_steps(self) -> int:
         """That one point takes, on average."""
+        if self.typical:
+            return self.typical
         if self.ragged and self.bounds:
             return -(-self.length // math.prod(self.grid[axis] for axis in self.axes_of(self.part("bounds"))))
         return self.most_steps

@@ -1,6 +1,6 @@
 """What the pipeline asks of a back end. A target answers with data, and never calls the planner or the lowering."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import jax
@@ -10,6 +10,8 @@ from jaxfold._ir.nodes import Kernel, Program
 from jaxfold._schedule.planned import Planned
 from jaxfold._schedule.space import Space
 from jaxfold._types import Arrays, Shaped
+
+Programs = Iterable[tuple[str, Callable[[], Program]]]  # The key of each custom call, and what builds it.
 
 
 class Client(Protocol):
@@ -34,7 +36,7 @@ class Target(Protocol):
     def strategies(self, loop: Planned) -> Iterator[Strategy]:
         """All that are right for the loop, perhaps with repeats. The first is the default."""
 
-    def loses_to_xla(self, loop: Planned, kernels: Sequence[Planned]) -> str | None:
+    def loses_to_xla(self, loop: Planned, kernels: Sequence[Planned], programs: Programs) -> str | None:
         """Why plain XLA would run `loop` faster than the kernels that were planned for it, if it would."""
 
     def space(self, loop: Planned) -> Space:

@@ -132,7 +132,9 @@ def _lift_spread(x: jax.Array, position: jax.Array) -> _Spread:
 def _squares(half_distance: jax.Array, count: jax.Array, half_mean: jax.Array) -> tuple[jax.Array, jax.Array]:
     """What `count` elements at this distance from the mean add to `squares` and to `shrunk`."""
     # The rounding of a huge mean is no distance, though its square may overflow.
-    is_noise = abs(half_distance) < abs(half_mean) * float(jnp.finfo(half_mean.dtype).eps) ** 1.5
+    # Nothing hangs on a tie here, so this takes a sign: a comparison would make derivatives store every state.
+    info = jnp.finfo(half_mean.dtype)
+    is_noise = jnp.signbit(abs(half_distance) - jnp.minimum(abs(half_mean), info.max) * float(info.eps) ** 1.5)
     half_distance -= lax.stop_gradient(jnp.where(is_noise, half_distance, 0))
     small = half_distance * (2 * _SHRINK)
     return half_distance * (4 * count) * half_distance, small * count * small

@@ -79,7 +79,8 @@ def test_one_custom_call_that_the_gpu_plugin_compiles(name):
     ("combine", "dtype", "places", "options", "sorts", "is_atomic"),
     [
         ("add", np.float32, 2000, dict(unique_indices=True), False, False),
-        ("add", np.float32, 50, {}, True, False),
+        ("add", np.float32, 500, {}, True, False),
+        ("add", np.float32, 50, {}, False, False),
         ("add", np.float32, 3, {}, False, False),
         ("add", np.float32, 3, dict(deterministic=False), False, False),
         ("add", np.float32, 50, dict(deterministic=False), False, True),
@@ -87,7 +88,7 @@ def test_one_custom_call_that_the_gpu_plugin_compiles(name):
         ("max", np.float32, 50, dict(deterministic=False), False, True),
         ("mul", np.int32, 50, dict(deterministic=False), False, True),
     ],
-    ids=["direct", "grouped", "private", "private_in_any_order", "add", "min", "swapped_max", "swapped_mul"],
+    ids=["direct", "grouped", "bins", "private", "private_in_any_order", "add", "min", "swapped_max", "swapped_mul"],
 )
 def test_scatter_strategies(backend, combine, dtype, places, options, sorts, is_atomic):
     table, updates = ((3 * array).astype(dtype) for array in normal(0, (places, 3), (900, 3)))

@@ -1,0 +1,73 @@
+"""Holds a tile of an input that several statements read, such as the row of a softmax, so that it is loaded once."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+
+from jaxfold._ir.algebra import as_contraction
+from jaxfold._ir.nodes import (
+    Assign,
+    Axis,
+    Buffer,
+    Control,
+    Expr,
+    Kernel,
+    Load,
+    Reduce,
+    Statement,
+    Store,
+    itemsize,
+    nodes,
+    points,
+)
+from jaxfold._ir.rewrite import rewriter, substitution, with_stores
+
+HELD_BYTES = 256  # For each thread. With more, too few registers would be left to work with.
+
+
+def hold_rereads(kernel: Kernel) -> Kernel:
+    """The factors of a matrix product are left alone, since threads need different parts of them in each statement."""
+    if any((product := as_contraction(node)) and product.reuse > 1 for node in nodes(kernel.expressions)):
+        return kernel
+    return dataclasses.replace(kernel, body=_with_copies(kernel.body, kernel.config.threads * HELD_BYTES))
+
+
+def _with_copies(body: Sequence[Statement], room: int) -> list[Statement]:
+    stand_ins: dict[object, Axis] = {}
+
+    def pattern(load: Load) -> Expr:
+        """Equal for loads that differ only in the names of their axes."""
+        axes = _in_order(load)
+        alike = (stand_ins.setdefault((n, a.extent, a.count), Axis(a.extent, a.count)) for n, a in enumerate(axes))
+        return substitution(dict(zip(axes, alike)))(load)
+
+    readers = collections.defaultdict[Expr, list[tuple[Assign, Load]]](list)
+    for statement in (statement for statement in body if isinstance(statement, Assign)):
+        for load in nodes(statement.expressions):
+            if isinstance(load, Load) and load.axes and _is_direct(load):
+                readers[pattern(load)].append((statement, load))
+
+    copies, replacements = collections.defaultdict[Statement, list[Statement]](list), dict[Expr, Expr]()
+    for (first, load), *later in readers.values():
+        if later and (size := points(load.axes) * itemsize(load.dtype)) <= room:
+            room -= size
+            held = Buffer(tuple(axis.extent for axis in _in_order(load)), load.dtype, "local")
+            copies[first].append(Assign((Store(held, _in_order(load), load),)))
+            replacements |= {each: Load(held, _in_order(each)) for _, each in [(first, load), *later]}
+
+    result, rewrite = list[Statement](), rewriter(replacements.get)
+    for each in body:
+        if isinstance(each, Control):
+            result.append(dataclasses.replace(each, body=_with_copies(each.body, room)))
+        else:
+            result += [*copies[each], with_stores(each, rewrite) if isinstance(each, Assign) else each]
+    return result
+
+
+def _in_order(load: Load) -> tuple[Axis, ...]:
+    return tuple(node for node in nodes([load]) if isinstance(node, Axis))
+
+
+def _is_direct(load: Load) -> bool:
+    """Whether it reads an input at an address that needs no other load."""
+    return load.buffer.kind == "input" and not any(isinstance(node, Load | Reduce) for node in nodes(load.children))

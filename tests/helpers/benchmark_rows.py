@@ -1,0 +1,11 @@
+"""The benchmarks. Putting the checkout on the path would also hide an installed jaxfold behind its unbuilt sources."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+_spec = importlib.util.spec_from_file_location("benchmarks", Path(__file__).parents[2] / "benchmarks" / "__init__.py")
+sys.modules.setdefault("benchmarks", importlib.util.module_from_spec(_spec))
+ROWS = importlib.import_module("benchmarks.table").ROWS
+bounds = importlib.import_module("benchmarks.bounds")
+without_data = importlib.import_module("benchmarks.case").without_data
