@@ -41,10 +41,12 @@ def run(rows, odd):
             print(f"{name:26} no kernel{notes}")
             continue
         found = [kernel.bounds for kernel in kernels]
+        moved = sum(each.moved for each in found) / least_bytes(case)
+        notes += "; a loop of XLA's repeats these kernels" * (moved < 0.9 and not notes)
         seconds, longest = sum(each.seconds for each in found), max(found, key=lambda each: each.seconds)
         print(
             f"{name:26} >= {1e3 * seconds:6.3f} ms, {len(found):2} kernels, "
-            f"{sum(each.moved for each in found) / least_bytes(case):4.2f}x the least bytes; the longest: "
+            f"{moved:4.2f}x the least bytes; the longest: "
             f"{longest.limit:7} {longest.issued.instructions / longest.requested:5.1f} instructions a byte, "
             f"{longest.in_flight / 1024:3.0f} KB in flight{notes}",
             flush=True,

@@ -58,8 +58,9 @@ for _make, _count in (softmax, 1), (rms_norm, 2):
         _typed = functools.partial(_make, dtype=_dtype)
         gpu_row(f"{_make.__name__}{_suffix}", *_ROWS, _typed, copy=0.9)
         gpu_row(f"{_make.__name__}{_suffix}_grad", *_ROWS, differentiated(_typed, _count), copy=0.85)
-    gpu_row(f"{_make.__name__}_short", (2**20, 128), (1_000_003, 125), _make, copy=0.9)
-    gpu_row(f"{_make.__name__}_long", (1024, 131072), (1021, 131071), _make, copy=0.9)
+    for _suffix, _sizes in ("short", ((2**20, 128), (1_000_003, 131))), ("long", ((1024, 131072), (1021, 131071))):
+        gpu_row(f"{_make.__name__}_{_suffix}", *_sizes, _make, copy=0.9)
+        gpu_row(f"{_make.__name__}_{_suffix}_grad", *_sizes, differentiated(_make, _count), copy=0.85)
 
 
 def total_sum(*shape):

@@ -18,6 +18,7 @@ _LARGE_STATE = 2**12  # Elements. Such a state fills the vectors by itself.
 _SHORTEST_PIECE, _SHORTEST_SERIAL_PIECE = 128, 256  # Steps that repay a piece's start and its merge.
 _GRAIN = 64  # Pieces are multiples of this, so that their blocks are whole.
 _HOT_RANGE = 2**14  # A place with more steps than this would keep one thread busy while the others wait.
+_LONGEST_SUM = 4096  # A longer one in order would drift.
 _RANGE_COST = 32  # In elements. Very short ranges of small elements do not repay it.
 _VECTOR_STEPS = 16  # Fewer leave a block's vectors partly empty.
 _FEW_UPDATES = 16  # With more, computing all of them for each visit costs what vectors gain.
@@ -51,6 +52,9 @@ def _piece(loop: Planned, host: Host) -> int | None:
     if state >= _LARGE_STATE and not is_scan(loop):
         pieces = min(-(-ENOUGH_TASKS // points), max(2, PARTIAL_ELEMENTS // (points * state)))
         return max(-(-loop.length // pieces), -(-_GRAIN // nested_steps(loop.part("step"))))
+    if loop.state_avals and loop.stacked_dims and not is_scan(loop) and step_elements(loop) >= width:
+        # Its rows fill the vectors, so each task needs just one piece.
+        return None if points >= ENOUGH_TASKS else min(-(-loop.length * points // ENOUGH_TASKS), _LONGEST_SUM)
     # Without whole blocks or arrays to fill the vectors, the points must.
     needs_lanes = not loop.share and bool(loop.state_avals) and step_elements(loop) < width
     tile = 2 * width if needs_lanes or has_dot(loop) else 1

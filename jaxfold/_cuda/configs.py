@@ -145,7 +145,9 @@ def _threads(loop: Planned, shape: Profile, points: int, block: int) -> int:
 
 
 def is_all_pairs(loop: Planned, shape: Profile) -> bool:
-    return shape.kind == "points" and shape.shares_steps and loop.share is not None and loop.walkers >= THREADS
+    if shape.kind != "points" or not shape.shares_steps or loop.share is None or loop.walkers < THREADS:
+        return False
+    return all(array.dims[shape.order[0]] is None for array in walked(loop))
 
 
 def _has_weights(loop: Planned, shape: Profile) -> bool:
@@ -157,9 +159,9 @@ def _seldom_changes(loop: Planned, shape: Profile) -> bool:
 
 
 def binning_threads(loop: Planned) -> int:
-    """How many threads of a block can each have a table of all the places in shared memory, with a flag for each."""
+    """How many threads can each have a table of all the places, with their flags, in one block's shared memory."""
     table = loop.places * ((loop.chunk is None) + sum(aval.size * aval.dtype.itemsize for aval in loop.state_avals))
-    return min(THREADS, at_most(_BIN_BYTES / table))
+    return min(_MOST_THREADS, at_most(_BIN_BYTES / max(table, 1)))
 
 
 def _is_reread(loop: Planned) -> bool:
@@ -199,8 +201,10 @@ def tile_range(loop: Planned, shape: Profile) -> TileRange:
         return TileRange(FRAGMENT, _PRODUCT_TILE)
     if shape.kind == "runs":
         return TileRange(1, THREADS // 2)
+    if shape.kind == "features" and shape.is_across and not loop.state_avals:
+        return TileRange(_SECTOR_ELEMENTS, _WARP)
     if shape.kind == "features":
-        return TileRange(1, at_most(_SECTOR_ELEMENTS * THREADS / shape.width))
+        return TileRange(1, at_most(_SECTOR_ELEMENTS * THREADS * (1 if loop.state_avals else 2) / shape.width))
     if shape.kind == "steps":
         rows = 1 if _is_reread(loop) else THREADS // _WARP
         return TileRange(1, max(rows, _TILE_ELEMENTS // at_least(loop.expected_steps * shape.width) // 2))
@@ -209,7 +213,7 @@ def tile_range(loop: Planned, shape: Profile) -> TileRange:
     if is_all_pairs(loop, shape):
         return TileRange(_WARP, THREADS * _PAIRED_POINTS)
     if loop.key and not loop.in_place and binning_threads(loop) >= _SECTOR_ELEMENTS:
-        return TileRange(_SECTOR_ELEMENTS, binning_threads(loop))
+        return TileRange(_SECTOR_ELEMENTS, min(THREADS, binning_threads(loop)))
     # Neighbours that take the same steps can share a vector.
     is_lockstep = bool(shape.order) and not (loop.bounds and shape.order[0] in loop.axes_of(loop.part("bounds")))
     is_light = (not shape.is_serial and is_lockstep) or loop.expected_steps < _SHORT_WALK

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from jaxfold._cuda.placement import Placed, place
 from jaxfold._cuda.survey import Survey, loads_of
-from jaxfold._ir.algebra import add, lt, rem
+from jaxfold._ir.algebra import ZERO, add, lt, rem
 from jaxfold._ir.nodes import (
     ASYNC,
     INDEX,
@@ -88,7 +88,9 @@ def _in_rings(body: Sequence[Statement], survey: Survey, shared: Collection[Buff
 
         body = [Wait(stages - 2), Barrier(), *fetch(add(loop.counter, stages - 1)), *rewritten(loop.body, use)]
         # The last turns fetch nothing, so a model that counts theirs must not count these.
-        first = [each for turn in range(stages - 1) for each in fetch(Const(turn, INDEX), is_rare=True)]
+        turn = Var(loop.counter.depth)
+        ahead = For(turn, Const(stages - 1, INDEX), fetch(turn, is_rare=True), stages - 1)
+        first = [ahead] if stages > 2 else fetch(ZERO, is_rare=True)
         return [Wait(0), Barrier(), *first, dataclasses.replace(loop, body=body)]
 
     return rewritten(body, change)

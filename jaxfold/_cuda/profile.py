@@ -27,6 +27,7 @@ class Profile:
     is_serial: bool
     shares_steps: bool  # Whether the points of a tile read the same elements.
     crosses: bool = False  # Whether the rows and the columns of a product are both grid axes, the first two in `order`.
+    is_across: bool = False  # Whether neighbouring points, and not a point's features, lie side by side in memory.
 
 
 def profile(loop: Planned) -> Profile:
@@ -62,7 +63,7 @@ def profile(loop: Planned) -> Profile:
         order = [*sharing, *(axis for axis in order if axis not in sharing)]
         return Profile("points", order, width, is_serial, shares_steps=True)
     if width > UNROLL:
-        return Profile("features", order, width, is_serial, shares_steps=False)
+        return Profile("features", order, width, is_serial, False, is_across=bool(order) and distance(order[0]) == 1)
     by_steps = not is_serial and loop.length > 1 and all(distance(along) < distance(axis) for axis in free)
     order = [axis for axis in order if axis != pieces or not by_steps or loop.expected_steps < _LONG_PIECE]
     return Profile("steps" if by_steps else "points", order, width, is_serial, shares_steps=False)

@@ -20,7 +20,7 @@ from jaxfold._schedule.features import (
     widest_row,
     work,
 )
-from jaxfold._schedule.pieces import STEPS_PER_PLACE, can_split, crowds, pieces_near, splits_near
+from jaxfold._schedule.pieces import PARTIAL_ELEMENTS, STEPS_PER_PLACE, can_split, crowds, pieces_near, splits_near
 from jaxfold._schedule.planned import Planned
 from jaxfold._schedule.space import at_most
 
@@ -77,7 +77,7 @@ def _wants_runs(loop: Planned, enough_tasks: int) -> bool:
     if points * loop.expected_steps > _WARP * max((array.value.size for array in walked(loop)), default=math.inf):
         return False  # Many points share each element, as in all pairs.
     is_small = points < enough_tasks * _SECTOR_POINTS and points * loop.expected_steps <= _SMALL_JOB
-    return is_small or step_distance(loop) < _WARP * widest_row(loop)
+    return (is_small and loop.length >= 4 * _SHORTEST_IN_RUNS) or step_distance(loop) < _WARP * widest_row(loop)
 
 
 def _piece_in_runs(loop: Planned, enough_tasks: int) -> int | None:
@@ -104,7 +104,8 @@ def _piece(loop: Planned, enough_tasks: int) -> int | None:
     shortest = _SHORTEST_PIECE // (4 if shape.width > THREADS else 1)
     shortest = max(steps, _SHORTEST_SHARED_PIECE if shape.shares_steps else shortest)
     is_small = not shape.shares_steps and work(loop) <= _CACHED_JOB  # A launch would cost more than idleness.
-    if is_small and loop.tasks(tile_of(loop, shape, fewest)) >= enough_tasks // 2:
+    is_brief = not shape.is_serial and loop.length <= 4 * block_of(loop, shape, fewest)
+    if is_small and (is_brief or loop.tasks(tile_of(loop, shape, fewest)) >= enough_tasks // 2):
         return None
     if is_all_pairs(loop, shape):  # Its multiprocessors must all finish together, so blocks should be many.
         enough_tasks *= _STREAMING_WAVES
@@ -113,7 +114,8 @@ def _piece(loop: Planned, enough_tasks: int) -> int | None:
     # Blocks that only stream need company on their multiprocessor. Those of a product should come in whole waves.
     pieces = -(-enough_tasks // tasks)
     if shape.kind != "product" and not is_scan(loop) and not shape.shares_steps:
-        pieces = max(pieces, min(_STREAMING_WAVES * pieces, loop.length // (_FEW_PIECES * steps)))
+        fitting = 2 * PARTIAL_ELEMENTS // max(1, math.prod(loop.grid) * state_elements(loop))
+        pieces = max(pieces, min(_STREAMING_WAVES * pieces, loop.length // (_FEW_PIECES * steps), fitting))
     elif shape.kind == "product":
         fills = lambda count: count * tasks >= _FULL_WAVE * enough_tasks * -(-count * tasks // enough_tasks)
         pieces, steps = next(filter(fills, range(pieces, 2 * pieces + 2)), pieces), min(steps, FRAGMENT)
@@ -143,7 +145,9 @@ def _keyed(loop: Planned, enough_tasks: int) -> Iterator[Strategy]:
         yield from (Strategy("shared_tables", piece) for piece in (1, *pieces_near(loop, 4)))
         return
     piece = max(_SHORT_WALK, loop.length * loop.walkers // (enough_tasks * THREADS))
-    if has_bins := can_split(loop) and (threads := binning_threads(loop)) >= _SECTOR_POINTS:
+    # Large bins leave room for few threads. That beats sorting scalars, but not sorting one key for each long row.
+    threads = binning_threads(loop)
+    if has_bins := can_split(loop) and threads >= (_SECTOR_POINTS if loop.walkers < _SECTOR_POINTS else THREADS):
         sectors = -(-loop.length * loop.walkers // (enough_tasks * threads * _SECTOR_POINTS))
         piece = max(_SHORT_WALK, 2 * loop.places, sectors * _SECTOR_POINTS)
     is_crowded = (has_bins or crowds(loop, piece)) and piece < loop.length

@@ -80,7 +80,7 @@ def operand_cotangents(
 
     if in_one_pass and len(groups) == 2 and () in groups:
         (axes,) = filter(None, groups)
-        if can_sum_in_passing(loop, axes, groups[axes]):
+        if can_sum_in_passing(loop, axes, groups[axes], groups[()]):
             functions = (functools.partial(cotangents, groups[each], bool(each)) for each in (axes, ()))
             both = stateless(loop, functools.partial(_all_results, list(functions)))
             numbers = [*groups[axes], *groups[()]]

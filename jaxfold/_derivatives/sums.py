@@ -22,7 +22,7 @@ from jaxfold._types import Arrays, DType, Shape, Shaped
 Level = tuple[int, ...]
 # The points along an axis get private sums, which are added up afterwards, while those take at most this many bytes.
 _PRIVATE_BYTES = 2**22
-_MOST_HELD, _LEAST_WALKED = 2**13, 64  # Elements and steps.
+_LEAST_HELD, _MOST_HELD, _LEAST_WALKED = 128, 2**13, 64  # Elements and steps.
 
 
 def derived(loop: Loop, **fields: object) -> Loop:
@@ -139,10 +139,12 @@ def _nest(
     return dispatch(outer.replace(final_dims=placed) if outer.combine else outer.replace(stacked_dims=placed))
 
 
-def can_sum_in_passing(loop: Loop, axes: Sequence[int], operands: Sequence[int]) -> bool:
-    """Whether the sums fit in a task's registers, and pieces of one axis have enough terms for each."""
-    size = sum(operand.view.size for operand in pick(loop.operands, operands))
-    return size <= _MOST_HELD and max(pick(loop.extents, axes)) >= _LEAST_WALKED
+def can_sum_in_passing(loop: Loop, axes: Sequence[int], summed: Sequence[int], own: Sequence[int]) -> bool:
+    """Whether the sums fill a task's lanes and fit in its registers, and each step has a contiguous row."""
+    size = sum(operand.view.size for operand in pick(loop.operands, summed))
+    largest = max(pick(loop.operands, own), key=lambda operand: operand.value.size)
+    is_contiguous = largest.value.ndim - 1 not in largest.dims
+    return is_contiguous and _LEAST_HELD <= size <= _MOST_HELD and max(pick(loop.extents, axes)) >= _LEAST_WALKED
 
 
 def summed_in_passing(loop: Loop, axes: Sequence[int], layouts: Sequence[Dims], count: int) -> list[jax.Array]:

@@ -23,7 +23,7 @@ def apart(loop: Loop) -> Callable[[], Arrays] | None:
             return None
         return lambda: [loop.only([other == number for other in range(count)]).bind()[0] for number in range(count)]
     states = [aval.size for aval in loop.state_avals]
-    if not count or (max(states) == 1 and largest < _LARGE_VIEW):
+    if not count or (max(states) == 1 and (largest < _LARGE_VIEW or math.prod(loop.grid) >= _AMPLE_POINTS // 2)):
         return None
     bare = peel_flat(without_leave(loop))
     if len(bare.grid) == len(loop.grid) and largest < max(_LARGE_VIEW, 2 * max(states)):

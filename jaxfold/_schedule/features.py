@@ -88,7 +88,8 @@ def widest_row(loop: Loop) -> int:
     if not loop.length:
         tables = looked_up(loop.part("leave"))
         read = [loop.operands[number].view for number in loop.part("leave").uses if number not in tables]
-        return max([1, *(view.size for view in (*loop.out_views, *read))])
+        shared_out = [view for view in read if view.size not in loop.recomputed]  # A sum in order is one thread's.
+        return max([1, *(view.size for view in (*loop.out_views, *shared_out))])
     views = [operand.view for operand in read_by_step(loop) if is_walked(operand)]
     reads = (eqn for eqn in equations(loop.part("step").jaxpr) if eqn.primitive.name in _INDEXED_READS)
     views += [aval_of(eqn.outvars[0]) for eqn in reads]

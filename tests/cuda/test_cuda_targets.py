@@ -100,9 +100,18 @@ def test_the_memory_rules(row, name, launches):
         assert "shfl.sync.idx" in found.kernels[0].binary.ptx
 
 
-@pytest.mark.parametrize(("name", "launches"), [("softmax_long", 2), ("rms_norm_long", 2), ("long_scan", 3)])
+@pytest.mark.parametrize(
+    ("name", "launches"), [("softmax_long", 1), ("softmax_long_grad", 2), ("rms_norm_long_grad", 3), ("long_scan", 3)]
+)
 def test_what_no_block_can_hold_is_read_twice(row, name, launches):
     assert_streams(row(name, launches), most_moved=1.51)
+
+
+@pytest.mark.parametrize(("name", "launches"), [("softmax_short_grad", 2), ("rms_norm_short_grad", 3)])
+def test_the_gradients_of_short_rows(row, name, launches):
+    found = row(name, launches)
+    assert_fit(found.kernels)
+    assert found.moved <= 1.2
 
 
 def test_the_selective_scan(row):

@@ -28,7 +28,7 @@ def derivative_calls(function, *arguments):
 
 @pytest.mark.parametrize(
     ("shape", "calls"),
-    [((63, 37), 2), ((64, 37), 1), ((3, 131, 21), 1), ((64, 4096), 1), ((64, 4097), 2), ((2, 4097), 3)],
+    [((63, 64), 2), ((64, 63), 2), ((64, 64), 1), ((3, 131, 77), 1), ((64, 4096), 1), ((64, 4097), 2), ((2, 4097), 3)],
 )
 def test_a_norm_gets_all_its_gradients_from_one_pass(shape, calls):
     ours, plain = layer_norm, plain_layer_norm
@@ -44,7 +44,7 @@ def test_a_gain_for_each_head_and_a_second_derivative():
         mapped = jax.vmap(jax.vmap(norm), (0, None, None, 0))
         return jax.grad(lambda *arrays: jnp.sin(mapped(*arrays)).sum(), 1)
 
-    arrays = normal(0, (70, 3, 9), (3, 9), (3, 9), (70, 3, 9))
+    arrays = normal(0, (70, 2, 131), (2, 131), (2, 131), (70, 2, 131))
     assert_gradients_close(curvature(layer_norm), curvature(plain_layer_norm), *arrays, tolerance=2e-4)
 
 
