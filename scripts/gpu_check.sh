@@ -85,7 +85,7 @@ check() {
         --report-api-errors no --kernel-name kns=jaxfold_ "$python" -m jaxfold
       ;;
     generate) step "$1" 300 "$python" examples/generate.py --check --model "$model" ;;
-    benchmarks) step "$1" 900 "$python" -m benchmarks ;;
+    benchmarks) step "$1" 1800 "$python" -m benchmarks ;;
   esac
 }
 

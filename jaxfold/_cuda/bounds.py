@@ -56,7 +56,7 @@ class Bounds(NamedTuple):
     @property
     def is_starved(self) -> bool:
         """Whether too little is in flight. Blocks do not always wait, and have half of their loads when they do."""
-        return 3 * self.latency > self.seconds
+        return 3 * self.latency > self.seconds and (self.latency == self.seconds or not self.tensor_cores)
 
     def __str__(self) -> str:
         times = (f"{name.replace('_', ' ')} {1e6 * time:.0f}" for name, time in zip(self._fields, self[:4]) if time)

@@ -70,14 +70,16 @@ def _can_take_runs(loop: Planned) -> bool:
 
 
 def _wants_runs(loop: Planned, enough_tasks: int) -> bool:
-    """If neighbouring steps lie side by side, or if there is too little to do for more than one launch."""
+    """If neighbouring steps lie side by side. A long loop also if they lie near, or if its job is worth one launch."""
     if loop.expected_steps < _SHORTEST_IN_RUNS or may_keep_state(loop):
         return False
     points = math.prod(loop.grid)
     if points * loop.expected_steps > _WARP * max((array.value.size for array in walked(loop)), default=math.inf):
         return False  # Many points share each element, as in all pairs.
+    if step_distance(loop) <= widest_row(loop):
+        return True
     is_small = points < enough_tasks * _SECTOR_POINTS and points * loop.expected_steps <= _SMALL_JOB
-    return (is_small and loop.length >= 4 * _SHORTEST_IN_RUNS) or step_distance(loop) < _WARP * widest_row(loop)
+    return loop.length >= 4 * _SHORTEST_IN_RUNS and (is_small or step_distance(loop) < _WARP * widest_row(loop))
 
 
 def _piece_in_runs(loop: Planned, enough_tasks: int) -> int | None:

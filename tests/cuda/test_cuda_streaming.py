@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import random
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,14 @@ import numpy as np
 import oracles
 import ptxsim
 import pytest
+import random_schedules
 from oracles import KERNEL, assert_close, assert_same_bits, coins, integers, normal, wide
 from samples import HASH, TEXTBOOK, words
 from tunings import default_schedule, tuning_for
 
 import jaxfold as jf
 from jaxfold._config.schedule import Schedule, Strategy
+from jaxfold._pipeline.decide import TARGETS
 from jaxfold._plan.sorting import sorted_by
 
 pytestmark = pytest.mark.cuda_only
@@ -238,3 +241,30 @@ def test_exp_is_accurate_over_its_whole_range(run):
     got = run(lambda x: jf.scan(lambda _, x: (None, jnp.exp(x)), None, x, **KERNEL)[1], np.concatenate([special, x]))
     np.testing.assert_array_equal(got[: len(special)], [1, 1, *[np.inf] * 4, 0, 0, 0, 0, np.nan])
     np.testing.assert_allclose(got[len(special) :], np.exp(wide(x)), rtol=5 * np.finfo(np.float32).eps)
+
+
+# The property tests
+
+
+def everything_in(schedule):
+    yield schedule
+    for part in getattr(schedule, "parts", ()):
+        yield from everything_in(part)
+
+
+@pytest.mark.parametrize(
+    ("call", "strategies"),
+    [
+        (lambda x, _: jf.accumulate(R.sum, x, **KERNEL), {"runs", "split"}),
+        (lambda _, ids: jf.reduce(HASH, ids.astype(np.uint32), **KERNEL), {"runs", "split", "kernel"}),
+        (lambda x, ids: jf.segment_reduce(R.max, x, ids, 50, **KERNEL), {"local_tables"}),
+    ],
+    ids=["scan", "reduction", "segments"],
+)
+def test_random_schedules_include_these(call, strategies):
+    equations = jax.make_jaxpr(call)(normal(0, 50_000), integers(0, 0, 50, 50_000)).eqns
+    (loop,) = (eqn.params["loop"] for eqn in equations if "loop" in eqn.params)
+    target, rng = TARGETS["cuda"](jax.devices()[0].client), random.Random(0)
+    drawn = [part for _ in range(30) for part in everything_in(random_schedules.schedule(loop, target, rng))]
+    assert strategies <= {part.strategy.name for part in drawn if isinstance(part, Schedule)}
+    assert {part.stages for part in drawn if not isinstance(part, Schedule)} == {1, 2, 3, 4}
