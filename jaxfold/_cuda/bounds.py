@@ -12,6 +12,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jaxfold._cuda.layout import WARP
 from jaxfold._cuda.machine_code import Issued, issued
 from jaxfold._cuda.placement import Placed
 from jaxfold._cuda.render import Rendering
@@ -28,7 +29,6 @@ _SCHEDULERS = 4  # Each issues one instruction of one warp in a clock.
 _SPECIAL_CLOCKS = 8  # For a warp, on its scheduler's unit.
 _PRODUCT_RATE = 0.6 * 495e12 / 132  # 16-bit multiply-adds a second. `mma.sync` reaches 60% of the peak.
 _MMA_PRODUCTS = 16 * 8 * 16
-_WARP = 32
 _MOST_THREADS, _MOST_BLOCKS, _REGISTERS, _REGISTER_GRAIN = 2048, 32, 65536, 8
 _SHARED_BYTES, _RESERVED_BYTES = 228 << 10, 1 << 10
 
@@ -70,7 +70,7 @@ class Bounds(NamedTuple):
 def bounds(
     kernel: Placed, rendering: Rendering, binary: Binary, capability: tuple[int, int], multiprocessors: int
 ) -> Bounds:
-    blocks, threads, warps = rendering.blocks, rendering.threads, rendering.threads // _WARP
+    blocks, threads, warps = rendering.blocks, rendering.threads, rendering.threads // WARP
     own_blocks = -(-blocks // multiprocessors)  # Of the busiest multiprocessor.
     resident = min(own_blocks, resident_blocks(threads, binary.registers, rendering.shared_bytes))
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxfold._config.schedule import Config
+from jaxfold._cuda.layout import WARP
 from jaxfold._cuda.products import FRAGMENT, LEAST_EXTENT
 from jaxfold._cuda.profile import Profile, profile, step_bytes, step_distance
 from jaxfold._cuda.strips import LONGEST
@@ -17,10 +18,9 @@ from jaxfold._schedule.planned import Planned, inner_loops
 from jaxfold._schedule.space import Space, at_least, at_most
 
 THREADS = 128
-_WARP = 32
 _TILE_ELEMENTS = 32 * THREADS  # Enough loads in flight to hide the latency of memory.
 _PRODUCT_TILE = 64
-_SECTOR_ELEMENTS = 8
+SECTOR_ELEMENTS = 8
 _LONGEST_RUN, _RUN_BYTES = 32, 256
 _MOST_THREADS = 512
 _ROW_SHARE, _FEATURE_SHARE = 40, 20  # The most elements for each thread, while there are threads to add.
@@ -64,7 +64,7 @@ def space(loop: Planned, enough_tasks: int) -> Space:
         most_points=4 * tile_range(loop, shape).best ** (1 + shape.crosses),
         lanes=[None, *(axis for axis, extent in enumerate(loop.grid) if extent > 1 and axis not in loop.keyed)],
         stagings=("steps", "none"),
-        threads=(_WARP, 2 * _WARP, THREADS, 2 * THREADS, *[_MOST_THREADS] * (shape.kind != "product")),
+        threads=(WARP, 2 * WARP, THREADS, 2 * THREADS, *[_MOST_THREADS] * (shape.kind != "product")),
         registers=sorted({retreat.registers for retreat in _RETREATS}),
         stages=(1, 2, 3, 4),
     )
@@ -90,7 +90,7 @@ def _shortlist(loop: Planned, shape: Profile, enough_tasks: int) -> Iterator[Con
 def _in_runs(loop: Planned, shape: Profile, enough_tasks: int) -> Iterator[Config]:
     """A warp for each point needs the fewest combines. Few points get several warps, and short ones share one."""
     runs = at_least(loop.expected_steps / run_length(loop))
-    points, fewest = THREADS // max(2, min(runs, _WARP)), min(2 * _SECTOR_ELEMENTS, step_distance(loop) // shape.width)
+    points, fewest = THREADS // max(2, min(runs, WARP)), min(2 * SECTOR_ELEMENTS, step_distance(loop) // shape.width)
     points = max(points, at_most(fewest))  # Points that lie side by side stay together, to fill sectors.
     while (
         points > max(1, fewest)
@@ -137,11 +137,11 @@ def _threads(loop: Planned, shape: Profile, points: int, block: int) -> int:
     if shape.kind == "features" and shape.width > _FEATURE_SHARE * THREADS:
         return min(at_least(shape.width / _FEATURE_SHARE), _MOST_THREADS)
     if _seldom_changes(loop, shape):
-        return _WARP
+        return WARP
     if shape.is_serial and shape.kind != "product":  # Spare warps would only repeat the work of the first.
-        return max(_WARP, min(at_least(points * shape.width if shape.kind == "features" else points), THREADS))
+        return max(WARP, min(at_least(points * shape.width if shape.kind == "features" else points), THREADS))
     # Each element that all points read is loaded once for several of them.
-    return max(_WARP, min(at_least(points / _PAIRED_POINTS), THREADS)) if is_all_pairs(loop, shape) else THREADS
+    return max(WARP, min(at_least(points / _PAIRED_POINTS), THREADS)) if is_all_pairs(loop, shape) else THREADS
 
 
 def is_all_pairs(loop: Planned, shape: Profile) -> bool:
@@ -151,7 +151,7 @@ def is_all_pairs(loop: Planned, shape: Profile) -> bool:
 
 
 def _has_weights(loop: Planned, shape: Profile) -> bool:
-    return any(operand.view.size > _WARP * shape.width for operand in read_by_step(loop))
+    return any(operand.view.size > WARP * shape.width for operand in read_by_step(loop))
 
 
 def _seldom_changes(loop: Planned, shape: Profile) -> bool:
@@ -187,7 +187,7 @@ def block_of(loop: Planned, shape: Profile, points: int) -> int:
             load = sum(array.view.size for array in own) if shape.shares_steps else shape.width * len(own)
         most = at_most(_TILE_ELEMENTS / (points * max(load, 1)))
         # Shorter rows would waste most of each sector.
-        most = max(most, _SECTOR_ELEMENTS // at_most(shape.width) if shape.is_serial else 1)
+        most = max(most, SECTOR_ELEMENTS // at_most(shape.width) if shape.is_serial else 1)
     return min(most, at_least(loop.expected_steps))
 
 
@@ -202,22 +202,22 @@ def tile_range(loop: Planned, shape: Profile) -> TileRange:
     if shape.kind == "runs":
         return TileRange(1, THREADS // 2)
     if shape.kind == "features" and shape.is_across and not loop.state_avals:
-        return TileRange(_SECTOR_ELEMENTS, _WARP)
+        return TileRange(SECTOR_ELEMENTS, WARP)
     if shape.kind == "features":
-        return TileRange(1, at_most(_SECTOR_ELEMENTS * THREADS * (1 if loop.state_avals else 2) / shape.width))
+        return TileRange(1, at_most(SECTOR_ELEMENTS * THREADS * (1 if loop.state_avals else 2) / shape.width))
     if shape.kind == "steps":
-        rows = 1 if _is_reread(loop) else THREADS // _WARP
+        rows = 1 if _is_reread(loop) else THREADS // WARP
         return TileRange(1, max(rows, _TILE_ELEMENTS // at_least(loop.expected_steps * shape.width) // 2))
     if _seldom_changes(loop, shape):  # One point's change costs its whole tile.
-        return TileRange(_SECTOR_ELEMENTS, 2 * _WARP)
+        return TileRange(SECTOR_ELEMENTS, 2 * WARP)
     if is_all_pairs(loop, shape):
-        return TileRange(_WARP, THREADS * _PAIRED_POINTS)
-    if loop.key and not loop.in_place and binning_threads(loop) >= _SECTOR_ELEMENTS:
-        return TileRange(_SECTOR_ELEMENTS, min(THREADS, binning_threads(loop)))
+        return TileRange(WARP, THREADS * _PAIRED_POINTS)
+    if loop.key and not loop.in_place and binning_threads(loop) >= SECTOR_ELEMENTS:
+        return TileRange(SECTOR_ELEMENTS, min(THREADS, binning_threads(loop)))
     # Neighbours that take the same steps can share a vector.
     is_lockstep = bool(shape.order) and not (loop.bounds and shape.order[0] in loop.axes_of(loop.part("bounds")))
     is_light = (not shape.is_serial and is_lockstep) or loop.expected_steps < _SHORT_WALK
-    return TileRange(_SECTOR_ELEMENTS, THREADS * (4 if is_light and not shape.shares_steps and shape.width == 1 else 1))
+    return TileRange(SECTOR_ELEMENTS, THREADS * (4 if is_light and not shape.shares_steps and shape.width == 1 else 1))
 
 
 def tile_of(loop: Planned, shape: Profile, points: int) -> tuple[int, ...]:

@@ -3,23 +3,22 @@
 from collections.abc import Iterator, Sequence
 
 from jaxfold._cuda.code import Scalar
-from jaxfold._cuda.layout import LANE_BITS
+from jaxfold._cuda.layout import WARP
 from jaxfold._cuda.routine import U32, U64, WORD_BYTES, PtxType
 from jaxfold._cuda.storage import EXCHANGE_WORDS
 
-_LANES = 1 << LANE_BITS
-ALL_LANES = (1 << _LANES) - 1
+ALL_LANES = (1 << WARP) - 1
 
 
 def shuffled(value: Scalar, bit: int) -> Scalar:
     """The value of the lane whose number differs in that bit."""
-    template = f"shfl.sync.bfly.b32 $0, $1, {1 << bit}, {_LANES - 1}, {ALL_LANES:#x};"
+    template = f"shfl.sync.bfly.b32 $0, $1, {1 << bit}, {WARP - 1}, {ALL_LANES:#x};"
     return _from_words([value.code.ptx(template, [U32], word)[0] for word in _words(value)], value.kind)
 
 
 def from_lane(value: Scalar, lane: Scalar, width: int) -> Scalar:
     """The value of that lane, counted within each group of `width` neighbours."""
-    template = f"shfl.sync.idx.b32 $0, $1, $2, {_LANES - width << 8 | _LANES - 1}, {ALL_LANES:#x};"
+    template = f"shfl.sync.idx.b32 $0, $1, $2, {WARP - width << 8 | WARP - 1}, {ALL_LANES:#x};"
     return _from_words([value.code.ptx(template, [U32], word, lane.cast(U32))[0] for word in _words(value)], value.kind)
 
 

@@ -39,8 +39,9 @@ from jaxfold._ir.nodes import (
 from jaxfold._schedule.space import bits_for
 
 LANE_BITS = 5
+WARP = 1 << LANE_BITS
 _CLEAR_GAIN = 1.1  # In sectors, for which a statement may give up its registers.
-_LANES = np.arange(1 << LANE_BITS)
+_LANES = np.arange(WARP)
 
 
 @dataclasses.dataclass(frozen=True)

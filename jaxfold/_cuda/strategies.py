@@ -4,7 +4,17 @@ import math
 from collections.abc import Iterator
 
 from jaxfold._config.schedule import KERNEL, Strategy
-from jaxfold._cuda.configs import THREADS, binning_threads, block_of, is_all_pairs, run_length, tile_of, tile_range
+from jaxfold._cuda.configs import (
+    SECTOR_ELEMENTS,
+    THREADS,
+    binning_threads,
+    block_of,
+    is_all_pairs,
+    run_length,
+    tile_of,
+    tile_range,
+)
+from jaxfold._cuda.layout import WARP
 from jaxfold._cuda.products import FRAGMENT, LEAST_EXTENT
 from jaxfold._cuda.profile import UNROLL, profile, step_distance
 from jaxfold._loop.blocks import step_operations
@@ -35,7 +45,6 @@ _THREAD_STATE = 64  # Elements that fit in a thread's registers.
 _MOST_SORTED = 2**28
 _SHORTEST_IN_RUNS, _SMALL_JOB = 64, 2**16  # Steps of one point, and of all.
 _CACHED_JOB = 2**23  # Elements.
-_WARP, _SECTOR_POINTS = 32, 8
 
 RUNS = Strategy("runs")
 
@@ -74,12 +83,12 @@ def _wants_runs(loop: Planned, enough_tasks: int) -> bool:
     if loop.expected_steps < _SHORTEST_IN_RUNS or may_keep_state(loop):
         return False
     points = math.prod(loop.grid)
-    if points * loop.expected_steps > _WARP * max((array.value.size for array in walked(loop)), default=math.inf):
+    if points * loop.expected_steps > WARP * max((array.value.size for array in walked(loop)), default=math.inf):
         return False  # Many points share each element, as in all pairs.
     if step_distance(loop) <= widest_row(loop):
         return True
-    is_small = points < enough_tasks * _SECTOR_POINTS and points * loop.expected_steps <= _SMALL_JOB
-    return loop.length >= 4 * _SHORTEST_IN_RUNS and (is_small or step_distance(loop) < _WARP * widest_row(loop))
+    is_small = points < enough_tasks * SECTOR_ELEMENTS and points * loop.expected_steps <= _SMALL_JOB
+    return loop.length >= 4 * _SHORTEST_IN_RUNS and (is_small or step_distance(loop) < WARP * widest_row(loop))
 
 
 def _piece_in_runs(loop: Planned, enough_tasks: int) -> int | None:
@@ -140,7 +149,7 @@ def _adding(loop: Planned, step: Traffic, enough_tasks: int) -> Iterator[Strateg
 
 def _keyed(loop: Planned, enough_tasks: int) -> Iterator[Strategy]:
     if loop.chunk is not None:
-        yield from [Strategy("local_tables")] * (binning_threads(loop) >= _SECTOR_POINTS and not loop.stacked_dims)
+        yield from [Strategy("local_tables")] * (binning_threads(loop) >= SECTOR_ELEMENTS and not loop.stacked_dims)
         yield Strategy("tables")
         return
     if loop.unique or not loop.state_avals:
@@ -149,9 +158,9 @@ def _keyed(loop: Planned, enough_tasks: int) -> Iterator[Strategy]:
     piece = max(_SHORT_WALK, loop.length * loop.walkers // (enough_tasks * THREADS))
     # Large bins leave room for few threads. That beats sorting scalars, but not sorting one key for each long row.
     threads = binning_threads(loop)
-    if has_bins := can_split(loop) and threads >= (_SECTOR_POINTS if loop.walkers < _SECTOR_POINTS else THREADS):
-        sectors = -(-loop.length * loop.walkers // (enough_tasks * threads * _SECTOR_POINTS))
-        piece = max(_SHORT_WALK, 2 * loop.places, sectors * _SECTOR_POINTS)
+    if has_bins := can_split(loop) and threads >= (SECTOR_ELEMENTS if loop.walkers < SECTOR_ELEMENTS else THREADS):
+        sectors = -(-loop.length * loop.walkers // (enough_tasks * threads * SECTOR_ELEMENTS))
+        piece = max(_SHORT_WALK, 2 * loop.places, sectors * SECTOR_ELEMENTS)
     is_crowded = (has_bins or crowds(loop, piece)) and piece < loop.length
     hot = min(max(_HOT_RANGE, at_most(loop.length / _MOST_CUTS)), _HOTTEST_RANGE)
     is_atomic = not loop.deterministic and _has_atomics(loop)

@@ -12,6 +12,7 @@ import numpy as np
 from jaxfold._config.schedule import Limits, Strategy
 from jaxfold._cuda import configs, idle, launch, toolchain
 from jaxfold._cuda.bounds import Bounds, bounds
+from jaxfold._cuda.layout import WARP
 from jaxfold._cuda.placement import Placed
 from jaxfold._cuda.products import uses_tensor_cores
 from jaxfold._cuda.profile import UNROLL
@@ -31,7 +32,7 @@ _LIMITS = Limits(
     registers=255,
     unroll=UNROLL,
     keep_bytes=64 << 10,
-    lanes=32,
+    lanes=WARP,
     shared_bytes=96 << 10,  # Every device from compute capability 8.0 on has this much for a block.
     prefetches=True,
     tensor_cores=True,

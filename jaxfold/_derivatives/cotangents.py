@@ -17,7 +17,7 @@ from jaxfold._derivatives.reads import Read, reads_of
 from jaxfold._derivatives.sums import can_sum_in_passing, derived, index_axes, indexed, summed_in_passing, summed_over
 from jaxfold._derivatives.widening import widely
 from jaxfold._jaxpr.copies import copy_among
-from jaxfold._loop.dims import Dims, clamp, in_range, index_dtype, leading, take, view_dimensions
+from jaxfold._loop.dims import Dims, clamp, in_range, index_dtype, leading, row_at, view_dimensions
 from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.rewrite import with_grid_axis, with_guard
 from jaxfold._loop.spec import Function, Loop
@@ -145,7 +145,7 @@ def _table_cotangent(loop: Loop, number: int, read: Read, seeds: Function, wante
         return [read.as_rows(cotangent).reshape(places, *row)]
 
     def own(arrays: Arrays, views: Views) -> list[jax.Array]:
-        return [take(array, (0,), [views[place]]) if places > 1 else array.squeeze(0) for array in arrays]
+        return [row_at(array, views[place]) if places > 1 else array.squeeze(0) for array in arrays]
 
     loop = stateless(loop, lambda views: own(read.keys(views), views))
     key, axes = loop.part("step"), lacking(loop, operand.dims)

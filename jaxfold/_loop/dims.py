@@ -71,6 +71,11 @@ def take(array: jax.Array, dims: Dims, indices: Sequence[jax.Array | int]) -> ja
     return array
 
 
+def row_at(table: jax.Array, index: jax.Array | int) -> jax.Array:
+    """`table[index]`, for an index in range."""
+    return take(table, (0,), [index])
+
+
 def unravel(position: jax.Array, shape: Sequence[int]) -> list[jax.Array]:
     """The index of a position that is not negative, in row-major order."""
     number = position.dtype.type

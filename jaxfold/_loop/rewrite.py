@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxfold._jaxpr.dependencies import fixed_point
-from jaxfold._loop.dims import COUNT, Dims, index_dtype, take, view_dimensions
+from jaxfold._loop.dims import COUNT, Dims, index_dtype, row_at, take, view_dimensions
 from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.spec import Function, L, Loop, Part, keep_state
 from jaxfold._types import Arrays
@@ -160,7 +160,7 @@ def search(
 
     def step(views: Views, state: Arrays) -> list[jax.Array]:
         found, stride = state
-        probe = take(ascending, (0,), [jnp.minimum(found + stride, size) - 1])
+        probe = row_at(ascending, jnp.minimum(found + stride, size) - 1)
         before = probe < views[query.handle] if side == "left" else probe <= views[query.handle]
         return [jnp.where(before & (found + stride <= size), found + stride, found), stride >> 1]
 

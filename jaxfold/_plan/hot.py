@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfold._loop.dims import clamp, index_dtype, leading, take
+from jaxfold._loop.dims import clamp, index_dtype, leading, row_at
 from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.rewrite import like, reindexed
 from jaxfold._plan.split import in_chunks, partial_states
@@ -27,10 +27,6 @@ from jaxfold._types import Arrays
 def in_pieces(ranged: Planned, keyed: Sequence[int], keys: Operand, chunk: int) -> list[jax.Array]:
     """The finals of a loop whose bounds are the ranges. The view of `keys` numbers the place of each step."""
     return _heads(ranged, keyed, _joined(ranged, keyed, _tails(ranged, keyed, keys, chunk), keys, chunk), chunk)
-
-
-def _at(table: jax.Array, index: jax.Array) -> jax.Array:
-    return take(table, (0,), [index])
 
 
 def _without_places(grid: Sequence[int], keyed: Sequence[int]) -> tuple[int, ...]:
@@ -49,7 +45,7 @@ def _tails(ranged: Planned, keyed: Sequence[int], keys: Operand, chunk: int) -> 
 
     def coordinate(axis: int, keys: jax.Array, piece: jax.Array) -> jax.Array:
         """Of the place that the chunk's first step visits."""
-        place = clamp(_at(keys, piece * chunk), math.prod(grid[each] for each in keyed) - 1)
+        place = clamp(row_at(keys, piece * chunk), math.prod(grid[each] for each in keyed) - 1)
         later = math.prod(grid[each] for each in keyed[keyed.index(axis) + 1 :])
         return lax.rem(lax.div(place, place.dtype.type(later)), place.dtype.type(grid[axis]))
 
@@ -76,7 +72,7 @@ def _joined(ranged: Planned, keyed: Sequence[int], tails: Arrays, keys: Operand,
         return [*chosen, first[-1] | second[-1]]
 
     def step(views: Views, state: Arrays) -> list[jax.Array]:
-        before, now = (_at(views[all_keys], jnp.maximum(views[piece] - back, 0) * chunk) for back in (1, 0))
+        before, now = (row_at(views[all_keys], jnp.maximum(views[piece] - back, 0) * chunk) for back in (1, 0))
         state = combine(views, state, [*views[stored], before != now])
         return [*state, *state[:-1]]
 
@@ -102,7 +98,7 @@ def _heads(ranged: Planned, keyed: Sequence[int], tails: Arrays, chunk: int) -> 
         has_tail = head(views)[1] < stop
         # The places that have none all read the same one, which the cache keeps.
         piece = jnp.where(has_tail, lax.div(stop - 1, stop.dtype.type(chunk)), 0)
-        *tail, ran = (_at(lax.squeeze(view, range(1, len(keyed) + 1)), piece) for view in views[stored])
+        *tail, ran = (row_at(lax.squeeze(view, range(1, len(keyed) + 1)), piece) for view in views[stored])
         return ranged.part("leave")(views, _merged(ranged, views, state, [*tail, ran & has_tail]))
 
     return heads.replace(bounds=head, leave=leave, typical=min(chunk, ranged.expected_steps)).bind()

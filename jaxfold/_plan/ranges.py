@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxfold._errors import UnsupportedError
-from jaxfold._loop.dims import Dims, clamp, in_range, index_dtype, leading, take
+from jaxfold._loop.dims import Dims, clamp, in_range, index_dtype, leading, row_at
 from jaxfold._loop.grid import tabulate
 from jaxfold._loop.inline import flatten
 from jaxfold._loop.operands import Operand, Views
@@ -136,10 +136,6 @@ def _searched(loop: Loop, ascending: jax.Array, queries: jax.Array, side: str, c
     return find(ascending, queries)
 
 
-def _at(table: jax.Array, index: jax.Array | int) -> jax.Array:
-    return take(table, (0,), [index])
-
-
 def _by_ranges(loop: Planned, keys: jax.Array, axes: Sequence[int], chunk: int | None) -> list[jax.Array]:
     """`keys` numbers the place of each step, ascending; its leading dimensions are the grid axes `axes`."""
     ranged = _with_ranges(loop, keys, axes).replace(ragged=True)
@@ -163,7 +159,7 @@ def _with_ranges(loop: Planned, keys: jax.Array, axes: Sequence[int]) -> Planned
         place: jax.Array | int = 0
         for axis, coordinate in zip(loop.keyed, views[coordinates]):
             place = place * loop.grid[axis] + coordinate
-        start, stop = _at(views[offsets], place), _at(views[offsets], place + 1)
+        start, stop = row_at(views[offsets], place), row_at(views[offsets], place + 1)
         if loop.bounds is None:
             return [start, stop]
         low, high = (clamp(bound, loop.length) for bound in loop.bounds(views))
