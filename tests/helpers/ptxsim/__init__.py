@@ -6,6 +6,7 @@ which interprets the PTX. `run` starts a kernel without JAX. These are faults:
 - an out-of-bounds or misaligned access, or a write to an operand;
 - a read of unwritten memory, or a result left unwritten (a last, one-dimensional uint8 result is taken for scratch);
 - a shared-memory race, lanes of one warp included, or an access before the wait for an asynchronous copy;
+- a `wgmma` without its fences, or a write to its registers or its factors before the wait; its sums are NaN until then;
 - a barrier or warp instruction that some of its threads do not reach;
 - an unknown instruction.
 
@@ -61,6 +62,7 @@ class Counters(ctypes.Structure):
             "bank_conflicts",  # The extra passes that shared-memory requests need.
             "atomics",  # For each thread.
             "mma_products",  # The multiplications that tensor cores did.
+            "wgmma_products",  # Those of them that `wgmma` asked for.
         )
     )
 
@@ -84,6 +86,7 @@ class Settings(ctypes.Structure):
             "capturing",  # Whether calls execute while their stream is being captured.
             "modules",  # How many are loaded.
             "stall",  # With 1, the next load of a module makes it 2, and waits until it changes again.
+            "hopper",  # Whether the GPU has capability 9.0. Otherwise it has the least that any supported one has.
         )
     )
 

@@ -22,7 +22,7 @@ enum Result {
   kLaunchFailed = 719,
   kCaptureUnsupported = 900
 };
-constexpr size_t kDefaultSharedLimit = 48 << 10, kMostShared = 227 << 10;
+constexpr size_t kDefaultSharedLimit = 48 << 10, kMostShared = 99 << 10, kMostSharedOnHopper = 227 << 10;
 
 struct Module {
   Program program;
@@ -32,7 +32,8 @@ struct Module {
 
 // __init__.py mirrors and explains these.
 struct Settings {
-  std::atomic<int> driver_version = 99000, alignment = 16, context = 1, capturing = 0, modules = 0, stall = 0;
+  std::atomic<int> driver_version = 99000, alignment = 16, context = 1, capturing = 0, modules = 0, stall = 0,
+                   hopper = 1;
 };
 enum Stall { kNoStall, kStallNextLoad, kStalled };
 
@@ -264,7 +265,7 @@ int cuMemcpyDtoDAsync_v2(Bits to, Bits from, size_t size, Stream* stream) {
   return kSuccess;
 }
 
-// It loads what the oldest supported driver and GPU would: CUDA 12.0, and compute capability 8.0.
+// It loads what the oldest supported driver would, that of CUDA 12.0: code for capability 8.0, and on Hopper for 9.0a.
 int cuModuleLoadData(Module** module, const char* image) {
   if (contexts.empty()) return Fail(kInvalidContext, "no context is current");
   if (the_stream.capturing) return Fail(kCaptureUnsupported, "the stream is being captured");
@@ -277,7 +278,9 @@ int cuModuleLoadData(Module** module, const char* image) {
     return found ? atof(found + strlen(words)) : 0;
   };
   if (number_after(".version ") > 8) return Fail(kUnsupportedPtxVersion, "the PTX is newer than the driver");
-  if (number_after(".target sm_") > 80) return Fail(kInvalidPtx, "the PTX is for a newer GPU");
+  if (number_after(".target sm_") > 80 && !(settings.hopper && strstr(image, ".target sm_90a"))) {
+    return Fail(kInvalidPtx, "the PTX is for another GPU");
+  }
   return Attempt(kInvalidPtx, [&] {
     *module = new Module{Parse(image), 0, contexts.back()};
     (*module)->shared_limit = kDefaultSharedLimit - (*module)->program.static_shared_bytes;
@@ -300,7 +303,8 @@ int cuModuleGetFunction(Module** function, Module* module, const char* name) {
 
 int cuFuncSetAttribute(Module* function, int attribute, int value) {
   constexpr int kMaxDynamicShared = 8;
-  if (attribute != kMaxDynamicShared || value + function->program.static_shared_bytes > kMostShared) {
+  size_t most = settings.hopper ? kMostSharedOnHopper : kMostShared;
+  if (attribute != kMaxDynamicShared || value + function->program.static_shared_bytes > most) {
     return Fail(kInvalidValue, "invalid argument");
   }
   function->shared_limit = value;

@@ -10,7 +10,6 @@
 namespace {
 
 constexpr uint64_t kMostInstructionsPerBlock = uint64_t{1} << 33;
-constexpr Bits kUnsetRegister = 0x7ff8dead7fc0dead;  // NaN as f32 and f64, and no valid address.
 
 std::array<unsigned, 3> Coordinates(size_t index, Extent extent) {
   return {unsigned(index % extent[0]), unsigned(index / extent[0] % extent[1]),
@@ -23,6 +22,7 @@ class Launcher {
       : program_(program), grid_(grid), block_{device} {
     unsigned threads = shape[0] * shape[1] * shape[2];
     if (threads == 0 || threads > program.max_threads) throw Fault("the block exceeds the kernel's launch bounds");
+    if (program.has_warpgroups && threads % 128) throw Fault("wgmma needs whole groups of 128 threads");
     for (auto& table : program.tables) {
       block_.tables.emplace_back(BufferView{const_cast<uint8_t*>(table.data()), table.size(), false, true});
     }
@@ -96,9 +96,12 @@ class Launcher {
 
   void RunBlock(unsigned index) {
     block_.history.assign(block_.shared.size(), SharedHistory{});
+    block_.chunks.assign(block_.shared.size() / 16 + 1, ChunkHistory{});
     limit_ = block_.device.counters.thread_instructions + kMostInstructionsPerBlock;
     for (Warp& warp : warps_) {
       warp.paths = {{0, warp.lanes}};
+      warp.uses.assign(program_.has_warpgroups ? program_.slot_count : 0, RegisterUse{});
+      warp.fences = 0;
       for (int axis = 0; axis < 3; ++axis) warp.registers[kBlockIndex + axis].fill(Coordinates(index, grid_)[axis]);
       for (Thread& thread : warp.threads) {
         thread.local_written.assign(program_.local_bytes, false);
@@ -114,6 +117,13 @@ class Launcher {
 
   // Returns false if the block has finished instead.
   bool PassBarrier() {
+    for (Warp& warp : warps_) {
+      block_.published[warp.index] = warp.proxy_fence_time;
+      if (warp.product_trace != warps_[warp.index & ~3].product_trace) {
+        throw Fault("divergent wgmma: the warps of a group differ");
+      }
+      if (warp.paths.empty() && !warp.products.empty()) throw Fault("a wgmma is never waited for");
+    }
     auto waiting = std::find_if(warps_.begin(), warps_.end(), [](Warp& warp) { return !warp.paths.empty(); });
     if (waiting == warps_.end()) return false;
     pc_ = waiting->paths[0].pc;
@@ -171,6 +181,13 @@ class Launcher {
     return !(needed & warp.lanes & ~active);
   }
 
+  static void NoteWrites(Warp& warp, const Instruction& instruction) {
+    for (Slot slot : instruction.results) {
+      if (warp.uses[slot].products) throw Fault("write to a register before the wait for its wgmma");
+      warp.uses[slot].written_after = warp.fences;
+    }
+  }
+
   // Runs until the lanes branch, wait, or catch up with others.
   void RunPath(Warp& warp, Mask lanes) {
     int meeting = INT_MAX;
@@ -189,6 +206,7 @@ class Launcher {
       }
       executed += __builtin_popcount(lanes);
       if (!active) continue;
+      if (program_.has_warpgroups) NoteWrites(warp, instruction);
       if (instruction.flow == Flow::kPlain) {
         if (instruction.rounding >= 0) std::fesetround(instruction.rounding);
         instruction.run(warp, active);

@@ -10,7 +10,7 @@ enum class Order { kForward, kReverse, kShuffled };
 
 struct Counters {
   uint64_t launches, thread_instructions, global_load_bytes, global_store_bytes, sectors, unique_sectors, local_bytes,
-      shared_requests, bank_conflicts, atomics, mma_products;
+      shared_requests, bank_conflicts, atomics, mma_products, wgmma_products;
 };
 
 struct BufferView {
@@ -50,12 +50,20 @@ struct SharedHistory {
   bool in_flight : 1;
 };
 
+// What `wgmma` has done with 16 bytes of shared memory.
+struct ChunkHistory {
+  uint32_t products = 0;  // Those that still read them.
+  uint32_t read_time = 0;
+};
+
 struct Block {
   Device& device;
   std::vector<Buffer> tables;
   std::vector<uint8_t> shared;
   std::vector<SharedHistory> history;
+  std::vector<ChunkHistory> chunks;
   uint32_t time = 1, barrier_time = 1;
+  uint32_t published[32] = {};     // For each warp, the time of its last proxy fence that a barrier has followed.
   int lane_flip = 0;               // Lanes access memory in the order of lane ^ lane_flip.
   int arrived = 0, in_favour = 0;  // The votes at a reducing barrier.
 };
@@ -79,6 +87,19 @@ struct Path {
   bool waiting = false;
 };
 
+// A `wgmma` that has not been waited for.
+struct Product {
+  uint32_t group;
+  std::vector<Slot> sums, factors;
+  std::vector<uint32_t> chunks;
+};
+
+struct RegisterUse {
+  uint32_t products = 0;       // Those that still use it.
+  uint32_t written_after = 0;  // How many `wgmma.fence`s came before its last write.
+  std::array<Bits, 32> result;
+};
+
 struct Warp {
   Block* block;
   int index;
@@ -87,10 +108,18 @@ struct Warp {
   std::vector<Path> paths;
   std::vector<std::array<Bits, 32>> registers;
   Thread threads[32];
+  std::vector<Product> products;
+  std::vector<RegisterUse> uses;  // Only if the kernel has a `wgmma`.
+  uint32_t fences = 0, committed_products = 0;
+  uint32_t proxy_fence_time = 0, barrier_before_proxy_fence = 0;
+  Bits product_trace = 0;  // A hash of what the four warps of a group must agree on.
 
   Bits* operator[](Slot slot) { return registers[slot].data(); }
   Counters& counters() { return block->device.counters; }
 };
+
+// Checks and records that `product` reads the 16 bytes at this address of shared memory.
+const uint8_t* ReadForProduct(Warp& warp, Bits address, Product& product);
 
 using Extent = std::array<unsigned, 3>;
 

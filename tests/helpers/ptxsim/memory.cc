@@ -129,6 +129,10 @@ class Request {
     shared_lanes_ |= 1u << warp_.lane;
     shared_offsets_[warp_.lane] = offset;
     shared_size_ = size;
+    if (const ChunkHistory& chunk = block_.chunks[offset / 16]; use_ & kWrite) {
+      if (chunk.products) throw Fault("write to shared memory before the wait for its wgmma: offset " + Text(offset));
+      if (chunk.read_time >= block_.barrier_time) throw Fault("shared-memory race with a wgmma: offset " + Text(offset));
+    }
     for (Bits at = offset; at < offset + size; ++at) {
       SharedHistory& byte = block_.history[at];
       auto fail = [&](const char* why) { throw Fault(why + (": offset " + Text(at))); };
@@ -406,6 +410,26 @@ Action LoadMatrices(Statement& statement) {
 
 }  // namespace
 
+// `wgmma` sees an ordinary write once a barrier has followed it, with a proxy fence on either side of that barrier.
+const uint8_t* ReadForProduct(Warp& warp, Bits address, Product& product) {
+  Block& block = *warp.block;
+  Bits offset = address - kFirstSharedAddress;
+  auto fail = [&](const char* why) { throw Fault(why + (": offset " + Text(offset))); };
+  if (offset > block.shared.size() || offset + 16 > block.shared.size()) fail("out-of-bounds shared access by wgmma");
+  for (Bits at = offset; at < offset + 16; ++at) {
+    const SharedHistory& byte = block.history[at];
+    if (byte.in_flight) fail("access to shared memory before the wait for its asynchronous copy");
+    if (!byte.write_time) fail("read of unwritten shared memory");
+    if (byte.write_time >= block.barrier_time) fail("shared-memory race with a write");
+    if (byte.write_time >= std::max(block.published[byte.write_warp], warp.barrier_before_proxy_fence)) {
+      fail("wgmma reads shared memory that was written since the last proxy fence");
+    }
+  }
+  ++block.chunks[offset / 16].products;
+  product.chunks.push_back(offset / 16);
+  return &block.shared[offset];
+}
+
 bool DecodeMemory(Statement& statement, Instruction& instruction) {
   const std::string& name = statement.name;
   if (name == "ld" || name == "st") {
@@ -419,6 +443,13 @@ bool DecodeMemory(Statement& statement, Instruction& instruction) {
   } else if (name == "ldmatrix") {
     instruction.run = LoadMatrices(statement);
     instruction.flow = Flow::kCollective;
+  } else if (name == "fence" && statement.Take("proxy") && statement.Take("async")) {
+    statement.Take("shared::cta");
+    instruction.flow = Flow::kCollective;
+    instruction.run = [](Warp& warp, Mask) {
+      warp.proxy_fence_time = ++warp.block->time;
+      warp.barrier_before_proxy_fence = warp.block->barrier_time;
+    };
   } else if (name == "membar" || name == "fence" || name == "prefetch") {
     DropHints(statement);
     statement.Take("global");

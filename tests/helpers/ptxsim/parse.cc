@@ -373,7 +373,7 @@ class Parser {
       operand.is_predicate = symbol.is_predicate;
     } while (Accept(is_vector ? "," : "|"));
     if (is_vector) Expect("}");
-    if (is_address) {
+    if ((operand.is_address = is_address)) {
       if (Accept("+") || Peek() == "-") operand.offset = Number();
       Expect("]");
     }
@@ -426,9 +426,13 @@ class Parser {
   }
 
   void Decode(Statement statement, Instruction instruction) {
-    if (!DecodeMemory(statement, instruction) && !DecodeCollective(statement, instruction) &&
-        !DecodeArithmetic(statement, instruction)) {
+    if (DecodeWarpgroup(statement, instruction)) {
+      program_.has_warpgroups = true;
+    } else if (!DecodeMemory(statement, instruction) && !DecodeCollective(statement, instruction) &&
+               !DecodeArithmetic(statement, instruction)) {
       throw Fault("unknown instruction");
+    } else if (statement.operands.size() > 1 && !statement.operands[0].is_address) {
+      instruction.results = statement.operands[0].slots;
     }
     if (!statement.modifiers.empty()) throw Fault("unknown instruction: modifier ." + statement.modifiers[0]);
     Emit(std::move(instruction));

@@ -20,6 +20,7 @@ using Mask = uint32_t;  // One bit for each lane.
 // width that an instruction reads mean nothing.
 using Slot = int;
 constexpr Mask kAllLanes = ~Mask{0};
+constexpr Bits kUnsetRegister = 0x7ff8dead7fc0dead;  // NaN as f32 and f64, and no valid address.
 
 template <typename Action>
 inline void ForLanes(Mask mask, Action action) {
@@ -60,7 +61,7 @@ Bits FromDouble(double value, Type type);  // Rounds in the current mode.
 struct Operand {
   std::vector<Slot> slots;  // Several for {a, b} and for a|b.
   int64_t offset = 0;       // Of [base+offset].
-  bool is_predicate = false;
+  bool is_predicate = false, is_address = false;
 };
 
 // An instruction's text. A decoder takes the modifiers that it understands, and any that are left refuse it.
@@ -91,6 +92,7 @@ struct Instruction {
   int rounding = -1;  // A <cfenv> mode, if not to nearest.
   Action resume;      // What a barrier does once the whole block has arrived.
   int line = 0;
+  std::vector<Slot> results;  // The registers that it writes, unless it is a `wgmma`.
 };
 
 struct Program {
@@ -103,6 +105,7 @@ struct Program {
   std::vector<std::vector<uint8_t>> tables;
   size_t static_shared_bytes = 0, dynamic_shared_offset = 0, local_bytes = 0;
   unsigned max_threads = 1024;
+  bool has_warpgroups = false;
 };
 
 Program Parse(const std::string& ptx);
@@ -111,3 +114,4 @@ Program Parse(const std::string& ptx);
 bool DecodeArithmetic(Statement& statement, Instruction& instruction);
 bool DecodeMemory(Statement& statement, Instruction& instruction);
 bool DecodeCollective(Statement& statement, Instruction& instruction);
+bool DecodeWarpgroup(Statement& statement, Instruction& instruction);
