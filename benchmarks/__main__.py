@@ -14,14 +14,17 @@ def main():
     parser.add_argument("--sweep", action="store_true", help="instead: the default against JAX on many shapes")
     parser.add_argument("--costs", action="store_true", help="instead: memory, growth, donation, first and small calls")
     parser.add_argument("--tune", type=float, metavar="SECONDS", help="instead: what jf.autotune gains on each row")
+    parser.add_argument("--loops", action="store_true", help="instead: attention's CUDA instructions against Triton's")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as directory:
         os.environ["JAXFOLD_CACHE_DIR"] = directory  # First calls must really compile.
-        from benchmarks import bounds, costs, sweep, table, tuning
+        from benchmarks import bounds, costs, inner_loops, sweep, table, tuning
 
         if options.sweep:
             sweep.run(options.names)
+        elif options.loops:
+            inner_loops.run()
         elif options.tune:
             tuning.run(options.names, options.odd, options.rounds, options.tune)
         elif options.costs:

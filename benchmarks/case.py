@@ -18,6 +18,7 @@ class Case:
     """`ours` and `plain` are JAX functions of `arguments`; the fastest of `plain` counts, and the first is the usual.
 
     `torch` and `keops` take the arguments as tensors. `on_gpu` names the rivals that only a GPU has.
+    `flex` makes a call of FlexAttention from tensors on a GPU.
     `unchecked` names functions that are timed for their cost alone:
     a "floor" is one elementwise operation that moves the same bytes, and others are jaxfold on an easier problem.
     """
@@ -28,6 +29,7 @@ class Case:
     unchecked: dict = dataclasses.field(default_factory=dict)
     torch: Callable | None = None
     keops: Callable | None = None
+    flex: Callable | None = None
     on_gpu: dict = dataclasses.field(default_factory=dict)
     again: int = 0  # Bytes that any algorithm must move beside each argument and result, as a backward pass does.
     flops: float = 0  # Where there are none, the row is measured against bandwidth.

@@ -1,14 +1,28 @@
 """Runs the rows against their rivals. Importing a module of rows registers them."""
 
+import dataclasses
 import functools
 import math
 import warnings
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import algebra, folds, fused, gpu, linear_attention, masks, measure, pairwise, sampling, streaming  # noqa: F401
+from benchmarks import (  # noqa: F401
+    algebra,
+    folds,
+    fused,
+    gpu,
+    linear_attention,
+    masks,
+    measure,
+    pairwise,
+    products,
+    sampling,
+    streaming,
+)
 from benchmarks.case import ROUNDED, ROWS, installed
 
 
@@ -30,7 +44,7 @@ def rivals(case):
     calls = {f"jax {number}": bound(function) for number, function in enumerate(case.plain)}
     calls |= {name: bound(function) for name, function in case.unchecked.items()}
     if measure.on_gpu():
-        return calls | {name: bound(function) for name, function in case.on_gpu.items()}
+        return calls | {name: bound(function) for name, function in case.on_gpu.items()} | _flex(case)
     if installed("torch") and (case.torch or case.keops):
         import torch
 
@@ -39,6 +53,32 @@ def rivals(case):
         calls |= {"torch": functools.partial(case.torch, *tensors)} if case.torch else {}
         calls |= {"keops": functools.partial(case.keops, *tensors)} if case.keops and installed("pykeops") else {}
     return calls
+
+
+def _flex(case):
+    if not case.flex or not installed("torch"):
+        return {}
+    import torch
+
+    if not torch.cuda.is_available():
+        return {}
+    call = case.flex(*map(torch.from_dlpack, case.arguments))
+    return {"flex": lambda: [Queued(tensor, torch.cuda.synchronize) for tensor in call()]}
+
+
+@dataclasses.dataclass
+class Queued:
+    """A tensor on a GPU, which can be waited for and read as JAX's arrays are."""
+
+    tensor: object
+    block_until_ready: Callable
+
+    @property
+    def shape(self):
+        return tuple(self.tensor.shape)
+
+    def __array__(self, dtype=None, copy=None):
+        return self.tensor.float().cpu().numpy()
 
 
 def check_values(name, got, expected, tolerance):
@@ -64,8 +104,9 @@ def run_row(row, odd, rounds):
     ours = functools.partial(jax.jit(case.ours), *case.arguments)
     first_call = measure.seconds(ours)
     calls, result, tolerance = rivals(case), ours(), case.tolerance
-    if measure.on_gpu():  # The rivals may round their dots there, so they cannot be held to the row's tolerance.
-        check_values("jax without TF32", result, jax.jit(without_tf32(case.plain[0]))(*case.arguments), tolerance)
+    if measure.on_gpu():  # Dots may be rounded there, so what is timed cannot be held to the row's tolerance.
+        exact = (jax.jit(without_tf32(function))(*case.arguments) for function in (case.ours, case.plain[0]))
+        check_values("jax without TF32", *exact, tolerance)
         tolerance = ROUNDED
     for name, call in list(calls.items()):
         try:

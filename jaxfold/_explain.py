@@ -9,6 +9,7 @@ from jax.extend.backend import backends
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval as pe
 
+from jaxfold._cuda.devices import Imagined
 from jaxfold._fuse.notes import listening
 from jaxfold._ir.printer import Printer
 from jaxfold._jaxpr.atoms import aval_of
@@ -93,7 +94,7 @@ def explain(fn: Callable[..., object], *args: Tree, platform: str | None = None)
     if platform not in ("cpu", "cuda", "rocm", "tpu"):
         raise ValueError(f'platform must be "cpu", "cuda", "rocm", "tpu" or None, got {platform!r}')
     with listening() as fusions:
-        jaxpr, client = jax.make_jaxpr(fn)(*args).jaxpr, backends().get(platform)
+        jaxpr, client = jax.make_jaxpr(fn)(*args).jaxpr, backends().get(platform, Imagined())
     needed = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
     calls = [(title, decide(loop, platform, client, lowered)) for title, loop in _calls(needed, "")]
     return Report(platform, calls, fusions)

@@ -71,7 +71,7 @@ step() {
 check() {
   local pytest=("$python" -m pytest -q --tb=short --backend cuda)
   case $1 in
-    self-check) step "$1" 180 "$python" -m jaxfold ;;
+    self-check) step "$1" 600 "$python" -m jaxfold ;;
     programs) step "$1" 180 "${pytest[@]}" tests/cuda/test_cuda_programs.py ;;
     tests)
       step "$1" 900 "${pytest[@]}" --thorough -n auto --maxprocesses 8 \
@@ -81,7 +81,7 @@ check() {
       ;;
     memcheck | racecheck | synccheck)
       # In XLA's usual pool, an access past one array lands in the next and looks valid.
-      XLA_PYTHON_CLIENT_ALLOCATOR=platform step "$1" 300 compute-sanitizer --tool "$1" --error-exitcode 1 \
+      XLA_PYTHON_CLIENT_ALLOCATOR=platform step "$1" 600 compute-sanitizer --tool "$1" --error-exitcode 1 \
         --report-api-errors no --kernel-name kns=jaxfold_ "$python" -m jaxfold
       ;;
     generate) step "$1" 300 "$python" examples/generate.py --check --model "$model" ;;

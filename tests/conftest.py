@@ -36,8 +36,8 @@ def pytest_configure(config):
     backend = config.getoption("backend")
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_platforms", "cuda,cpu" if backend == "cuda" else "cpu")
-    if backend == "cuda":
-        # The plain-JAX oracles would otherwise round their float32 dots to TF32.
+    if backend != "cpu":
+        # The kernels, and on a GPU the plain-JAX oracles, would otherwise round their float32 dots to TF32.
         jax.config.update("jax_default_matmul_precision", "highest")
     from jaxfold._pipeline import build
 
@@ -58,21 +58,32 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
-def full_tiles(monkeypatch, backend):
+def full_tiles(monkeypatch):
     """Plans for a GPU of one multiprocessor, so that small arrays get the tiles that large ones would."""
     from jaxfold._pipeline import decide
 
     usual = decide.TARGETS["cuda"]
     small = lambda client: dataclasses.replace(usual(client), multiprocessors=1)
-    for platform in ("cuda", "cpu") if backend == "sim" else ("cuda",):
-        monkeypatch.setitem(decide.TARGETS, platform, small)
+    monkeypatch.setitem(decide.TARGETS, "cuda", small)
 
 
 @pytest.fixture
 def default_precision():
-    """On a GPU the suite asks for the highest precision, under which no kernel rounds a factor."""
+    """For CUDA the suite asks for the highest precision, under which no kernel rounds a factor."""
     with jax.default_matmul_precision(None):
         yield
+
+
+@pytest.fixture(params=[pytest.param(80, marks=pytest.mark.thorough), 90], ids="sm_{}".format)
+def capability(request, backend):
+    """Each kind of tensor core in the simulator. A real GPU has only its own, and gives None."""
+    if backend != "sim":
+        yield pytest.skip("only the simulator can be another GPU") if request.param == 80 else None
+        return
+    import ptxsim
+
+    with ptxsim.configured(capability=request.param):
+        yield request.param
 
 
 @pytest.fixture

@@ -200,6 +200,7 @@ def test_a_returned_state_whose_share_is_exact_still_stores_no_steps():
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.usefixtures("default_precision")
 def test_running_results_inside_a_step_accumulate_in_float32(dtype):
     def step(carry, x):
         return carry, (
@@ -232,6 +233,7 @@ def dot32(a, b):
         ),
     ],
 )
+@pytest.mark.usefixtures("default_precision")
 def test_the_terms_of_a_float16_gradient_do_not_underflow(loss):
     q, keys = jnp.ones(2, jnp.float16), jnp.full((4096, 2), 2.0**-6, jnp.float16)
     assert_relatively_close(jax.grad(lambda q: 2.0**-20 * loss(q, keys))(q), 2.0**-14)
@@ -241,6 +243,7 @@ def relative_error(actual, expected):
     return np.linalg.norm(wide(actual) - expected) / np.linalg.norm(expected)
 
 
+@pytest.mark.usefixtures("default_precision")
 def test_float16_gradients_are_as_good_as_plain_jax_at_any_loss_scale():
     (hidden, weight), labels = normal(0, (64, 16), (256, 16), dtype=np.float16), integers(1, 0, 256, 64)
 

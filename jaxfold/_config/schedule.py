@@ -69,3 +69,5 @@ class Limits:
     lists: bool = False  # Whether stores may have the mode `LIST`.
     prefetches: bool = False  # Whether loads may start before their branch is taken, and so need their own masks.
     tensor_cores: bool = False  # They take 16-bit factors as they are, and round sums in their own way.
+    warpgroups: bool = False  # Whether four warps can start a product together, and read its factors in shared memory.
+    factor_bytes: int = 0  # What takes the place of `shared_bytes` in a kernel that uses tensor cores.

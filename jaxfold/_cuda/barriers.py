@@ -15,6 +15,7 @@ from jaxfold._ir.nodes import (
     Buffer,
     Control,
     For,
+    If,
     Kernel,
     Statement,
     Store,
@@ -37,11 +38,10 @@ def add_barriers(kernel: Kernel) -> Placed:
     def with_barriers(body: Sequence[Statement]) -> Iterator[Statement]:
         for statement in body:
             yield from [Barrier()] * (statement in hazards.before)
-            yield (
-                dataclasses.replace(statement, body=list(with_barriers(statement.body)))
-                if isinstance(statement, Control)
-                else statement
-            )
+            if isinstance(statement, Control):
+                last = [Barrier()] * (statement in hazards.at_end)
+                statement = dataclasses.replace(statement, body=[*with_barriers(statement.body), *last])
+            yield statement
 
     split = frozenset(filter(hazards.splits, statements(kernel.body)))
     return dataclasses.replace(kernel, body=list(with_barriers(kernel.body)), split=split)
@@ -52,6 +52,7 @@ class _Hazards:
         self._storage, self._layout = storage, storage.layout
         self._uses = {statement: self._find_uses(statement) for statement in statements(body)}
         self.before: set[Statement] = set()
+        self.at_end: set[Statement] = set()
         pending = self._walk(body, set())
         if repeats:
             self._walk(body, pending)
@@ -73,7 +74,16 @@ class _Hazards:
                 pending = set()
             pending = pending | self._uses[statement]
             for _ in range(1 + isinstance(statement, For | While)):
-                pending = pending | self._walk(body_of(statement), pending)
+                inner = self._walk(body_of(statement), pending)
+                # A rare branch that waits anyway does so once more, which spares the usual path.
+                if (
+                    isinstance(statement, If)
+                    and statement.is_rare
+                    and not self.before.isdisjoint(statements(statement.body))
+                ):
+                    self.at_end.add(statement)
+                else:
+                    pending = pending | inner
         return pending
 
     def _clash(self, earlier: Iterable[_Use], later: Iterable[_Use]) -> bool:

@@ -27,8 +27,8 @@ _CACHE_RATE = 128 * _CLOCK
 _LATENCY, _FAR_CACHE, _NEAR_CACHE_BYTES = 0.7e-6, 0.2, 256 << 10
 _SCHEDULERS = 4  # Each issues one instruction of one warp in a clock.
 _SPECIAL_CLOCKS = 8  # For a warp, on its scheduler's unit.
-_PRODUCT_RATE = 0.6 * 495e12 / 132  # 16-bit multiply-adds a second. `mma.sync` reaches 60% of the peak.
-_MMA_PRODUCTS = 16 * 8 * 16
+_PRODUCT_RATE = 495e12 / 132  # 16-bit multiply-adds a second.
+_MMA_PRODUCTS, _MMA_SHARE = 16 * 8 * 16, 0.6  # `mma.sync` reaches only that much of the rate.
 _MOST_THREADS, _MOST_BLOCKS, _REGISTERS, _REGISTER_GRAIN = 2048, 32, 65536, 8
 _SHARED_BYTES, _RESERVED_BYTES = 228 << 10, 1 << 10
 
@@ -67,9 +67,7 @@ class Bounds(NamedTuple):
         )
 
 
-def bounds(
-    kernel: Placed, rendering: Rendering, binary: Binary, capability: tuple[int, int], multiprocessors: int
-) -> Bounds:
+def bounds(kernel: Placed, rendering: Rendering, binary: Binary, multiprocessors: int) -> Bounds:
     blocks, threads, warps = rendering.blocks, rendering.threads, rendering.threads // WARP
     own_blocks = -(-blocks // multiprocessors)  # Of the busiest multiprocessor.
     resident = min(own_blocks, resident_blocks(threads, binary.registers, rendering.shared_bytes))
@@ -85,7 +83,7 @@ def bounds(
     waits = _Waits(misses, fetched / max(loaded.total(), 1)).of(rendering.routine.ops)
     latency, in_flight = own_blocks / resident * waits * _LATENCY, resident * fetched / blocks / (waits or 1)
 
-    each = issued(rendering.routine, binary.cubin, capability)
+    each = issued(rendering.routine, binary.cubin, binary.capability)
     turns = own_blocks * warps / min(_SCHEDULERS, resident * warps)  # The warps that one scheduler runs.
     issue = turns * max(each.instructions, _SPECIAL_CLOCKS * each.special) / _CLOCK
     products = own_blocks * warps * _products(rendering.routine.ops) / _PRODUCT_RATE
@@ -145,7 +143,7 @@ class _Waits:
                 floor = latest = latest + op.turns / op.copies * self.of(op.body)
             elif "bar." in template:
                 floor = latest
-            elif group := re.search(r"wait_group (\d+)", template):
+            elif group := re.search(r"async.wait_group (\d+)", template):
                 floor = latest = latest + self.copies / (1 + int(group[1]))
             ready |= dict.fromkeys(op.operands[:1] if op.name == "set" else op.results, start)
             latest = max(latest, start)
@@ -153,6 +151,7 @@ class _Waits:
 
 
 def _products(ops: Sequence[Op]) -> float:
-    """Of a warp. One in TF32 counts as two."""
-    own = sum(_MMA_PRODUCTS for op in ops if str(op.detail).startswith("mma."))
+    """Of a warp. One in TF32 counts as two, and one by `mma.sync` for the time that it takes."""
+    own = sum(_MMA_PRODUCTS / _MMA_SHARE for op in ops if str(op.detail).startswith("mma."))
+    own += sum(_MMA_PRODUCTS * int(n) / 8 for op in ops for n in re.findall(r"mma_async\S*m64n(\d+)", str(op.detail)))
     return own + sum(op.turns * _products(op.body) for op in ops)

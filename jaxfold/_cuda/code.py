@@ -127,12 +127,15 @@ class Cell:
 
 
 class Code:
-    def __init__(self) -> None:
+    def __init__(self, avoids_calls: bool = False) -> None:
+        """The assembler's division and root call a function, beside which it would wait for each single `wgmma`."""
+        self.avoids_calls = avoids_calls
         self._open = [_Region(), _Region()]  # Outermost first.
         self._kinds: list[PtxType] = []
         self._parameters = 0
         self._pure: dict[tuple[object, ...], Scalar] = {}
         self._memos: list[collections.ChainMap] = []
+        self.unrounded: dict[Scalar, tuple[Scalar, str]] = {}  # What 16-bit floats were rounded from, and their type.
         self.true, self.false = self.typed(True, PRED), self.typed(False, PRED)
         with self.at_start():
             self.thread, self.block = (self.pure("special", S32, detail=name) for name in ("tid.x", "ctaid.x"))
@@ -191,8 +194,15 @@ class Code:
         if is_guarded := guard is not self.true:
             template, operands = f"@${len(kinds) + len(operands)} {template}", (*operands, guard)
         template, words, operands = _without_predicates(template, kinds, operands)
-        results = self.record("guarded_ptx" if is_guarded else "ptx", words, *operands, detail=template)
+        if is_guarded:
+            results = self.updating(template, [self.typed(0, word) for word in words], *operands)
+        else:
+            results = self.record("ptx", words, *operands, detail=template)
         return [result.cast(kind) for result, kind in zip(results, kinds)]
+
+    def updating(self, template: str, values: Sequence[Scalar], *operands: Scalar) -> list[Scalar]:
+        """Like `ptx`, but each result starts as one of the `values`."""
+        return self.record("updating_ptx", [value.kind for value in values], *operands, *values, detail=template)
 
     def pure_ptx(self, template: str, kind: PtxType, *operands: Scalar) -> Scalar:
         """An instruction that may be moved, merged or dropped."""

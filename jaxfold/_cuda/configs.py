@@ -10,16 +10,23 @@ from jaxfold._config.schedule import Config
 from jaxfold._cuda.layout import WARP
 from jaxfold._cuda.products import FRAGMENT, LEAST_EXTENT
 from jaxfold._cuda.profile import Profile, profile, step_bytes, step_distance
+from jaxfold._cuda.rows import STAGED_ELEMENTS, STAGED_ROW
 from jaxfold._cuda.strips import LONGEST
 from jaxfold._loop.blocks import pivots
 from jaxfold._loop.inline import equations
-from jaxfold._schedule.features import may_keep_state, read_by_step, walked
+from jaxfold._schedule.features import has_rounded_dot, may_keep_state, read_by_step, state_elements, walked
 from jaxfold._schedule.planned import Planned, inner_loops
 from jaxfold._schedule.space import Space, at_least, at_most
 
 THREADS = 128
 _TILE_ELEMENTS = 32 * THREADS  # Enough loads in flight to hide the latency of memory.
 _PRODUCT_TILE = 64
+_ONE_WAVE = 0.45  # Of the tasks that are enough, which are two for each multiprocessor.
+# Rows, threads and steps. The best gives each warp 32 rows, so that two blocks can take turns on a multiprocessor.
+_PRODUCT_SHAPES = [(128, 128, 128), (128, 128, 64)]
+_PRODUCT_SHAPES += [(rows, 2 * rows, steps) for rows in (128, 64) for steps in (128, 64, 32)]
+_HELD_WORDS = 196, 136  # Of sums and products in each thread, if its warp has 16 rows, and 32.
+_PRODUCT_REGISTERS = 224
 SECTOR_ELEMENTS = 8
 _LONGEST_RUN, _RUN_BYTES = 32, 256
 _MOST_THREADS = 512
@@ -58,14 +65,14 @@ def space(loop: Planned, enough_tasks: int) -> Space:
     shape = profile(loop)
     return Space(
         loop,
-        list(dict.fromkeys(_shortlist(loop, shape, enough_tasks))),
+        list(dict.fromkeys([*_for_tensor_cores(loop, shape, enough_tasks), *_shortlist(loop, shape, enough_tasks)])),
         functools.partial(_config, loop, shape, _RETREATS[0]),
         tiles=[range(extent if axis in loop.keyed else 1, extent + 1) for axis, extent in enumerate(loop.grid)],
         most_points=4 * tile_range(loop, shape).best ** (1 + shape.crosses),
         lanes=[None, *(axis for axis, extent in enumerate(loop.grid) if extent > 1 and axis not in loop.keyed)],
         stagings=("steps", "none"),
         threads=(WARP, 2 * WARP, THREADS, 2 * THREADS, *[_MOST_THREADS] * (shape.kind != "product")),
-        registers=sorted({retreat.registers for retreat in _RETREATS}),
+        registers=sorted({_PRODUCT_REGISTERS, *(retreat.registers for retreat in _RETREATS)}),
         stages=(1, 2, 3, 4),
     )
 
@@ -85,6 +92,28 @@ def _shortlist(loop: Planned, shape: Profile, enough_tasks: int) -> Iterator[Con
             yield dataclasses.replace(config, stages=3)
             longer = min(2 * config.block, loop.most_steps)
             yield from [dataclasses.replace(config, block=longer, stages=3)] * (shape.is_serial and longer > 0)
+
+
+def _for_tensor_cores(loop: Planned, shape: Profile, enough_tasks: int) -> Iterator[Config]:
+    if shape.kind != "product" or shape.is_serial or not has_rounded_dot(loop):
+        return
+    is_long, sums_steps = shape.width > LONGEST, shape.crosses and shape.width == 1
+    for rows, threads, steps in _PRODUCT_SHAPES:
+        tile, is_large = tile_of(loop, shape, rows), rows > _PRODUCT_TILE
+        if 2 * tile[shape.order[0]] <= rows or loop.tasks(tile) < (_ONE_WAVE if is_large else 1) * enough_tasks:
+            continue
+        # The sums and the products of one row. A derivative has a cotangent beside each product.
+        state = rows if shape.crosses else 0 if is_long else state_elements(loop)
+        words = state + (0 if shape.crosses else steps * (2 if loop.derivative and state > 1 else 1))
+        if rows * words > _HELD_WORDS[rows == threads] * threads or (sums_steps and steps > _PRODUCT_TILE):
+            continue
+        if is_long and rows == threads > steps:  # Its rows are loaded again for each block.
+            continue
+        usual = _config(loop, shape, _RETREATS[0], tile, shape.order[0])
+        inner = inner_loops(loop, 1, 1, lambda *_, steps=steps: steps).values()
+        blocks = tuple(each.block if old > 1 else 1 for each, old in zip(inner, usual.inner_blocks))
+        block, stages = min(steps, loop.most_steps) if usual.block > 1 else 1, 3 if is_long or sums_steps else 2
+        yield Config(tile, usual.lane, block, blocks, "steps", threads, _PRODUCT_REGISTERS, stages)
 
 
 def _in_runs(loop: Planned, shape: Profile, enough_tasks: int) -> Iterator[Config]:
@@ -172,7 +201,7 @@ def _is_reread(loop: Planned) -> bool:
 def block_of(loop: Planned, shape: Profile, points: int) -> int:
     """The steps of a block, for a tile of so many points."""
     if shape.kind == "product":
-        if shape.crosses or (loop.recomputed and _holds_recomputation(loop)):
+        if (shape.crosses and shape.width > 1) or (loop.recomputed and _holds_recomputation(loop)):
             return 1
         most = min(_PRODUCT_TILE * (2 if points < FRAGMENT else 1), at_most(2 * _TILE_ELEMENTS / shape.width))
         most = most if shape.width <= LONGEST else _PRODUCT_TILE
@@ -201,6 +230,8 @@ def tile_range(loop: Planned, shape: Profile) -> TileRange:
         return TileRange(FRAGMENT, _PRODUCT_TILE)
     if shape.kind == "runs":
         return TileRange(1, THREADS // 2)
+    if not loop.length and (row := max(loop.recomputed, default=0)) >= STAGED_ROW:
+        return TileRange(1, at_most(STAGED_ELEMENTS / row))
     if shape.kind == "features" and shape.is_across and not loop.state_avals:
         return TileRange(SECTOR_ELEMENTS, WARP)
     if shape.kind == "features":

@@ -1,5 +1,8 @@
 """Finds the GPUs that a program is lowered for, and checks that kernels can be built for them and loaded."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from jax.extend.backend import backends
 
 from jaxfold._cuda import launch, toolchain
@@ -10,8 +13,18 @@ from jaxfold._schedule.target import Client
 _OLDEST_CUDA = 12
 
 
+class Imagined(NamedTuple):
+    """A GPU that is its own client."""
+
+    compute_capability: str = "9.0"
+    core_count: int = 132
+
+    def devices(self) -> Sequence["Imagined"]:
+        return [self]
+
+
 def target_for(client: Client | None) -> Cuda:
-    """The target for the client's oldest GPU, real or from a topology; for an H100 if it has none.
+    """The target for the client's oldest GPU, real or from a topology. With none, it suits an H100 and runs on any.
 
     JAX reuses a lowering for all the devices of a client, so no single one can be assumed.
     """
@@ -20,8 +33,9 @@ def target_for(client: Client | None) -> Cuda:
     devices = [d for d in (client.devices() if client else []) if getattr(d, "compute_capability", "")[:1].isdigit()]
     if not devices:
         toolchain.cuda_major()
-        return Cuda()
-    major, minor = min(tuple(map(int, device.compute_capability.split("."))) for device in devices)
+        return Cuda(is_exact=False)
+    capabilities = {tuple(map(int, device.compute_capability.split("."))) for device in devices}
+    major, minor = min(capabilities)
     if (major, minor) < toolchain.OLDEST_CAPABILITY:
         raise UnsupportedError(
             f"CUDA kernels need compute capability 8.0, but a GPU has {major}.{minor}; "
@@ -32,7 +46,8 @@ def target_for(client: Client | None) -> Cuda:
         _check_driver(tools)
     # A cubin also loads on later minor versions. Past those, the driver compiles the PTX.
     known = ((major, lower) for lower in range(minor, -1, -1) if toolchain.can_assemble((major, lower)))
-    return Cuda(next(known, toolchain.OLDEST_CAPABILITY), min(device.core_count for device in devices))
+    capability = next(known, toolchain.OLDEST_CAPABILITY)
+    return Cuda(capability, min(device.core_count for device in devices), is_exact=capabilities == {capability})
 
 
 def _check_driver(tools: int) -> None:

@@ -17,6 +17,7 @@ from jaxfold._ir.nodes import (
     Reduce,
     Statement,
     Var,
+    Wait,
     nodes,
     operands,
     statements,
@@ -35,13 +36,18 @@ def stretches(body: Sequence[Statement], counters: Collection[Expr]) -> Iterator
 
 def _is_plain(statement: Statement) -> bool:
     """A branch has its own stretches."""
-    return isinstance(statement, Assign | Barrier | For) or (isinstance(statement, If) and statement.is_rare)
+    if isinstance(statement, Wait):
+        return statement.products
+    if isinstance(statement, If):  # One with products is too large to copy.
+        found = nodes(expr for inner in statements([statement]) for expr in operands(inner))
+        return statement.is_rare and not any(isinstance(node, Reduce) and node.precision for node in found)
+    return isinstance(statement, Assign | Barrier | For)
 
 
 def _counts(stretch: Sequence[Statement], counters: Collection[Expr]) -> list[Expr]:
     inside = list(statements(stretch))
     found = with_counts([expr for statement in inside for expr in operands(statement)])
-    if len(found) > _MOST_NODES or any(isinstance(node, Reduce) and node.precision for node in found):
+    if len(found) > _MOST_NODES:
         return []
     written = {store.buffer for statement in inside for store in stores_of(statement)}
     return [node for node in found if _is_count(node) and _is_known(node, counters, written)]

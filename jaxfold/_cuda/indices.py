@@ -70,6 +70,19 @@ class Indexer:
     def multiple(self, terms: Iterable[tuple[Scalar, int]]) -> int:
         return math.gcd(ANY_MULTIPLE, *(scale * self.multiples.get(value, 1) for value, scale in terms))
 
+    def divided(self, index: Affine, divisor: int) -> tuple[Affine, Affine]:
+        """The quotient and the remainder by a power of two. What is a multiple of that stays apart."""
+        whole = tuple((value, scale // divisor) for value, scale in index.terms if scale % divisor == 0)
+        quotient = Affine(whole, index.constant // divisor)
+        rest = Affine(tuple(term for term in index.terms if term[1] % divisor), index.constant % divisor)
+        if self.less(rest, Affine((), divisor)) is self.code.true:
+            return quotient, rest
+        step, bits = math.gcd(self.multiple(rest.terms), divisor), divisor.bit_length() - 1
+        moving = self.scalar(Affine(rest.terms, rest.constant // step * step))
+        low = (moving & divisor - 1) >> step.bit_length() - 1
+        self.highest[low] = divisor // step - 1
+        return quotient.plus(Affine.of(moving >> bits)), Affine.of(low, step).plus(rest.constant % step)
+
     def less(self, left: Affine, right: Affine) -> Scalar:
         """`left < right`. Neighbours that must agree get the same value, so they can share a memory access."""
         if not right.terms and all(scale > 0 and value in self.highest for value, scale in left.terms):

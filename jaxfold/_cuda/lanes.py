@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxfold._cuda.code import Scalar
 from jaxfold._cuda.layout import WARP
-from jaxfold._cuda.routine import U32, U64, WORD_BYTES, PtxType
+from jaxfold._cuda.routine import PRED, U32, U64, WORD_BYTES, PtxType
 from jaxfold._cuda.storage import EXCHANGE_WORDS
 
 ALL_LANES = (1 << WARP) - 1
@@ -14,6 +14,15 @@ def shuffled(value: Scalar, bit: int) -> Scalar:
     """The value of the lane whose number differs in that bit."""
     template = f"shfl.sync.bfly.b32 $0, $1, {1 << bit}, {WARP - 1}, {ALL_LANES:#x};"
     return _from_words([value.code.ptx(template, [U32], word)[0] for word in _words(value)], value.kind)
+
+
+def of_warp(name: str, value: Scalar) -> Scalar:
+    """The least or the greatest integer of all the lanes."""
+    return value.code.ptx(f"redux.sync.{name}.{value.kind} $0, $1, {ALL_LANES:#x};", [value.kind], value)[0]
+
+
+def all_of_warp(test: Scalar) -> Scalar:
+    return test.code.ptx(f"vote.sync.all.pred $0, $1, {ALL_LANES:#x};", [PRED], test)[0]
 
 
 def from_lane(value: Scalar, lane: Scalar, width: int) -> Scalar:

@@ -14,9 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfold._cuda.products import Product, as_product
+from jaxfold._cuda.factors import Factor
+from jaxfold._cuda.products import Product, as_product, padded
 from jaxfold._cuda.profile import UNROLL
 from jaxfold._cuda.survey import VECTOR_BYTES, Survey, copied, exchanged, loads_of
+from jaxfold._cuda.swizzle import LINE_BYTES, panel_bytes
 from jaxfold._ir.algebra import offset_terms
 from jaxfold._ir.nodes import (
     Axis,
@@ -30,16 +32,19 @@ from jaxfold._ir.nodes import (
     Statement,
     Store,
     axes_of,
+    is_float,
     itemsize,
     nodes,
     operands,
     points,
     stores_of,
 )
+from jaxfold._ir.rewrite import in_order
 from jaxfold._schedule.space import bits_for
 
 LANE_BITS = 5
 WARP = 1 << LANE_BITS
+GROUP_BITS = LANE_BITS + 2  # Four warps share a `wgmma`.
 _CLEAR_GAIN = 1.1  # In sectors, for which a statement may give up its registers.
 _LANES = np.arange(WARP)
 
@@ -50,7 +55,7 @@ class Spread:
 
     vector: int = 1
     bits: tuple[int, ...] = ()
-    pairs: bool = False  # Whether rounds come two at a time, as tensor cores take them.
+    pairs: bool = False  # Whether each warp takes two rounds before the next warp's, as tensor cores do.
 
     @property
     def grain(self) -> int:
@@ -58,7 +63,14 @@ class Spread:
 
     def offset(self, slot: int) -> int:
         """Where the first thread's `slot`th element lies."""
-        return (slot // self.vector * self.vector << len(self.bits)) + slot % self.vector
+        rounds, rest = divmod(slot, self.grain)
+        second = rest // self.vector * self.vector << len(self.lanes)
+        return (rounds * self.grain << len(self.bits)) + second + rest % self.vector
+
+    @property
+    def lanes(self) -> tuple[int, ...]:
+        """The bits that come below the pairs."""
+        return tuple(bit for bit in self.bits if bit < LANE_BITS or not self.pairs)
 
     @functools.cached_property
     def starts(self) -> np.ndarray:
@@ -86,7 +98,7 @@ def bits_of(spreads: Spreads, axes: Sequence[Axis] | None = None) -> set[int]:
 class Access:
     source: Load | Store
     spreads: Spreads
-    fragments: tuple[Axis, Axis] | None = None  # The summed axis and the columns, if `ldmatrix` reads it.
+    fragments: tuple[Axis, Axis] | None = None  # The summed axis and the rows or columns, if tensor cores read it.
 
     @property
     def buffer(self) -> Buffer:
@@ -156,18 +168,23 @@ class Layout:
         self._global = [
             access
             for statement, turns in sorted(survey.statements, key=lambda pair: -pair[1] * points(_axes(pair[0])))
-            for access in survey.accesses(statement)
+            for access in sorted(survey.accesses(statement), key=_bytes, reverse=True)
             if access.buffer.kind != "local"
         ]
         contexts = sorted(self._contexts(), key=lambda c: (c.is_copy, -c.turns, -points(c.axes)))
         products = [product for c in contexts if c.reduction and (product := as_product(c.reduction, survey.lane))]
+        self.has_products, self._staged = bool(products), {store.buffer for store in survey.staged_in_loops()}
         # A warp takes 16 rows of a product.
-        wanted = 2 * products[0].rows.extent if products else max((points(c.axes) for c in contexts), default=1)
+        wanted = (
+            2 * max(product.rows.extent for product in products)
+            if products
+            else max((points(c.axes) for c in contexts), default=1)
+        )
         self.bits = tuple(range(max(LANE_BITS, bits_for(min(wanted, most_threads)))))
         self.rows = Spread(1, self.bits[2:], pairs=True)
         for axis in (axis for context in contexts for axis in context.axes if axis.exchanges):
             self._preferred[survey.family(axis)] = Spread(1, self.bits[: bits_for(axis.extent)])
-        for product in products:
+        for product in sorted(products, key=lambda product: -product.rows.extent):
             for axis, spread in (product.rows, self.rows), (product.columns, COLUMNS), (product.summed, COLUMNS):
                 self._preferred.setdefault(survey.family(axis), spread)
         # A short dimension that is taken element by element stays with one thread.
@@ -207,8 +224,25 @@ class Layout:
         )
 
     def summed(self, node: Reduce, spreads: Spreads) -> Spread:
+        if self.has_products and not node.ordered and (own := self._over_staged(node, spreads)):
+            return own
         taken = set(self.bits) if node.ordered else bits_of(spreads, node.axes)
         return self._preferred[self.survey.family(node.axis)].without(taken)
+
+    def _over_staged(self, node: Reduce, spreads: Spreads) -> Spread | None:
+        """A test of a staged tile need not follow the products, under whose spreads most threads would repeat it."""
+        loads = [load for load in loads_of([node]) if node.axis in load.axes]
+        if not all(isinstance(n.buffer, Factor) or n.buffer in self._staged or n.buffer.kind == "input" for n in loads):
+            return None
+        if is_float(node.dtype) or any(spreads[axis] in (self.rows, COLUMNS) for axis in node.axes):
+            return None
+        vector, free = 1, self.bits[:LANE_BITS]
+        if loads and isinstance(buffer := loads[0].buffer, Factor):
+            is_along = loads[0].index[-1] is node.axis
+            vector = VECTOR_BYTES // itemsize(buffer.dtype) if is_along else 1
+            free = tuple(bit for bit in self.bits if (bit in (3, 4)) == is_along)
+        free = tuple(bit for bit in free if bit not in bits_of(spreads, node.axes))
+        return Spread(vector, free[: bits_for(node.axis.extent // vector)])
 
     def reached(self, roots: Sequence[Expr], spreads: Spreads) -> Iterator[tuple[Load | Reduce, Access | Spread]]:
         """Each load with its access, and each reduction with the spread of its axis."""
@@ -219,9 +253,11 @@ class Layout:
                 outer = {axis: spreads[axis] for axis in node.axes}
                 if product := self.product(node, spreads):
                     inner = {**outer, node.axis: COLUMNS}
-                    for piece in product.right:
-                        yield piece, Access(piece, inner, (node.axis, product.columns))
-                    body = [product.left, product.mask]
+                    yield product.right, Access(product.right, inner, (node.axis, product.columns))
+                    body = [product.left, product.left_mask]
+                    if left := product.stored_left:
+                        yield left, Access(left, inner, (node.axis, product.rows))
+                        body = [product.left_mask]
                 else:
                     inner, body = {**outer, node.axis: self.summed(node, spreads)}, [node.body]
                 yield node, inner[node.axis]
@@ -248,16 +284,23 @@ class Layout:
         """Spreads a statement without reductions for its largest access to global memory, or else over all threads."""
         axes = _axes(statement)
         accesses = [a for a in self.survey.accesses(statement) if a.buffer.kind != "local" and axes_of(a.index)]
+        factor = next((store for store in stores_of(statement) if isinstance(store.buffer, Factor)), None)
+        contiguous = {axis for access in accesses for axis, step in strides_of(access).items() if step == 1}
+        if factor and not only_if_better and factor.index[-1] not in contiguous:
+            # Each lane takes its own row, and 8 terms that lie side by side.
+            *others, row, column = in_order(factor.index)
+            return _dealt({column: 8}, [([row], self.bits[:LANE_BITS]), ([row, column, *others, *axes], self.bits)])
         if not accesses:
             own, usual = _dealt({}, [(axes[::-1], self.bits)]), self.spreads(statement)
             return own if not only_if_better and len(bits_of(own)) > len(bits_of(usual)) else usual
-        access = max(accesses, key=lambda a: points(axes_of(a.index)) * itemsize(a.buffer.dtype))
+        access = max(accesses, key=_bytes)
         strides = strides_of(access)
         order = sorted(axes, key=lambda axis: strides.get(axis) or math.inf)
         size = itemsize(access.buffer.dtype)
         vector = self._affordable(min(self.survey.vector(access, order[0]), -(-most_bytes // size)), axes)
         # A row of 128 bytes meets each bank once, so a transposing copy can be free of conflicts.
-        line = bits_for(128 // (vector * size))
+        width = panel_bytes(padded(factor.buffer.shape[-1]), factor.buffer.dtype) if factor else LINE_BYTES
+        line = bits_for(width // (vector * (itemsize(factor.buffer.dtype) if factor else size)))
         lanes = self.bits[:LANE_BITS]
         own = _dealt({order[0]: vector}, [(order[:1], lanes[:line]), (order[1:], lanes), (order, self.bits)])
         is_better = not only_if_better or _CLEAR_GAIN * self._sectors(access, own) < self._sectors(
@@ -336,6 +379,10 @@ class Layout:
 
 def _axes(statement: Statement) -> tuple[Axis, ...]:
     return axes_of(operands(statement))
+
+
+def _bytes(access: Load | Store) -> int:
+    return points(axes_of(access.index)) * itemsize(access.buffer.dtype)
 
 
 def is_copy(statement: Statement) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from jaxfold._cuda.routine import F32, F64, Op, PtxType, Routine
+from jaxfold._cuda.swizzle import ALIGNMENT
 
 # The builder's methods, by the letter of the operands' type and then by the operator.
 _INTEGERS = {"+": "add", "-": "sub", "*": "mul", "<<": "shl", "&": "and_", "|": "or_", "^": "xor"}
@@ -14,7 +15,6 @@ _ARITHMETIC = {
     "f": {"+": "fadd", "-": "fsub", "/": "fdiv"},
 }
 _SHARED_SPACE = 3  # NVVM's number for it.
-_SHARED_ALIGNMENT = 128  # A line of all the banks, which `storage` counts on.
 
 
 def replay(routine: Routine, builder: ir.IRBuilder, addresses: ir.Value) -> None:
@@ -50,7 +50,7 @@ class _Replay:
             match op.name:
                 case "set":
                     builder.store(inputs[1], inputs[0])
-                case "ptx" | "guarded_ptx" | "pure_ptx":
+                case "ptx" | "updating_ptx" | "pure_ptx":
                     self.values.update(zip(op.results, self._assembly(op, inputs)))
                 case "if":
                     with builder.if_then(inputs[0]):
@@ -84,7 +84,7 @@ class _Replay:
             case "shared":
                 unsized = ir.ArrayType(ir.IntType(8), 0)
                 memory = ir.GlobalVariable(builder.module, unsized, "shared_memory", _SHARED_SPACE)
-                memory.linkage, memory.align = "external", _SHARED_ALIGNMENT
+                memory.linkage, memory.align = "external", ALIGNMENT
                 return builder.ptrtoint(memory, _type(result))
             case "cell":
                 with builder.goto_entry_block():  # Only slots that are there become registers.
@@ -117,9 +117,8 @@ class _Replay:
         is_pure, results = op.name == "pure_ptx", [_type(self.kinds[number]) for number in op.results]
         constraints = [f"={_constraint(self.kinds[number])}" for number in op.results]
         constraints += [_constraint(self.kinds[number]) for number in op.operands]
-        if op.name == "guarded_ptx":  # Each result is tied to a zero, which stays if the instruction is skipped.
-            constraints += map(str, range(len(results)))
-            inputs = inputs + [result(0) for result in results]
+        if op.name == "updating_ptx" and results:  # Each result is tied to one of the last operands.
+            constraints[-len(results) :] = map(str, range(len(results)))
         constraints += [] if is_pure else ["~{memory}"]
         returned = ir.LiteralStructType(results) if len(results) > 1 else (results or [ir.VoidType()])[0]
         signature = ir.FunctionType(returned, [value.type for value in inputs])

@@ -1,9 +1,7 @@
 """Memory instructions. Neighbouring elements that a thread moves under one condition share an instruction."""
 
 import collections
-import functools
 import math
-import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,6 +14,7 @@ from jaxfold._cuda.survey import VECTOR_BYTES, size_of
 from jaxfold._ir.nodes import Buffer
 
 _MOST_SHIFT = 1 << 22  # Half the reach of an instruction's own offset; a local buffer's start is added to it.
+_COPY_SHIFT = 1 << 10
 
 
 class Spot(NamedTuple):
@@ -55,9 +54,10 @@ class Mover:
         for first, width in self._runs(values, size):
             piece, count, form = _pieces(kind, size, width)
             words, each = [self.code.typed(values[first.shifted(n)], kind) for n in range(width)], width // count
-            if piece != kind:
-                parts = [x.cast(unsigned(8 * size)).cast(piece) << 8 * size * (n % each) for n, x in enumerate(words)]
-                words = [functools.reduce(operator.or_, parts[n : n + each]) for n in range(0, width, each)]
+            if each > 1:
+                words = [scalars.packed(words[n : n + each]) for n in range(0, width, each)]
+            elif piece != kind:
+                words = [word.cast(unsigned(8 * size)).cast(piece) for word in words]
             base, shift = self.address(buffer, first.offset)
             template = f"st.{_space(buffer)}{form} [$0+{shift}], {_operands(1, count)};"
             self.code.ptx(template, [], base, *words, when=first.when)
@@ -75,7 +75,7 @@ class Mover:
                 if (count := width * size) < WORD_BYTES:
                     narrow.append((to, origin))
                     continue
-                (base, shift), (start, skip) = self.address(target, to.offset), self.address(source, origin.offset)
+                (base, shift), (start, skip) = self.address(target, to.offset), self._source(source, origin.offset)
                 caching = "cg" if count == VECTOR_BYTES else "ca"  # Only the widest copy can pass by the first cache.
                 template = f"cp.async.{caching}.shared.global [$0+{shift}], [$1+{skip}], {count}, $2;"
                 read_bytes = origin.when.select(self.code.typed(count, U32), 0)
@@ -113,6 +113,12 @@ class Mover:
         if _space(buffer) == "shared":
             return self.code.shared + variable.cast(U32) * size, shift
         return self.pointers[buffer] + variable.cast(U64) * size, shift
+
+    def _source(self, buffer: Buffer, offset: Affine) -> tuple[Scalar, int]:
+        """A copy has room for only a short offset of its own, and an index is cheaper to add to than an address."""
+        near = offset.constant % (_COPY_SHIFT // self._size(buffer))
+        far = self.indexer.scalar(offset.plus(-near))
+        return self.address(buffer, Affine.of(far).plus(near))
 
     def _size(self, buffer: Buffer) -> int:
         return size_of(buffer.dtype, self.indexer.kind == S64)

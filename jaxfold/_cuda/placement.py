@@ -2,15 +2,17 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from jaxfold._cuda import storage
+from jaxfold._cuda.accumulators import as_accumulation
 from jaxfold._cuda.layout import Access, Layout, Spreads, is_copy
 from jaxfold._cuda.registers import busiest, could_be_registers, local_uses
 from jaxfold._cuda.routine import WORD_BYTES
 from jaxfold._cuda.storage import Storage
-from jaxfold._cuda.survey import Survey, size_of
-from jaxfold._ir.nodes import ASYNC, Buffer, Kernel, Load, Statement, Store, axes_of, operands, reduces, stores_of
+from jaxfold._cuda.survey import Survey, loads_of, size_of
+from jaxfold._ir.algebra import as_contraction
+from jaxfold._ir.nodes import ASYNC, Buffer, Kernel, Reduce, Statement, axes_of, nodes, operands, reduces, stores_of
 
 MOST_BLOCKS = 2**31 - 1
 SCRATCH_BYTES = 256 << 20  # Blocks that need scratch take several tasks each, so that together they stay below this.
@@ -22,7 +24,9 @@ class Placed(Kernel):
     """Later passes may add barriers, but must keep every `Assign`: the layout knows them by identity."""
 
     storage: Storage
+    is_cramped: bool  # Whether tensor cores will wait, for want of registers or of room to fetch ahead.
     split: frozenset[Statement] = frozenset()  # Those that need a barrier between their loads and their stores.
+    started: frozenset[Statement] = frozenset()  # Those whose products only land by a later `Wait`.
 
     @property
     def blocks(self) -> int:
@@ -39,10 +43,12 @@ def place(kernel: Kernel) -> Placed:
     """The layout says which buffers can be registers, and those say which statements may follow global memory."""
     layout, wide = Layout(Survey(kernel), kernel.config.threads), kernel.wide
     registers, before = busiest(layout, wide, kernel.config.registers), None
-    if kernel.config.stages > 2:  # Only shared memory can be filled ahead.
-        registers -= {store.buffer for store in _staged_in_loops(layout.survey)}
+    if kernel.config.stages > (1 if layout.has_products else 2):  # Only shared memory can be filled ahead.
+        registers -= {store.buffer for store in layout.survey.staged_in_loops()}
+    sums = {own.store.buffer for statement, _ in layout.survey.statements if (own := as_accumulation(statement))}
+    is_cramped = layout.has_products and not _with_rows(layout, wide) <= registers
     while registers != before:
-        layout = _coalesced(layout, registers)
+        layout = _coalesced(layout, registers, sums)
         registers, before = registers & set(could_be_registers(layout, wide)), registers
     found = storage.placed(layout, registers, kernel.limits.shared_bytes, wide)
     # An asynchronous copy reads no wider than it writes, and narrow reads are only coalesced if lanes are adjacent.
@@ -52,25 +58,33 @@ def place(kernel: Kernel) -> Placed:
             layout, registers & set(could_be_registers(layout, wide)), kernel.limits.shared_bytes, wide
         )
     layout = layout.changed({each: _without_conflicts(each, found, wide) for each, _ in layout.survey.statements})
-    return kernel.extended(Placed, storage=dataclasses.replace(found, layout=layout))
+    return kernel.extended(Placed, storage=dataclasses.replace(found, layout=layout), is_cramped=is_cramped)
 
 
-def _staged_in_loops(survey: Survey) -> Iterator[Store]:
-    for store in (store for statement, turns in survey.statements if turns > 1 for store in stores_of(statement)):
-        if isinstance(store.value, Load) and store.value.buffer.kind == "input" and store.value.axes:
-            yield store
+def _with_rows(layout: Layout, wide: bool) -> set[Buffer]:
+    """The tiles that each thread computes for its own rows of the products."""
+    uses, staged = local_uses(layout), {store.buffer for store in layout.survey.staged_in_loops()}
+    own = ((buffer, uses[buffer][0][0]) for buffer in could_be_registers(layout, wide) if buffer not in staged)
+    return {buffer for buffer, access in own if any(access.spreads[a] == layout.rows for a in axes_of(access.index))}
 
 
-def _coalesced(layout: Layout, registers: Collection[Buffer]) -> Layout:
+def _coalesced(layout: Layout, registers: Collection[Buffer], sums: Collection[Buffer]) -> Layout:
     """Lets statements follow global memory where that takes no busier buffer out of the registers."""
     heat = {buffer: max(turns for _, turns in uses) for buffer, uses in local_uses(layout).items()}
     changes = {}
     for statement, turns in layout.survey.statements:
-        if stores_of(statement) and not reduces(operands(statement)):
+        reductions = (node for node in nodes(operands(statement)) if isinstance(node, Reduce))
+        if stores_of(statement) and all(_is_staged_sum(node) for node in reductions):
             held = [a.buffer for a in layout.accesses(statement) if a.buffer in registers and axes_of(a.index)]
-            if not held or (is_copy(statement) and all(heat[buffer] <= turns for buffer in held)):
+            if not held or (is_copy(statement) and all(heat[b] <= turns and b not in sums for b in held)):
                 changes[statement] = layout.coalesced(statement, only_if_better=bool(held))
     return layout.changed(changes)
+
+
+def _is_staged_sum(node: Reduce) -> bool:
+    """Whether it is one thread's, and has no product's layout to keep to."""
+    is_staged = all(load.buffer.kind == "local" for load in loads_of([node]) if node.axis in load.axes)
+    return node.ordered and is_staged and (found := as_contraction(node)) is not None and not found.rows + found.columns
 
 
 def _is_narrow_copy(statement: Statement, found: Storage, wide: bool) -> bool:
@@ -95,7 +109,7 @@ def _without_conflicts(statement: Statement, found: Storage, wide: bool) -> Spre
     options = [
         {**spreads, axis: dataclasses.replace(spread, bits=low + spread.bits[_BANK_BITS:])}
         for axis, spread in spreads.items()
-        if spread.vector == 1 and any(other.vector > 1 for other in spreads.values())
+        if spread.vector == 1 and not spread.pairs and any(other.vector > 1 for other in spreads.values())
         for low in itertools.permutations(spread.bits[:_BANK_BITS])
     ]
     return min([spreads, *options], key=passes)

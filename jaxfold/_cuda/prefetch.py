@@ -8,8 +8,9 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from jaxfold._cuda.placement import Placed, place
-from jaxfold._cuda.survey import Survey, loads_of
-from jaxfold._ir.algebra import ZERO, add, lt, rem
+from jaxfold._cuda.products import uses_tensor_cores
+from jaxfold._cuda.survey import Survey, is_staging, loads_of
+from jaxfold._ir.algebra import TRUE, ZERO, add, lt, rem, stride
 from jaxfold._ir.nodes import (
     ASYNC,
     INDEX,
@@ -43,12 +44,16 @@ def prefetch(kernel: Kernel) -> Kernel:
     for stages in range(kernel.config.stages, 1, -1):
         body = _in_rings(kernel.body, before.layout.survey, shared, stages)
         if not any(isinstance(statement, Wait) for statement in statements(body)):
-            break
+            return kernel
         ahead = place(dataclasses.replace(kernel, body=body))
         fits = ahead.storage.extent(shared=True) <= kernel.limits.shared_bytes
         if fits and ahead.storage.extent(shared=False) <= before.extent(shared=False):
             return ahead
-    return kernel
+    return (
+        dataclasses.replace(kernel, is_cramped=True)
+        if kernel.config.stages > 1 and uses_tensor_cores(kernel)
+        else kernel
+    )
 
 
 def _in_rings(body: Sequence[Statement], survey: Survey, shared: Collection[Buffer], stages: int) -> list[Statement]:
@@ -58,8 +63,12 @@ def _in_rings(body: Sequence[Statement], survey: Survey, shared: Collection[Buff
         changing = {store.buffer for statement in statements(loop.body) for store in stores_of(statement)}
         rings: dict[Buffer, Buffer] = {}
         copies: list[Store] = []
-        for store in _from_inputs(list(_lone_stores(loop.body)), survey):
-            if store.buffer in shared and store.value.axes and _can_start_early(store, survey, changing):
+        stores = _from_inputs(list(_lone_stores(loop.body)), survey)
+        early = [s for s in stores if s.buffer in shared and s.value.axes and _can_start_early(s, survey, changing)]
+        usual = {store.buffer for store in _lone_stores(loop.body, even_rare=False)}
+        for store in early:
+            # A thread waits for each element that it gathers, which is not worth it for a branch that is seldom taken.
+            if not _gathers_elements(store) or any(each.buffer in usual and _is_same(each, store) for each in early):
                 # The branches of a loop often stage the same tile.
                 twin = next((copy for copy in copies if _is_same(copy, store)), None)
                 copies += [] if twin else [store]
@@ -67,13 +76,17 @@ def _in_rings(body: Sequence[Statement], survey: Survey, shared: Collection[Buff
                 rings[store.buffer] = rings[twin.buffer] if twin else fresh
         if not copies:
             return [loop]
+        test = _test_for(rings, loop, survey, changing)
 
         def fetch(turn: Expr, is_rare: bool = False) -> list[Statement]:
-            started = []
+            started: list[Statement] = []
             for store in copies:
                 at = _at_turn(loop.counter, turn)
                 index = (rem(turn, stages), *map(at, store.index))
                 started.append(Assign((Store(rings[store.buffer], index, at(store.value), mode=ASYNC),)))
+            if test is not TRUE:
+                flag = Buffer((), "bool", "local")
+                started = [Assign((Store(flag, (), _at_turn(loop.counter, turn)(test)),)), If(Load(flag, ()), started)]
             return [If(lt(turn, loop.count), started, is_rare), Commit()]
 
         def read_ring(_: Expr, new: Expr) -> Expr:
@@ -96,14 +109,30 @@ def _in_rings(body: Sequence[Statement], survey: Survey, shared: Collection[Buff
     return rewritten(body, change)
 
 
-def _lone_stores(body: Sequence[Statement]) -> Iterator[Store]:
+def _test_for(tiles: Collection[Buffer], loop: For, survey: Survey, changing: set[Buffer]) -> Expr:
+    """A condition without which a turn reads none of the tiles, if it can be had without the work of that turn."""
+    users = [
+        outer
+        for outer in loop.body
+        if any(access.buffer in tiles for inner in statements([outer]) for access in survey.accesses(inner))
+    ]
+    if len(users) != 1 or not isinstance(branch := users[0], If):
+        return TRUE
+    own = (store for statement in loop.body for store in stores_of(statement))
+    scalars = {s.buffer: s.value for s in own if not s.index and not s.mask and len(survey.stores[s.buffer]) == 1}
+    inlined = rewriter(lambda n: inlined(scalars[n.buffer]) if isinstance(n, Load) and n.buffer in scalars else None)
+    test = inlined(branch.condition)
+    return test if changing.isdisjoint(load.buffer for load in loads_of([test])) else TRUE
+
+
+def _lone_stores(body: Sequence[Statement], even_rare: bool = True) -> Iterator[Store]:
     """Those of a loop's body and of its branches, but not of inner loops.
 
     Sound because a load's own mask keeps it in bounds, whether or not its branch is taken: see `Limits.prefetches`.
     """
     for statement in body:
         if isinstance(statement, If):
-            yield from _lone_stores(statement.body)
+            yield from _lone_stores(statement.body, even_rare) if even_rare or not statement.is_rare else ()
         elif len(stores_of(statement)) == 1:
             yield stores_of(statement)[0]
 
@@ -123,7 +152,7 @@ def _from_inputs(stores: Sequence[Store], survey: Survey) -> Iterator[Store]:
 
     for store in stores:
         rewrite = rewriter(after=unstaged)
-        if isinstance(store.value, Load) and store.value.buffer.kind == "input":
+        if is_staging(store):
             yield dataclasses.replace(store, value=rewrite(store.value))
         if store.buffer.kind == "local" and len(survey.stores[store.buffer]) == 1 and not store.mask:
             sources[store.buffer] = dataclasses.replace(store, value=rewrite(store.value))
@@ -131,11 +160,16 @@ def _from_inputs(stores: Sequence[Store], survey: Survey) -> Iterator[Store]:
 
 def _can_start_early(store: Store, survey: Survey, changing: set[Buffer]) -> bool:
     source = store.value
-    if not isinstance(source, Load) or source.buffer.kind != "input" or store.mask or store.mode != "set":
+    if store.mask or store.mode != "set":
         return False
     if len(survey.stores[store.buffer]) > 1 or any(isinstance(node, Reduce) for node in nodes([source])):
         return False
     return changing.isdisjoint(load.buffer for load in loads_of(store.expressions))
+
+
+def _gathers_elements(store: Store) -> bool:
+    load = store.value
+    return isinstance(load, Load) and all(stride(load.buffer, load.index, axis) is None for axis in load.axes)
 
 
 def _is_same(first: Store, second: Store) -> bool:
@@ -152,6 +186,8 @@ def _at_turn(counter: Var, turn: Expr) -> Callable[[Expr], Expr]:
     def moved(node: Expr) -> Expr | None:
         if isinstance(node, Axis) and node.count and move(node.count) is not node.count:
             return Axis(node.extent, move(node.count))
+        if isinstance(node, Reduce) and isinstance(axis := move(node.axis), Axis):
+            return Reduce(node.op, axis, move(node.body), node.precision, node.ordered)
         return turn if node is counter else None
 
     move = rewriter(moved)

@@ -1,68 +1,68 @@
 """Chooses the contractions that tensor cores compute, and rewrites them into the form that those take.
 
-A kernel uses them if it has a contraction of two float16 or two bfloat16 factors. Its other contractions
-follow where the kernel's `Rounding` allows. Sums are always float32.
+A kernel uses them if it has a contraction of two float16 or two bfloat16 factors, or a dot that allows TF32. Its other
+contractions follow where the kernel's `Rounding` allows. Sums are always float32.
 """
 
-import collections
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jaxfold._cuda.survey import Survey, is_plain
-from jaxfold._ir.algebra import TRUE, Contraction, as_contraction, bitcast, cast, mul, op, select
-from jaxfold._ir.nodes import (
-    HALVES,
-    Assign,
-    Axis,
-    Buffer,
-    Expr,
-    Kernel,
-    Load,
-    Reduce,
-    Statement,
-    Store,
-    axes_of,
-    nodes,
-    operands,
-    points,
-)
+from jaxfold._cuda.factors import Factor, Factors
+from jaxfold._cuda.survey import Survey
+from jaxfold._ir.algebra import TRUE, Contraction, as_contraction, both, cast, is_op, select
+from jaxfold._ir.nodes import Assign, Axis, Const, Expr, Kernel, Load, Map, Reduce, Statement, nodes, points
 from jaxfold._ir.rewrite import rewriter, with_assignments, with_stores
-from jaxfold._ir.rounding import TF32, exact_type, narrowed, rounded_type
+from jaxfold._ir.rounding import TF32, allowed_type, narrowed, rounded, rounded_type
 
 FRAGMENT = 16  # Tensor cores read squares of this size.
 LEAST_EXTENT = 8
-MOST_FACTOR_BYTES = 48 << 10
+_MOST_FACTOR_ELEMENTS = 32 << 10
 
 
 class Product(NamedTuple):
     """The sum of `left * right` where `mask` holds. Only `left` and `mask` have rows, and only `right` has columns."""
 
     left: Expr
-    right: Sequence[Load]  # One 16-bit array, or the high and the low bits of a float32 one.
+    right: Load  # Of a `Factor`.
     mask: Expr
+    left_mask: Expr  # Where `left` is not replaced by zero. That is at most where `mask` holds.
     rows: Axis
     columns: Axis
     summed: Axis
     precision: str
 
+    @property
+    def stored_left(self) -> Load | None:
+        """The left factor, if it is read from a `Factor` just as the right one is."""
+        load = narrowed(self.left)
+        if not isinstance(load, Load) or not isinstance(load.buffer, Factor):
+            return None
+        fits = load.dtype == self.right.dtype and (self.precision != TF32 or load.index[-1] is self.summed)
+        return load if fits and set(load.index[-2:]) == {self.rows, self.summed} else None
 
-class _Choice(NamedTuple):
-    left: Expr
-    right: Expr
-    mask: Expr | None
-    precision: str
 
-
-def as_product(node: Reduce, lane: Axis | None) -> Product | None:
+def as_product(node: Expr, lane: Axis | None) -> Product | None:
     """`use_tensor_cores` marks a contraction by giving it a precision."""
-    if node.precision is None or not (contraction := as_contraction(node)):
+    if not isinstance(node, Reduce) or node.precision is None or not (contraction := as_contraction(node)):
         return None
     left, right, mask = contraction
-    pieces = [load for load in nodes([right], stop=Load) if isinstance(load, Load)]
-    rows, columns = _main(contraction.rows, lane), _main(contraction.columns, lane)
-    assert rows and columns
-    return Product(left, pieces, mask or TRUE, rows, columns, node.axis, node.precision)
+    rows, columns, load = _main(contraction.rows, lane), _main(contraction.columns, lane), narrowed(right)
+    assert rows and columns and isinstance(load, Load)
+    left_mask = mask or TRUE
+    if is_op(inner := narrowed(left), "select") and inner.children[2] is Const(0, inner.dtype):
+        left, left_mask = cast(inner.children[1], left.dtype), both(mask, inner.children[0])
+    return Product(left, load, mask or TRUE, left_mask, rows, columns, node.axis, node.precision)
+
+
+def summed(node: Reduce, factors: Contraction, precision: str | None) -> Reduce:
+    """`node` with other factors."""
+    product = Map("mul", factors[:2], node.dtype, allows_tf32=precision == TF32)
+    return Reduce("add", node.axis, select(factors.mask, product, 0), precision, node.ordered)
+
+
+def padded(extent: int) -> int:
+    return -(-extent // FRAGMENT) * FRAGMENT
 
 
 def uses_tensor_cores(kernel: Kernel) -> bool:
@@ -74,143 +74,97 @@ def _main(axes: Sequence[Axis], lane: Axis | None) -> Axis | None:
     return max((a for a in axes if a.extent >= LEAST_EXTENT), key=lambda a: (a is lane, a.extent), default=None)
 
 
-def _sides(node: Expr, lane: Axis | None) -> Contraction | None:
+class _Choice(NamedTuple):
+    factors: Contraction
+    rows: Axis
+    columns: Axis
+    precision: str | None = None
+
+
+def _sides(node: Expr, lane: Axis | None, is_rows: Callable[[Axis], bool] = lambda _: False) -> _Choice | None:
     """The contraction with its factors in order, if its shapes suit tensor cores."""
     if not isinstance(node, Reduce) or node.dtype != "float32" or not (contraction := as_contraction(node)):
         return None
-    # The left factor comes from registers: it is the one that was computed, or else the one that changes less often.
-    left, right, mask = product = min(
-        [contraction, contraction.swapped],
-        key=lambda c: (lane not in c.left.axes, narrowed(c.left) is not c.left, c.left.depth),
-    )
+
+    def rank(order: Contraction) -> tuple[int, ...]:
+        """Warps share out the rows, so those are many. The left factor, which may stay in registers, is computed."""
+        rows = _main(order.rows, lane)
+        length = (-rows.extent, not is_rows(rows)) if rows else (0, True)
+        is_masked_across = order.mask is not None and any(axis in order.mask.axes for axis in order.columns)
+        return (
+            lane not in order.left.axes,
+            is_masked_across,
+            *length,
+            narrowed(order.left) is not order.left,
+            order.left.depth,
+        )
+
+    left, right, mask = product = min([contraction, contraction.swapped], key=rank)
     rows, columns = _main(product.rows, lane), _main(product.columns, lane)
-    if (
-        not rows
-        or not columns
-        or node.axis.extent < LEAST_EXTENT
-        or any(node.axis not in f.axes for f in (left, right))
-    ):
+    if not rows or not columns or node.axis.extent < LEAST_EXTENT:
         return None
-    return None if (mask and columns in mask.axes) or 2 * points(right.axes) > MOST_FACTOR_BYTES else product
+    if any(node.axis not in factor.axes for factor in (left, right)) or (mask and columns in mask.axes):
+        return None
+    return _Choice(product, rows, columns) if points(right.axes) <= _MOST_FACTOR_ELEMENTS else None
 
 
 def _choose(kernel: Kernel, survey: Survey) -> dict[Expr, _Choice]:
     found = nodes(kernel.expressions)
-    sides = {node: product for node in found if (product := _sides(node, kernel.lane))}
-    if not any(map(exact_type, sides)):
+    sides = {node: choice for node in found if (choice := _sides(node, kernel.lane))}
+    if not any(map(allowed_type, sides)):
         return {}
+    # Where rows and columns are equally many, the products that had no such choice decide.
+    taken = {survey.family(choice.rows) for choice in sides.values() if choice.rows.extent > choice.columns.extent}
+    taken -= {survey.family(axis) for node in sides for axis in node.children[0].axes if axis not in node.axes}
+    sides = {
+        node: _sides(node, kernel.lane, lambda axis: survey.family(axis) in taken) or old for node, old in sides.items()
+    }
     nested = set(nodes(node.body for node in found if isinstance(node, Reduce)))
     chosen = {}
-    for node, product in sides.items():
-        left, right, mask = product
-        precision = exact_type(node) or (
-            rounded_type([left, right], survey.stores) if kernel.rounding.narrows else None
-        )
+    for node, choice in sides.items():
+        precision, mask = allowed_type(node), choice.factors.mask
+        if precision in (None, TF32) and kernel.rounding.narrows:
+            precision = rounded_type(choice.factors[:2], survey.stores) or precision
         # `tensor_cores.rows_kept_apart` repeats a whole statement, so it cannot serve a product inside a reduction.
-        if precision and not (node in nested and mask and _main(product.rows, kernel.lane) in mask.axes):
-            chosen[node] = _Choice(left, right, mask, precision)
+        if precision and not (node in nested and mask and choice.rows in mask.axes):
+            chosen[node] = choice._replace(precision=precision)
     return chosen
-
-
-def _pieces(factor: Expr, precision: str) -> list[Expr]:
-    """What is stored for `ldmatrix`, which reads 16 bits at a time."""
-    if precision != TF32:
-        return [cast(factor, precision)]
-    bits = bitcast(factor, "uint32")
-    return [cast(op("shr", bits, 16), "uint16"), cast(bits, "uint16")]
-
-
-def _joined(pieces: Sequence[Expr]) -> Expr:
-    if len(pieces) == 1:
-        return cast(pieces[0], "float32")
-    high, low = (cast(piece, "uint32") for piece in pieces)
-    return bitcast(op("or", op("shl", high, 16), low), "float32")
 
 
 def use_tensor_cores(kernel: Kernel) -> Kernel:
     survey = Survey(kernel)
-    if not (chosen := _choose(kernel, survey)):
-        return kernel
-    precisions = _only_factors(survey, chosen)
-    twins = {
-        buffer: [dataclasses.replace(buffer, dtype=piece.dtype) for piece in _pieces(Load(buffer, ()), precision)]
-        for buffer, precision in precisions.items()
-    }
-
-    def from_twins(load: Load) -> list[Expr]:
-        return [Load(twin, load.index, load.mask, load.version) for twin in twins[load.buffer]]
-
-    def to_twins(store: Store) -> list[Store]:
-        pairs = zip(twins[store.buffer], _pieces(store.value, precisions[store.buffer]), strict=True)
-        return [dataclasses.replace(store, buffer=twin, value=piece) for twin, piece in pairs]
+    chosen, factors = _choose(kernel, survey), Factors(survey)
 
     def change(statement: Assign) -> list[Statement]:
         copies: list[Statement] = []
 
-        def product(node: Reduce, choice: _Choice) -> Expr:
-            left, right, mask = rewrite(choice.left), rewrite(choice.right), choice.mask and rewrite(choice.mask)
-            columns = _main(Contraction(left, right, mask).columns, kernel.lane)
-            assert columns is not None
-            if not _is_fragment_source(choice.right, (node.axis, columns), survey, twins):
-                pieces = [narrowed(right)] if narrowed(right) is not right else _pieces(right, choice.precision)
-                ends = axes_of([node.axis, columns])
-                order = (*(axis for axis in right.axes if axis not in ends), *ends)
-                shape = tuple(axis.extent for axis in order)
-                stores = tuple(Store(Buffer(shape, piece.dtype, "local"), order, piece) for piece in pieces)
-                copies.append(Assign(stores))
-                right = _joined([Load(store.buffer, order) for store in stores])
-            return Reduce("add", node.axis, select(mask, mul(left, right), 0), choice.precision, node.ordered)
-
         def replace(old: Expr, node: Expr) -> Expr:
-            if isinstance(node, Load) and node.buffer in twins:
-                return _joined(from_twins(node))
-            return product(old, chosen[old]) if isinstance(old, Reduce) and old in chosen else node
+            if not isinstance(node, Reduce) or old not in chosen:
+                return _rounded_alike(node)
+            (left, right, mask), rows, columns, precision = chosen[old]
+            left, right, mask = rewrite(left), rewrite(right), mask and rewrite(mask)
+            assert precision is not None
+            right = factors.stored(right, node.axis, columns, precision, copies)
+            if factors.is_data(left):
+                left = factors.stored(left, node.axis, rows, precision, copies)
+            return summed(node, Contraction(left, right, mask), precision)
 
         rewrite = rewriter(after=replace)
-        stores = with_stores(statement, rewrite).stores
-        return [
-            *copies,
-            Assign(tuple(s for store in stores for s in (to_twins(store) if store.buffer in twins else [store]))),
-        ]
+        changed = with_stores(statement, rewrite)
+        return [*copies, changed if changed.stores != statement.stores else statement]
 
-    return with_assignments(kernel, change)
-
-
-def _only_factors(survey: Survey, chosen: Mapping[Expr, _Choice]) -> dict[Buffer, str]:
-    """The local float32 buffers that can be stored as `_pieces`, as all their readers want those of one precision."""
-    wanted: dict[Buffer, set[str | None]] = collections.defaultdict(set)
-    pending = [expr for statement, _ in survey.statements for expr in operands(statement)]
-    while pending:
-        found, pending = nodes(pending, stop=Reduce), []
-        for node in found:
-            if isinstance(node, Load):
-                wanted[node.buffer].add(None)
-            elif isinstance(node, Reduce) and node not in chosen:
-                pending.append(node.body)
-            elif isinstance(node, Reduce):
-                left, right, mask, precision = chosen[node]
-                pending += [mask] if mask else []
-                for factor in left, right:
-                    # A left factor in TF32 stays in registers as it is.
-                    if isinstance(factor, Load) and (factor is right or precision != TF32):
-                        wanted[factor.buffer].add(precision)
-                        pending += factor.children
-                    else:
-                        pending.append(factor)
-    alone = {buffer: kinds.pop() for buffer, kinds in wanted.items() if buffer.kind == "local" and len(kinds) == 1}
-    return {buffer: precision for buffer, precision in alone.items() if precision}
+    kernel = with_assignments(kernel, change)
+    if not chosen:
+        return kernel
+    limits = dataclasses.replace(kernel.limits, shared_bytes=kernel.limits.factor_bytes)
+    return dataclasses.replace(factors.with_twins(kernel), limits=limits)
 
 
-def _is_fragment_source(factor: Expr, ends: Sequence[Axis], survey: Survey, twinned: Collection[Buffer]) -> bool:
-    """Whether `ldmatrix` can read the factor where it is: all of it is written, with zeros past the axes' counts."""
-    factor = narrowed(factor)
-    if not isinstance(factor, Load) or factor.buffer.kind != "local" or factor.mask or factor.index[-1] not in ends:
-        return False
-    buffer = factor.buffer
-    if buffer.dtype not in HALVES and buffer not in twinned:
-        return False
-    dims = [dim for dim, extent in enumerate(buffer.shape) if extent > 1]
-    if survey.full_dims(buffer) != dims or not all(is_plain(buffer, factor.index, dim) for dim in dims):
-        return False
-    indices = [factor.index, *(store.index for store in survey.stores[buffer])]
-    return len({tuple(axis.count for axis in index if isinstance(axis, Axis)) for index in indices}) == 1
+def _rounded_alike(node: Expr) -> Expr:
+    """The fourth rule of `rounding.py`, for a sum that stays off the tensor cores."""
+    if not isinstance(node, Reduce) or not node.ordered or node.axis.extent < LEAST_EXTENT:
+        return node
+    if not (contraction := as_contraction(node)) or allowed_type(node) != TF32:
+        return node
+    left, right, mask = contraction
+    return summed(node, Contraction(rounded(left, TF32), rounded(right, TF32), mask), None)

@@ -7,7 +7,17 @@ from collections.abc import Sequence
 from typing import Literal
 
 from jaxfold._loop.dims import mapped
-from jaxfold._schedule.features import arrays, crosses, is_walked, read_by_step, stride_along, walked, widest_row
+from jaxfold._loop.operands import Operand
+from jaxfold._schedule.features import (
+    arrays,
+    crosses,
+    has_rounded_dot,
+    is_walked,
+    read_by_step,
+    stride_along,
+    walked,
+    widest_row,
+)
 from jaxfold._schedule.planned import Planned
 
 UNROLL = 16  # One thread takes a whole row of up to this many elements.
@@ -54,6 +64,8 @@ def profile(loop: Planned) -> Profile:
     # Tensor cores round a sum in their own way, so each kernel that recomputes it must be tiled for them.
     if loop.recomputed and not is_serial and (crossing := _crossing(loop, can_share)):
         return Profile("product", crossing, width, is_serial, shares_steps=True, crosses=True)
+    if width == 1 and loop.share and has_rounded_dot(loop) and (pair := _outer_product(loop, stepped, can_share)):
+        return Profile("product", pair, width, is_serial, shares_steps=True, crosses=True)
     sharing = sorted((a for a in can_share if 2 * shared_size(a) > total), key=lambda axis: -loop.grid[axis])
     if sharing:
         has_rows = any(mapped([o.dims[sharing[0]]]) and o.view.size >= _SHORTEST_ROW for o in read) or width > UNROLL
@@ -78,6 +90,13 @@ def step_distance(loop: Planned) -> int:
     """How many elements apart the steps lie in the largest array that has them."""
     largest = max(filter(is_walked, arrays(loop)), key=lambda array: array.value.size, default=None)
     return stride_along(largest, len(loop.grid)) if largest else 0
+
+
+def _outer_product(loop: Planned, stepped: Sequence[Operand], axes: Sequence[int]) -> Sequence[int]:
+    """The rows and the columns of a product whose terms are the steps."""
+    pairs = (pair for pair in itertools.combinations(axes, 2) if crosses(stepped, *pair))
+    best = max(pairs, key=lambda pair: min(loop.grid[axis] for axis in pair), default=())
+    return best if best and min(loop.length, *(loop.grid[axis] for axis in best)) >= _SHORTEST_ROW else ()
 
 
 def _crossing(loop: Planned, axes: Sequence[int]) -> Sequence[int]:

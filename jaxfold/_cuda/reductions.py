@@ -8,7 +8,7 @@ from jaxfold._cuda import lanes, scalars, tensor_cores
 from jaxfold._cuda.code import Scalar
 from jaxfold._cuda.layout import LANE_BITS, Spread
 from jaxfold._cuda.points import Point, all_points, around, key, unrolled
-from jaxfold._cuda.routine import PRED
+from jaxfold._cuda.routine import PRED, S32, U32
 from jaxfold._cuda.tiles import Tiles
 from jaxfold._ir.algebra import as_contraction, neutral
 from jaxfold._ir.nodes import Reduce, is_float
@@ -46,16 +46,24 @@ def _with_term(tiles: Tiles, node: Reduce, at: Point, total: Scalar) -> Scalar:
         return total
     if left and right:
         return scalars.added_if(counts, total, tiles.scalar(left, at), tiles.scalar(right, at))
-    return counts.select(scalars.apply(node.op, total, tiles.scalar(node.body, at)), total)
+    term, is_first = tiles.scalar(node.body, at), total is tiles.scalar(neutral(node.op, node.dtype), {})
+    return counts.select(term if is_first else scalars.apply(node.op, total, term), total)
 
 
 def _across_threads(tiles: Tiles, node: Reduce, spread: Spread, totals: list[Scalar]) -> list[Scalar]:
     combine = functools.partial(scalars.apply, node.op)
     if spread.bits and not node.axes and node.dtype == "bool" and node.op != "xor":
-        return tiles.code.ptx(f"bar.red.{node.op}.pred $0, 0, $1;", [PRED], *totals)
-    for bit in (bit for bit in spread.bits if bit < LANE_BITS):
+        (total,) = tiles.code.ptx(f"bar.red.{node.op}.pred $0, 0, $1;", [PRED], *totals)
+        return [lanes.all_of_warp(total) if tiles.layout.has_products else total]
+    lane_bits = [bit for bit in spread.bits if bit < LANE_BITS]
+    if len(lane_bits) == LANE_BITS and totals[0].kind in (S32, U32) and node.op in ("min", "max"):
+        totals, lane_bits = [lanes.of_warp(node.op, total) for total in totals], []
+    for bit in lane_bits:
         totals = [combine(total, lanes.shuffled(total, bit)) for total in totals]
     if warp_bits := [bit for bit in spread.bits if bit >= LANE_BITS]:
         gathered = lanes.across_warps(totals, warp_bits, tiles.layout.threads)
         totals = [functools.reduce(combine, parts) for parts in gathered]
+        if tiles.layout.has_products and not node.axes and totals[0].kind == S32:
+            # The assembler then knows that branches on it are uniform, and keeps it out of the threads' registers.
+            totals = [lanes.of_warp("min", total) for total in totals]
     return totals

@@ -4,6 +4,7 @@ import collections
 import math
 from typing import NamedTuple
 
+from jaxfold._cuda.factors import Factor
 from jaxfold._cuda.layout import Access, Layout, Spread
 from jaxfold._cuda.survey import Survey, exchanged, is_plain, size_of
 from jaxfold._ir.nodes import INDEX, Axis, Buffer, Const, Expr, For, Load, Map, Store, While, axes_of, nodes, statements
@@ -59,6 +60,8 @@ def could_be_registers(layout: Layout, wide: bool) -> dict[Buffer, Demand]:
 def busiest(layout: Layout, wide: bool, budget: int) -> set[Buffer]:
     """The busiest buffers that fit together. Scalars always stay, since conditions and counts read them."""
     candidates, life = could_be_registers(layout, wide), lives(layout.survey)
+    if layout.has_products:  # Their tiles are large, and each takes the registers of the one that it is made from.
+        life = {buffer: span[:-1] or span for buffer, span in life.items()}
     kept, used = set(), [0.0] * len(layout.survey.statements)
     for buffer, (words, _) in sorted(candidates.items(), key=lambda item: (item[1].words > 2, -item[1].uses)):
         if not buffer.shape or words + max(used[number] for number in life[buffer]) <= budget:
@@ -71,7 +74,7 @@ def busiest(layout: Layout, wide: bool, budget: int) -> set[Buffer]:
 def _holders(access: Access, survey: Survey) -> tuple[Spread, ...] | None:
     """For each dimension, which threads touch which elements, if that is known when compiling."""
     source = access.source
-    if access.fragments:
+    if isinstance(access.buffer, Factor):
         return None
     if isinstance(source, Store) and (source.mode != "set" or set(access.spreads) != set(axes_of(source.index))):
         return None

@@ -20,7 +20,7 @@ from jaxfold._ir.nodes import (
     nodes,
     points,
 )
-from jaxfold._ir.rewrite import rewriter, substitution, with_stores
+from jaxfold._ir.rewrite import in_order, pattern, rewriter, with_stores
 
 HELD_BYTES = 256  # For each thread. With more, too few registers would be left to work with.
 
@@ -34,26 +34,19 @@ def hold_rereads(kernel: Kernel) -> Kernel:
 
 def _with_copies(body: Sequence[Statement], room: int) -> list[Statement]:
     stand_ins: dict[object, Axis] = {}
-
-    def pattern(load: Load) -> Expr:
-        """Equal for loads that differ only in the names of their axes."""
-        axes = _in_order(load)
-        alike = (stand_ins.setdefault((n, a.extent, a.count), Axis(a.extent, a.count)) for n, a in enumerate(axes))
-        return substitution(dict(zip(axes, alike)))(load)
-
-    readers = collections.defaultdict[Expr, list[tuple[Assign, Load]]](list)
+    readers = collections.defaultdict[object, list[tuple[Assign, Load]]](list)
     for statement in (statement for statement in body if isinstance(statement, Assign)):
         for load in nodes(statement.expressions):
             if isinstance(load, Load) and load.axes and _is_direct(load):
-                readers[pattern(load)].append((statement, load))
+                readers[pattern([load], stand_ins)].append((statement, load))
 
     copies, replacements = collections.defaultdict[Statement, list[Statement]](list), dict[Expr, Expr]()
     for (first, load), *later in readers.values():
         if later and (size := points(load.axes) * itemsize(load.dtype)) <= room:
             room -= size
-            held = Buffer(tuple(axis.extent for axis in _in_order(load)), load.dtype, "local")
-            copies[first].append(Assign((Store(held, _in_order(load), load),)))
-            replacements |= {each: Load(held, _in_order(each)) for _, each in [(first, load), *later]}
+            held = Buffer(tuple(axis.extent for axis in in_order([load])), load.dtype, "local")
+            copies[first].append(Assign((Store(held, in_order([load]), load),)))
+            replacements |= {each: Load(held, in_order([each])) for _, each in [(first, load), *later]}
 
     result, rewrite = list[Statement](), rewriter(replacements.get)
     for each in body:
@@ -62,10 +55,6 @@ def _with_copies(body: Sequence[Statement], room: int) -> list[Statement]:
         else:
             result += [*copies[each], with_stores(each, rewrite) if isinstance(each, Assign) else each]
     return result
-
-
-def _in_order(load: Load) -> tuple[Axis, ...]:
-    return tuple(node for node in nodes([load]) if isinstance(node, Axis))
 
 
 def _is_direct(load: Load) -> bool:

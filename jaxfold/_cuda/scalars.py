@@ -1,5 +1,6 @@
 """The IR's elementwise operations on a thread's values, with XLA's results for every input."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -7,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jaxfold._cuda.code import Code, Scalar, Term
-from jaxfold._cuda.routine import F32, PRED, U32, PtxType, unsigned
+from jaxfold._cuda.routine import F32, PRED, U16, U32, PtxType, unsigned
 from jaxfold._ir.algebra import MATHS
 from jaxfold._ir.nodes import HALVES, INDEX, NARROW, Const, Map, is_float, is_signed, itemsize
 
@@ -15,9 +16,10 @@ PTX_HALVES = {"float16": "f16", "bfloat16": "bf16"}
 
 _OPERATORS: dict[str, Callable[..., Scalar]] = {"eq": Scalar.eq, "ne": Scalar.ne, "select": Scalar.select}
 _OPERATORS |= {name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "xor", "lt", "le")}
-_OPERATORS |= {"and": operator.and_, "or": operator.or_, "not": operator.invert}
+_OPERATORS |= {"and": operator.and_, "or": operator.or_, "not": operator.invert, "usually": lambda test: test}
 _LIBDEVICE = {name: name for name in (*MATHS, "sqrt", "floor", "ceil", "rint", "copysign", "fma")}
 _LIBDEVICE |= {"abs": "fabs", "rem": "fmod"}
+_FAR = 2.0**64
 
 
 def kind_of(dtype: str, index: PtxType) -> PtxType:
@@ -63,11 +65,26 @@ def from_half(x: Scalar, dtype: str) -> Scalar:
     return x.code.pure_ptx("cvt.f32.f16 $0, $1;", F32, x)
 
 
+def to_half(x: Scalar, dtype: str) -> Scalar:
+    half = x.code.pure_ptx(f"cvt.rn.{PTX_HALVES[dtype]}.f32 $0, $1;", U16, x)
+    x.code.unrounded[half] = x, PTX_HALVES[dtype]
+    return half
+
+
+def packed(parts: Sequence[Scalar]) -> Scalar:
+    """A word of narrow values, the lowest first. One quick instruction rounds two floats, and a slow one each."""
+    code, bits = parts[0].code, U32.bits // len(parts)
+    if all(part in code.unrounded for part in parts):
+        (low, kind), (high, _) = (code.unrounded[part] for part in parts)
+        return code.pure_ptx(f"cvt.rn.{kind}x2.f32 $0, $1, $2;", U32, high, low)
+    return functools.reduce(operator.or_, (x.cast(unsigned(bits)).cast(U32) << bits * n for n, x in enumerate(parts)))
+
+
 def _cast(x: Scalar, source: str, result: str, kind: PtxType) -> Scalar:
     if source in HALVES:
         return from_half(x, source)
     if result in HALVES:
-        return x.code.pure_ptx(f"cvt.rn.{PTX_HALVES[result]}.f32 $0, $1;", kind, x)
+        return to_half(x, result)
     if not x.kind.is_float or kind.is_float:
         return x.cast(kind)
     # The instruction saturates, but only to 32 or 64 bits, and not every form turns a NaN into zero.
@@ -80,11 +97,20 @@ def _cast(x: Scalar, source: str, result: str, kind: PtxType) -> Scalar:
 
 def _of_floats(name: str, arguments: Sequence[Scalar]) -> Scalar:
     a, b, code = arguments[0], arguments[-1], arguments[0].code
+    if name in ("div", "sqrt") and a.kind == F32 and code.avoids_calls:
+        return _quotient(a, b) if name == "div" else _root(a)
     if name == "div":
         return a / b
     if name == "approximate_exp":
         # Two instructions, with a relative error of about `abs(a)` units in the last place.
-        return code.pure_ptx("ex2.approx.ftz.f32 $0, $1;", F32, a * math.log2(math.e))
+        return apply("approximate_exp2", a * math.log2(math.e))
+    if name == "approximate_exp2":
+        return code.pure_ptx("ex2.approx.ftz.f32 $0, $1;", F32, a)
+    if name == "approximate_div":
+        scale = _scale_for(b)  # Two products, if a row shares the divisor.
+        return a * scale * _reciprocal(b * scale)
+    if name == "tf32":
+        return code.pure_ptx("cvt.rna.tf32.f32 $0, $1;", U32, a).bitcast(F32)
     if name == "exp" and a.kind == F32:
         return _exp(a)
     if name in ("min", "max"):
@@ -92,6 +118,36 @@ def _of_floats(name: str, arguments: Sequence[Scalar]) -> Scalar:
             return code.pure_ptx(f"{name}.NaN.f32 $0, $1, $2;", F32, a, b)
         return (a.eq(a) & b.eq(b)).select(code.libdevice(f"f{name}", a, b), math.nan)
     return code.libdevice(_LIBDEVICE[name], *arguments)
+
+
+def _scale_for(divisor: Scalar) -> Scalar:
+    """A power of two that keeps the reciprocal in range."""
+    size = apply("abs", divisor)
+    return (size > _FAR).select(1 / _FAR, (size < 1 / _FAR).select(_FAR, divisor.code.typed(1, F32)))
+
+
+def _reciprocal(x: Scalar) -> Scalar:
+    return x.code.pure_ptx("rcp.approx.ftz.f32 $0, $1;", F32, x)
+
+
+def _corrected(guess: Scalar, rest: Scalar, slope: Scalar) -> Scalar:
+    """One step of Newton's, which rounds correctly unless `rest` underflows. Zeros and infinities stay."""
+    better = apply("fma", rest, slope, guess)
+    return (rest.ne(0) & better.eq(better)).select(better, guess)
+
+
+def _quotient(a: Scalar, b: Scalar) -> Scalar:
+    if b.constant is not None and 1 / _FAR < abs(b.constant) < _FAR:
+        inverse = a.code.typed(1 / b.constant, F32)
+    else:
+        a, b = a * _scale_for(b), b * _scale_for(b)
+        inverse = _corrected(rough := _reciprocal(b), apply("fma", -b, rough, a.code.typed(1, F32)), rough)
+    return _corrected(a * inverse, apply("fma", -b, a * inverse, a), inverse)
+
+
+def _root(x: Scalar) -> Scalar:
+    guess = x.code.pure_ptx("sqrt.approx.f32 $0, $1;", F32, x)
+    return _corrected(guess, apply("fma", -guess, guess, x), _reciprocal(guess) * 0.5)
 
 
 def _exp(x: Scalar) -> Scalar:
@@ -103,7 +159,7 @@ def _exp(x: Scalar) -> Scalar:
     code = x.code
     t = code.pure_ptx("mul.rz.f32 $0, $1, $2;", F32, x, code.typed(math.log2(math.e), F32))
     rest = code.libdevice("fmin", code.libdevice("fma", t, code.typed(-math.log(2), F32), x), code.typed(1, F32))
-    power = code.pure_ptx("ex2.approx.ftz.f32 $0, $1;", F32, t)
+    power = apply("approximate_exp2", t)
     return code.libdevice("fma", power, rest, power)
 
 

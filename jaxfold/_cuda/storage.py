@@ -6,8 +6,10 @@ import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 
+from jaxfold._cuda import swizzle
+from jaxfold._cuda.factors import Factor
 from jaxfold._cuda.layout import LANE_BITS, Access, Layout, Spread
-from jaxfold._cuda.products import FRAGMENT
+from jaxfold._cuda.products import padded
 from jaxfold._cuda.registers import lives, local_uses
 from jaxfold._cuda.survey import VECTOR_BYTES, size_of
 from jaxfold._ir.algebra import stride
@@ -20,7 +22,6 @@ from jaxfold._schedule.space import at_most
 
 EXCHANGE_WORDS = 8  # For each thread, at the start of shared memory, if warps share a reduction.
 _BANKS = 32  # Of shared memory, each a word wide.
-_LINE_BYTES = 4 * _BANKS
 _PADDINGS = (0, 4, 8, 16, 32, 64)  # Bytes after each row, to try.
 _CONFLICT_COST = 16  # In passes without one.
 
@@ -34,7 +35,7 @@ class Memory(Buffer):
     start: int = 0  # In bytes, as is `stop`.
     stop: int = 0
     full: tuple[int, ...] = ()  # Stores fill these dimensions, padding included, so loads need not mind the counts.
-    zeroed: bool = False  # Whether what they write past the counts must be zero.
+    is_factor: bool = False  # Then they write zeros past the counts, and the last two dimensions are swizzled.
 
     @property
     def strides(self) -> list[int]:
@@ -64,30 +65,43 @@ def placed(layout: Layout, registers: Collection[Buffer], shared_limit: int, wid
         lives(layout.survey),
         dict[Buffer, Memory](),
     )
+    # A factor stays for one more statement, which can then run beside its product.
+    life |= {buffer: range(span.start, span.stop + 1) for buffer, span in life.items() if isinstance(buffer, Factor)}
     uses = {buffer: found for buffer, found in local_uses(layout).items() if buffer not in registers}
-    is_factor = {buffer: any(access.fragments for access, _ in found) for buffer, found in uses.items()}
     # Factors can only be read from shared memory. Of the others, the smallest are most worth their place.
-    for buffer in sorted(uses, key=lambda buffer: (not is_factor[buffer], buffer.size)):
-        shape = list(buffer.shape)
-        for access, _ in uses[buffer]:
-            for axis in access.fragments or ():
-                shape[access.index.index(axis)] = -(-axis.extent // FRAGMENT) * FRAGMENT
-        size, own = size_of(buffer.dtype, wide), life[buffer]
+    for buffer in sorted(uses, key=lambda buffer: (not isinstance(buffer, Factor), buffer.size)):
+        size, own, full = size_of(buffer.dtype, wide), life[buffer], tuple(layout.survey.full_dims(buffer))
         others = [m for other, m in memories.items() if life[other].start < own.stop and own.start < life[other].stop]
-        pitches, length = _arrangement(shape, size, uses[buffer])
-        full = tuple(layout.survey.full_dims(buffer))
-        memory = Memory(tuple(shape), buffer.dtype, "local", pitches, full=full, zeroed=is_factor[buffer])
+        if isinstance(buffer, Factor):
+            whole = dataclasses.replace(buffer, shape=_padded_shape(buffer, uses[buffer], layout))
+            memory = Memory(whole.shape, buffer.dtype, "local", tuple(whole.strides), full=full, is_factor=True)
+            memories[buffer] = _first_fit(memory, whole.size * size, others, exchange_bytes)
+            continue
+        pitches, length = _arrangement(buffer.shape, size, uses[buffer])
+        memory = Memory(buffer.shape, buffer.dtype, "local", pitches, full=full)
         memory = _first_fit(memory, length * size, others, exchange_bytes)
-        if memory.stop > shared_limit and not is_factor[buffer]:
+        if memory.stop > shared_limit:
             memory = Memory(buffer.shape, buffer.dtype, "local", tuple(buffer.strides), is_shared=False)
             memory = _first_fit(memory, buffer.size * size, others, 0)
         memories[buffer] = memory
     return Storage(layout, registers, memories, exchange_bytes)
 
 
+def _padded_shape(buffer: Factor, uses: Sequence[tuple[Access, float]], layout: Layout) -> tuple[int, ...]:
+    """`wgmma` reads all the rows that the block covers, so a left factor has those, unless most would be empty."""
+    shape = [*buffer.shape[:-2], *map(padded, buffer.shape[-2:])]
+    for access, _ in uses:
+        if access.fragments and access.spreads[rows := access.fragments[1]] == layout.rows:
+            covered, dim = layout.rows.offset(layout.rows.slots(rows.extent)), access.index.index(rows)
+            shape[dim] = covered if covered < 2 * rows.extent else shape[dim]
+    return tuple(shape)
+
+
 def _first_fit(memory: Memory, size: int, others: Sequence[Memory], lowest: int) -> Memory:
-    size = -(-size // _LINE_BYTES) * _LINE_BYTES
-    starts = sorted({lowest, *(other.stop for other in others if other.stop > lowest)})
+    size = -(-size // swizzle.LINE_BYTES) * swizzle.LINE_BYTES
+    alignment = swizzle.ALIGNMENT if memory.is_factor else 1
+    ends = {lowest, *(other.stop for other in others if other.stop > lowest)}
+    starts = sorted(end + -end % alignment for end in ends)
     tries = (dataclasses.replace(memory, start=start, stop=start + size) for start in starts)
     return next(tried for tried in tries if not any(tried.overlaps(other) for other in others))
 
@@ -139,12 +153,9 @@ def passes(access: Access, memory: Memory, size: int) -> float:
     strides = {axis: stride(memory, access.index, axis) for axis in axes_of(access.index)}
     steps = {axis: 1 if step is None else step for axis, step in strides.items()}
     moved, offsets = width(access, memory, size), access.lane_offsets(steps)
-    if access.fragments:
-        along, across = sorted(steps[axis] for axis in access.fragments)
-        if along != 1 or _alignment(memory, size) != 8:
-            return math.inf
-        moved, offsets = 8, [row * across for row in range(8)]
-    together, conflicts = _LINE_BYTES // max(moved * size, 4), 0
+    if memory.is_factor:
+        return access.slots / moved
+    together, conflicts = swizzle.LINE_BYTES // max(moved * size, 4), 0
     for first in range(0, len(offsets), together):
         words = {offset * size // 4 for offset in offsets[first : first + together] if offset is not None}
         conflicts += max(collections.Counter(word % _BANKS for word in words).values(), default=1) - 1

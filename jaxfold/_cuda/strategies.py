@@ -33,6 +33,7 @@ from jaxfold._schedule.features import (
 from jaxfold._schedule.pieces import PARTIAL_ELEMENTS, STEPS_PER_PLACE, can_split, crowds, pieces_near, splits_near
 from jaxfold._schedule.planned import Planned
 from jaxfold._schedule.space import at_most
+from jaxfold._schedule.weights import panel_axis, weighted_rows
 
 _SHORT_WALK = 64  # So few updates are quicker to walk in order than to sort.
 _LONGEST_WALK = 4096  # With more, that is not even worth a try.
@@ -45,6 +46,7 @@ _THREAD_STATE = 64  # Elements that fit in a thread's registers.
 _MOST_SORTED = 2**28
 _SHORTEST_IN_RUNS, _SMALL_JOB = 64, 2**16  # Steps of one point, and of all.
 _CACHED_JOB = 2**23  # Elements.
+_PANEL_BYTES, _PANEL_TILE = (64 << 20, 32 << 20, 128 << 20), 128
 
 RUNS = Strategy("runs")
 
@@ -62,12 +64,29 @@ def strategies(loop: Planned, enough_tasks: int) -> Iterator[Strategy]:
     if found := traffic(loop):
         yield from _adding(loop, found, enough_tasks)
         return
+    yield from _panels(loop)
     piece = (_piece_in_runs if wants_runs else _piece)(loop, enough_tasks) if can_split(loop) else None
     yield Strategy("split", piece) if piece and piece < loop.length else whole[0]
     # Other pieces could take a recomputed sum off the tensor cores, which round it in their own way.
     if max(loop.recomputed, default=0) < LEAST_EXTENT:
         yield from whole
         yield from splits_near(loop, piece or -(-loop.length // _FEW_PIECES))
+
+
+def _panels(loop: Planned) -> Iterator[Strategy]:
+    """Even panels of whole tiles, whose tables take a bounded amount of memory."""
+    if (
+        not loop.grid
+        or not (terms := weighted_rows(loop, panel_axis(loop)))
+        or (extent := max(loop.grid)) < FRAGMENT
+        or loop.length < FRAGMENT
+    ):
+        return
+    each = sum(term.dtype.itemsize for term in terms) * math.prod(loop.extents) // extent
+    for most_bytes in _PANEL_BYTES:
+        if tiles := most_bytes // each // _PANEL_TILE:
+            count = -(-extent // (tiles * _PANEL_TILE))
+            yield Strategy("panels", min(extent, -(-extent // (count * _PANEL_TILE)) * _PANEL_TILE))
 
 
 def _can_take_runs(loop: Planned) -> bool:

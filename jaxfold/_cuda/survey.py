@@ -1,6 +1,7 @@
 """Facts about a kernel that do not depend on how it is spread over threads."""
 
 import collections
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
@@ -68,6 +69,17 @@ def copied(store: Store) -> Load | None:
     return value if isinstance(value, Load) else None
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class LookedUp(Buffer):
+    """Holds values that follow from the inputs alone, and so can be had as early as a copy."""
+
+
+def is_staging(store: Store) -> bool:
+    """Whether it copies a tile of an input, or is as good as that."""
+    is_copy = isinstance(store.value, Load) and store.value.buffer.kind == "input" and bool(store.value.axes)
+    return is_copy or isinstance(store.buffer, LookedUp)
+
+
 def _with_turns(body: Sequence[Statement], turns: float) -> Iterator[tuple[Statement, float]]:
     for statement in body:
         yield statement, turns
@@ -94,6 +106,11 @@ class Survey:
     @staticmethod
     def accesses(statement: Statement) -> list[Load | Store]:
         return [*loads_of(operands(statement)), *stores_of(statement)]
+
+    def staged_in_loops(self) -> list[Store]:
+        """The copies of inputs' tiles that are made again and again."""
+        stores = (store for statement, turns in self.statements if turns > 1 for store in stores_of(statement))
+        return list(filter(is_staging, stores))
 
     def family(self, axis: object) -> object:
         """Axes that index the same dimension of a local buffer are one family, and should be spread alike."""

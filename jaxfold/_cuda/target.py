@@ -20,7 +20,7 @@ from jaxfold._cuda.render import Rendering, render
 from jaxfold._cuda.strategies import strategies
 from jaxfold._cuda.survey import VECTOR_BYTES
 from jaxfold._errors import UnsupportedError
-from jaxfold._ir.nodes import Kernel, Program
+from jaxfold._ir.nodes import Kernel, Program, Reduce, nodes
 from jaxfold._runtime import cache
 from jaxfold._schedule.planned import Planned
 from jaxfold._schedule.space import Space
@@ -36,7 +36,9 @@ _LIMITS = Limits(
     shared_bytes=96 << 10,  # Every device from compute capability 8.0 on has this much for a block.
     prefetches=True,
     tensor_cores=True,
+    factor_bytes=96 << 10,
 )
+_LARGER_SHARED_BYTES = {(8, 0): 162 << 10, (9, 0): 226 << 10, (10, 0): 226 << 10}
 _MOST_COMPARED, _CLEAR_GAIN = 3, 1.02
 _NEGLIGIBLE_SECONDS = 20e-6  # A quicker kernel is not worth a second compilation.
 _renderings: weakref.WeakKeyDictionary[Kernel, Rendering] = weakref.WeakKeyDictionary()
@@ -48,6 +50,7 @@ class Cuda:
 
     capability: tuple[int, int] = (9, 0)
     multiprocessors: int = 132
+    is_exact: bool = True  # Whether the code will run on GPUs of just that capability.
 
     @property
     def device(self) -> str:
@@ -55,7 +58,9 @@ class Cuda:
 
     @property
     def limits(self) -> Limits:
-        return _LIMITS
+        if not self.is_exact or (size := _LARGER_SHARED_BYTES.get(self.capability)) is None:
+            return _LIMITS
+        return dataclasses.replace(_LIMITS, factor_bytes=size, warpgroups=self.capability == toolchain.HOPPER)
 
     @property
     def workers(self) -> tuple[int, str]:
@@ -78,7 +83,7 @@ class Cuda:
         """Of those that stay in registers and shared memory, the first, unless it waits for memory and the bounds
         favour one of the next. If there is none, the one that leaves them least.
         """
-        overflows: dict[Kernel, tuple[int, int]] = {}
+        overflows: dict[Kernel, tuple[int, ...]] = {}
         times: dict[Kernel, float] = {}
         for kernel in kernels:
             assert isinstance(kernel, Placed)
@@ -88,8 +93,7 @@ class Cuda:
             first = next(iter(overflows), kernel)
             if kernel.rounding.ordered and uses_tensor_cores(first) and not uses_tensor_cores(kernel):
                 continue
-            scratch = kernel.storage.extent(shared=False)
-            overflows[kernel] = scratch, 0 if scratch else self.compile(kernel)[1].spill_bytes
+            overflows[kernel] = self._overflow(kernel)
             if not any(overflows[kernel]):
                 found = self.bounds(kernel)
                 times[kernel] = (found.seconds + found.latency) * _CLEAR_GAIN ** len(times)
@@ -100,6 +104,17 @@ class Cuda:
         if not overflows:
             raise UnsupportedError("the factors of its contractions do not fit in shared memory")
         return min(overflows, key=overflows.__getitem__)
+
+    def _overflow(self, kernel: Placed) -> tuple[int, ...]:
+        """What keeps it from full speed, the worst first. The assembler is asked only if the rest is well."""
+        storage = kernel.storage
+        if (scratch := storage.extent(shared=False)) or kernel.is_cramped:
+            return scratch, kernel.is_cramped
+        # With fewer than 8 warps on a multiprocessor, its tensor cores stand still whenever those do other work.
+        is_alone = storage.extent(shared=True) > self.limits.factor_bytes // 2 and storage.layout.threads < 256
+        is_alone &= storage.layout.has_products and kernel.tasks > self.multiprocessors
+        binary = self.compile(kernel)[1]
+        return 0, False, binary.spill_bytes, "register" in binary.serialised_by, is_alone
 
     def call(
         self,
@@ -119,10 +134,10 @@ class Cuda:
         for kernel in program.kernels:
             rendering, compiled = self.compile(kernel)
             lines.append(
-                "sm_{}{}: ".format(*self.capability)
+                "sm_{}{}: ".format(*compiled.capability)
                 + f"{rendering.blocks} blocks of {rendering.threads} threads, {compiled.registers} registers, "
                 f"{compiled.spill_bytes} spilled bytes, {rendering.shared_bytes} bytes of shared memory, "
-                f"{rendering.scratch_bytes} scratch bytes" + ", tensor cores" * uses_tensor_cores(kernel)
+                f"{rendering.scratch_bytes} scratch bytes" + _tensor_cores(kernel)
             )
             lines.append(str(self.bounds(kernel)))
             lines += compiled.ptx.splitlines() if code else []
@@ -135,7 +150,7 @@ class Cuda:
 
     def bounds(self, kernel: Kernel) -> Bounds:
         assert isinstance(kernel, Placed)
-        return bounds(kernel, *self.compile(kernel), self.capability, self.multiprocessors)
+        return bounds(kernel, *self.compile(kernel), self.multiprocessors)
 
     def _cached(self, key: str, build: Callable[[], Program]) -> tuple[float, int, list[list]]:
         return json.loads(
@@ -155,3 +170,11 @@ class Cuda:
             rows.append([compiled.ptx, cubin, rendering.blocks, rendering.threads, rendering.shared_bytes, pointers])
         seconds = sum(self.bounds(kernel).seconds for kernel in program.kernels)
         return json.dumps([seconds, scratch_bytes, rows]).encode()
+
+
+def _tensor_cores(kernel: Kernel) -> str:
+    assert isinstance(kernel, Placed)
+    types = sorted(
+        {node.precision for node in nodes(kernel.expressions) if isinstance(node, Reduce) and node.precision}
+    )
+    return f", tensor cores by {'wgmma' if kernel.started else 'mma.sync'} in {' and '.join(types)}" * bool(types)

@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from jaxfold._cuda import lanes, scalars
+from jaxfold._cuda import lanes, scalars, swizzle
 from jaxfold._cuda.code import Cell, Scalar
 from jaxfold._cuda.indices import Affine
 from jaxfold._cuda.layout import Spreads
@@ -34,6 +34,7 @@ class Tiles:
         self.known = self.code.scoped(collections.ChainMap[tuple[object, ...], Affine | Scalar]())
         # The terms of the products whose left factors are known.
         self.kept_terms = self.code.scoped(collections.ChainMap[Reduce, Sequence[Coordinate]]())
+        self.starts: dict[Expr, Load | None] = {}  # What the sums of a product start from, if not from zero.
         self._registers: dict[tuple[Buffer, tuple[int, ...]], Cell] = {}
         self._scalars: dict[Buffer, Scalar] = {}  # Those among the inputs, which are loaded once.
         self._orders: dict[Expr, list[Expr]] = {}
@@ -51,18 +52,18 @@ class Tiles:
 
     @contextlib.contextmanager
     def sweep(
-        self, spreads: Spreads, roots: Sequence[Expr], limit: int, reach: Mapping[Axis, int] | None = None
+        self, spreads: Spreads, roots: Sequence[Expr], limit: int | None, reach: Mapping[Axis, int] | None = None
     ) -> Iterator[Held]:
-        """Loops over the axes, with about `limit` points in a turn, to evaluate `roots`.
+        """Loops over the axes, with about `limit` points in a turn or else with all, to evaluate `roots`.
 
         Axes run up to their counts, or else as far as `reach` says.
         """
         ends = {axis: (reach or {}).get(axis, axis.extent) for axis in spreads}
         self._find_siblings(roots)
         total = {axis: spread.slots(ends[axis]) for axis, spread in spreads.items()}
-        pinned = self.pinned(roots)
+        pinned = spreads if limit is None else self.pinned(roots)
         slots = {axis: total[axis] if axis in pinned else spread.grain for axis, spread in spreads.items()}
-        while 2 * math.prod(slots.values()) <= limit and (short := [a for a in slots if slots[a] < total[a]]):
+        while 2 * math.prod(slots.values()) <= (limit or 0) and (short := [a for a in slots if slots[a] < total[a]]):
             slots[min(short, key=slots.__getitem__)] *= 2
         held = {}
         with contextlib.ExitStack() as loops:
@@ -75,7 +76,8 @@ class Tiles:
                         stop = (self.scalar(axis.count, {}) + (span - 1)) // span
                     turn = loops.enter_context(self.code.for_(stop, turns=turns))
                     self.indexer.highest[turn], origin = turns - 1, Affine.of(turn, span)
-                own = Affine().plus(self.indexer.thread_bits(spread.bits), spread.vector)
+                own = Affine().plus(self.indexer.thread_bits(low := spread.lanes), spread.vector)
+                own = own.plus(self.indexer.thread_bits(spread.bits[len(low) :]), spread.grain << len(low))
                 origins = [origin.plus(spread.offset(slot)) for slot in range(count)]
                 origins = [start for start in origins if start.constant < ends[axis] or spread.pairs]
                 held[axis] = [Coordinate(spread, slot, start, start.plus(own)) for slot, start in enumerate(origins)]
@@ -149,19 +151,31 @@ class Tiles:
 
     def _of_indices(self, node: Map, point: Point) -> Affine | Scalar | None:
         """What can be had from the constant parts of indices."""
-        first, index = node.children[0], self.indexer.kind
-        if node.op == "lt" and is_op(first, "cast") and scalars.kind_of(first.dtype, index) == index:
-            first = first.children[0] if first.children[0].dtype == INDEX else first  # That cast changes no bit.
-        if node.op == "lt" and first.dtype == INDEX:
+        first = node.children[0]
+        if self._is_position(node):
+            return self.affine(first, point)
+        if node.op == "lt" and (first.dtype == INDEX or self._is_position(first)):
             return self.indexer.less(self.affine(first, point), self.affine(node.children[1], point))
-        if first.dtype != INDEX or node.op not in ("add", "sub", *_STATIC):
+        # Differences of positions, as in a relative bias, keep their constants apart too.
+        is_sum = node.op in ("add", "sub") and self._is_index(node)
+        is_sum = is_sum and any(x.dtype == INDEX or isinstance(self._value(x, point), Affine) for x in node.children)
+        if not is_sum and (first.dtype != INDEX or node.op not in _STATIC):
             return None
         a, b = (self.affine(child, point) for child in node.children)
-        if node.op in ("add", "sub"):
-            return a.plus(b, 1 if node.op == "add" else -1)
+        if is_sum:
+            total = a.plus(b, 1 if node.op == "add" else -1)
+            return total if total.terms or node.dtype == INDEX else self.indexer.wrapped(total.constant)
         if not a.terms and not b.terms:
             return Affine((), _STATIC[node.op](a.constant, b.constant))
         return Affine().plus(a, b.constant) if node.op == "mul" and not b.terms else None
+
+    def _is_index(self, node: Expr) -> bool:
+        """Whether it is an index, or an integer that is held just as those are."""
+        return scalars.kind_of(node.dtype, self.indexer.kind) == self.indexer.kind
+
+    def _is_position(self, node: Expr) -> bool:
+        """Whether it is a cast of an index that changes no bit."""
+        return is_op(node, "cast") and node.children[0].dtype == INDEX and self._is_index(node)
 
     # Memory
 
@@ -188,8 +202,12 @@ class Tiles:
         return self.storage.memories.get(buffer, buffer)
 
     def offset(self, access: Load | Store, point: Point) -> Affine:
-        total = Affine()
-        for term, scale in offset_terms(self.memory(access.buffer), access.index).items():
+        total, memory = Affine(), self.memory(access.buffer)
+        if isinstance(memory, Memory) and memory.is_factor:
+            *index, last = (self.affine(component, point) for component in access.index)
+            last = swizzle.interleaved(self.indexer, last) if memory.dtype == "float32" else last
+            return swizzle.offset(self.indexer, memory, [*index, last])
+        for term, scale in offset_terms(memory, access.index).items():
             total = total.plus(1 if term is None else self.affine(term, point), scale)
         return total
 

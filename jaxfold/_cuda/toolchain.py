@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 # All PTX is for the oldest GPU and for CUDA 12.0, so that any supported driver can compile it for any supported GPU.
 # NVVM stamps its own version on it, which an older driver or assembler would refuse. Assembling proves the new stamp.
 OLDEST_CAPABILITY = (8, 0)
-_HEADER = ".version 8.0\n.target sm_{}{}\n".format(*OLDEST_CAPABILITY)
+HOPPER = (9, 0)  # The exception: PTX with a `wgmma` names this capability, and loads on no other.
+_HEADER, _HOPPER_HEADER = ".version 8.0\n.target sm_{}{}\n".format(*OLDEST_CAPABILITY), ".version 8.0\n.target sm_90a\n"
 _ENTRY = "jaxfold_kernel"
 _LONGEST_NAME = 96
 _TAG_DIGITS = 6
@@ -46,9 +47,11 @@ class Binary:
 
     ptx: str = dataclasses.field(repr=False)
     cubin: bytes = dataclasses.field(repr=False)
+    capability: tuple[int, int]  # Of the cubin.
     registers: int
     spill_bytes: int
     local_bytes: int
+    serialised_by: str  # Why it waits for each `wgmma` before it starts the next, if it does.
 
 
 @functools.cache
@@ -97,7 +100,12 @@ def compile_kernel(routine: Routine, threads: int, capability: tuple[int, int], 
     """
     words = re.findall("[A-Za-z0-9]+", name[:_LONGEST_NAME])
     entry = "_".join(["jaxfold", *words, routine.digest[:_TAG_DIGITS]])
-    return assemble(compile_ptx(routine, threads).replace(_ENTRY, entry), capability)
+    binary = assemble(compile_ptx(routine, threads).replace(_ENTRY, entry), capability)
+    if binary.spill_bytes and capability < HOPPER and "mma.sync" in binary.ptx:
+        # For these GPUs nvJitLink 13 turns shuffles into calls, and spills around them. The driver's assembler, which
+        # links nothing, does not. It gets the PTX if the cubin is another GPU's, whose figures then stand in.
+        return min(binary, assemble(binary.ptx, HOPPER), key=lambda each: each.spill_bytes)
+    return binary
 
 
 @functools.lru_cache(maxsize=_REMEMBERED_KERNELS)
@@ -119,7 +127,12 @@ def assemble(ptx: str, capability: tuple[int, int]) -> Binary:
     from cuda.bindings import nvjitlink
 
     # A cached result would come without the assembler's report.
-    options = ["-arch=sm_{}{}".format(*capability), "-Xptxas=-v", "-verbose", "-no-cache"]
+    options = [
+        "-arch=sm_{}{}".format(*capability) + "a" * (".target sm_90a" in ptx),
+        "-Xptxas=-v",
+        "-verbose",
+        "-no-cache",
+    ]
     with _tools("the assembler could not start"):
         linker = nvjitlink.create(len(options), options)
 
@@ -144,9 +157,11 @@ def assemble(ptx: str, capability: tuple[int, int]) -> Binary:
     return Binary(
         ptx,
         cubin,
+        capability,
         registers=max(reported("registers")),
         spill_bytes=max(reported("bytes spill stores")),
         local_bytes=max(reported("(?:bytes )?stack")),
+        serialised_by="".join(re.findall("instructions are serialized due to (.*?) in ", report)),
     )
 
 
@@ -217,4 +232,4 @@ def _normalise(ptx: str) -> str:
     # Numba's names hold a process-wide counter, and it declares an environment pointer that nothing reads.
     ptx = re.sub(r"(?m)^(\.common .*NumbaEnv.*|\s*//.*)\n", "", ptx)
     ptx = ptx.replace(re.findall(r"\.entry (\S+?)\(", ptx)[0], _ENTRY)
-    return _HEADER + re.sub(r"(?m)^\.(version|target) .*\n", "", ptx) + "\n"
+    return (_HOPPER_HEADER if "wgmma." in ptx else _HEADER) + re.sub(r"(?m)^\.(version|target) .*\n", "", ptx) + "\n"

@@ -53,7 +53,8 @@ def reduce(
     check_function("epilogue", epilogue, optional=True)
     check_flags(return_state=return_state)
     name = call_name("reduce", prologue, epilogue, reducer=reducer)
-    walk = Walk(name, xs, axis, implementation, {"where": where}, allow_rows=prologue is None)
+    # Under `axis_name`, positions go on from device to device.
+    walk = Walk(name, xs, axis, implementation, {"where": where}, allow_rows=prologue is None, counts=axis_name is None)
     bounds = walk.bounds(start, stop)
     reduction = Reduction(reducer, walk, prologue, init)
     outputs = Flattener()

@@ -29,6 +29,7 @@ class Walk(Draft):
     """A loop over the elements of `xs`.
 
     `flags` holds `where` and `restart`. If one of them is given per row, the rows become the grid.
+    With `counts`, a leaf that is known to hold the positions is never loaded, so a mask of it is known in advance.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Walk(Draft):
         allow_rows: bool = False,
         segments: int | None = None,
         length: int | None = None,
+        counts: bool = False,
     ) -> None:
         leaves, structure = jax.tree.flatten(as_arrays("xs", xs))
         length = None if length is None else static_size("length", length)
@@ -72,7 +74,13 @@ class Walk(Draft):
             structure,
             [type_of(leaf, [size for dim, size in enumerate(leaf.shape) if dim not in gone]) for leaf in leaves],
         )
-        self.element = tree_reader(structure, [self.add(leaf, grid=self.row_dims, walked=self.axes) for leaf in leaves])
+        readers = [
+            self.position(leaf.dtype)
+            if counts and _holds_positions(own, positions)
+            else self.add(leaf, grid=self.row_dims, walked=self.axes)
+            for leaf, own in zip(leaves, jax.tree.leaves(xs))
+        ]
+        self.element = tree_reader(structure, readers)
         self.flags = {name: self._flag_reader(array) for name, array in arrays.items()}
         if callable(where := given.get("where")):
             test = predicate("where", where, "element", self.element_type)
@@ -129,6 +137,11 @@ class Walk(Draft):
         if array.shape:
             raise ValueError(f"{name} must be a scalar, got shape {array.shape}. For bounds per row, use jax.vmap")
         return self.add(array)
+
+
+def _holds_positions(leaf: object, positions: Shape) -> bool:
+    is_candidate = isinstance(leaf, np.ndarray) and leaf.dtype in (np.int32, np.int64) and leaf.shape == positions
+    return is_candidate and np.array_equal(np.asarray(leaf), np.arange(positions[0]))
 
 
 def predicate(name: str, function: Callable[[Tree], object], parameter: str, argument: Tree) -> Traced:

@@ -4,7 +4,8 @@ any number   add sub mul div rem neg abs min max lt le eq ne, select, cast, bitc
 integers     and or xor not (booleans too), shl shr sar popcount clz
 floats       fma sqrt floor ceil rint copysign, and those in `MATHS`
 
-A pass may bring in `fused`, an `fma` that rounds once even where that is slow, and `approximate_exp`.
+A pass may bring in `fused`, an `fma` that rounds once even where that is slow; `tf32`, which rounds to that; those in
+`APPROXIMATE`; and `usually`, a condition as it is, with the hint that it seldom fails.
 """
 
 import functools
@@ -40,6 +41,7 @@ MATHS = frozenset(
     "acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erfc exp exp2 expm1 lgamma log log1p nextafter pow sin "  # noqa: SIM905
     "sinh tan tanh".split()
 )
+APPROXIMATE = frozenset({"approximate_exp", "approximate_exp2", "approximate_div"})
 TRUE: Expr = Const(True, "bool")
 FALSE: Expr = Const(False, "bool")
 ZERO: Expr = Const(0, INDEX)

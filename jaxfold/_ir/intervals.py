@@ -55,7 +55,7 @@ def interval_of(mask: Expr) -> Interval:
 
     @functools.cache
     def visit(node: Expr) -> Interval:
-        if not node.axes or points(node.axes) <= most:
+        if not node.axes or points(node.axes) <= most or _is_position(node):
             return _measured(node)
         if isinstance(node, Kept):
             return visit(substitution(dict(zip(node.definition.axes, node.children)))(node.definition))
@@ -78,8 +78,10 @@ def _either(first: Expr, second: Expr) -> Expr:
 
 
 def _measured(node: Expr) -> Interval:
-    if isinstance(node, Axis):
-        return Interval(algebra.ZERO, sub(node.count or node.extent, 1))
+    if _is_position(node):  # If it wraps around on the way, it ends lower than it began.
+        (axis,) = node.axes
+        low, high = (substitution({axis: end})(node) for end in (algebra.ZERO, sub(axis.count or axis.extent, 1)))
+        return Interval(low, high, le(low, high))
     if node.dtype == INDEX and node.axes:  # The neutral elements of an index are those of 32 bits.
         is_narrow = is_op(node, "cast") and node.children[0].dtype == "int32"
         low, high, _ = _measured(node.children[0] if is_narrow else cast(node, "int64"))
@@ -87,6 +89,13 @@ def _measured(node: Expr) -> Interval:
     axes = node.axes
     low, high = (algebra.keep(algebra.reduce_all(name, axes, node)) if axes else node for name in ("min", "max"))
     return Interval(low, high, le(low, high) if is_float(node.dtype) else TRUE)
+
+
+def _is_position(node: Expr) -> bool:
+    """Whether it is an axis, with or without offsets."""
+    moving = [child for child in node.children if child.axes]
+    is_shift = (is_op(node, "add") or is_op(node, "cast")) and node.dtype in (INDEX, "int32", "int64")
+    return isinstance(node, Axis) or (is_shift and len(moving) == 1 and _is_position(moving[0]))
 
 
 def _mapped(node: Map, children: Sequence[Interval]) -> Interval | None:

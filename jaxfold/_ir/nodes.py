@@ -34,7 +34,7 @@ PAIRS = {"complex64": "float32", "complex128": "float64", KEY: "uint32"}  # With
 # A mode of stores. The value is an axis, whose points under the mask are listed in order from `buffer[index]` on.
 # The index is a local scalar, and advances. The list needs room for all the points, rounded up to the padding.
 LIST = "list"
-ASYNC = "async"  # A mode of stores. The value is a load from global memory, and lands by a later `Wait`.
+ASYNC = "async"  # A mode of stores. The value comes from global memory, and may land only by a later `Wait`.
 
 _numbers = itertools.count()
 K = TypeVar("K")
@@ -160,12 +160,16 @@ class Load(Expr):
 
 
 class Map(Expr):
-    """An elementwise operation, with XLA's meaning for every input; `algebra.py` lists them."""
+    """An elementwise operation, with XLA's meaning for every input; `algebra.py` lists them.
+
+    With `allows_tf32`, it is a product in a dot whose `precision` lets its factors be rounded so.
+    """
 
     op: str
+    allows_tf32: bool
 
-    def __new__(cls, op: str, children: Sequence[Expr], dtype: str) -> Map:
-        return cls._make((op, tuple(children), dtype), dtype, children, op=op)
+    def __new__(cls, op: str, children: Sequence[Expr], dtype: str, allows_tf32: bool = False) -> Map:
+        return cls._make((op, tuple(children), dtype, allows_tf32), dtype, children, op=op, allows_tf32=allows_tf32)
 
 
 class Reduce(Expr):
@@ -261,6 +265,7 @@ class If:
     condition: Expr
     body: Sequence[Statement]
     is_rare: bool = False  # For models of time.
+    full: Index = ()  # Counts of the form `min(left, size)` that equal their size wherever the condition holds.
 
 
 class Commit:
@@ -269,9 +274,10 @@ class Commit:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Wait:
-    """Waits for the thread's groups of asynchronous stores, but for the latest `pending`."""
+    """Waits for the thread's groups of asynchronous stores, or else of `products`, but for the latest `pending`."""
 
     pending: int
+    products: bool = False
 
 
 class Barrier:

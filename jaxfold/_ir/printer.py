@@ -73,8 +73,8 @@ class Printer:
                 yield from [f"for {self._name(counter)} < {texts[count]}:", *self._body(body)]
             case While(condition, body) | If(condition, body):
                 yield from [f"{type(statement).__name__.lower()} {texts[condition]}:", *self._body(body)]
-            case Wait(pending):
-                yield f"wait until {pending} pending"
+            case Wait(pending, products):
+                yield f"wait until {pending}{' products' * products} pending"
             case _:
                 yield type(statement).__name__.lower()
 

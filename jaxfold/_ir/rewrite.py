@@ -7,9 +7,11 @@ from jaxfold._ir.algebra import TRUE, cast, op, select
 from jaxfold._ir.nodes import (
     Assign,
     Axis,
+    Buffer,
     Control,
     Expr,
     For,
+    Index,
     Intrinsic,
     Kept,
     Kernel,
@@ -18,6 +20,7 @@ from jaxfold._ir.nodes import (
     Reduce,
     Statement,
     Store,
+    nodes,
 )
 
 Rewrite = Callable[[Expr], Expr]
@@ -52,8 +55,8 @@ def _rebuilt(node: Expr, children: tuple[Expr, ...]) -> Expr:
             return select(*children)
         case Map(op="cast"):
             return cast(children[0], node.dtype)
-        case Map(op="bitcast" | "pair"):
-            return Map(node.op, children, node.dtype)
+        case Map(op="bitcast" | "pair") | Map(allows_tf32=True):
+            return Map(node.op, children, node.dtype, node.allows_tf32)
         case Map():
             return op(node.op, *children)
         case Load():
@@ -82,9 +85,28 @@ def substitution(values: Mapping[Expr, Expr] | Mapping[Axis, Expr]) -> Rewrite:
     return rewriter(known)
 
 
+def pattern(roots: Sequence[Expr], stand_ins: dict[object, Axis]) -> Index:
+    """Equal for expressions that differ only in the names of their free axes, given the same `stand_ins`."""
+    axes = in_order(roots)
+    alike = (stand_ins.setdefault((n, a.extent, a.count), Axis(a.extent, a.count)) for n, a in enumerate(axes))
+    return tuple(map(substitution(dict(zip(axes, alike))), roots))
+
+
+def in_order(roots: Sequence[Expr]) -> tuple[Axis, ...]:
+    """The axes, as they first appear."""
+    return tuple(node for node in nodes(roots) if isinstance(node, Axis))
+
+
 def on_loads(change: Callable[[Load], Expr]) -> Rewrite:
     """Replaces the loads that are in neither an index nor a reduction."""
     return rewriter(lambda node: change(node) if isinstance(node, Load) else node if isinstance(node, Reduce) else None)
+
+
+def set_aside(tile: Expr, before: list[Statement], kind: type[Buffer] = Buffer) -> Load:
+    """Stores a tile, in one more statement of `before`."""
+    buffer = kind(tuple(axis.extent for axis in tile.axes), tile.dtype, "local")
+    before.append(Assign((Store(buffer, tile.axes, tile),)))
+    return Load(buffer, tile.axes)
 
 
 def with_stores(statement: Assign, rewrite: Rewrite) -> Assign:

@@ -1,4 +1,4 @@
-"""The rules of rounding. They are the same on every target and under every `Config`, and the verifier holds them.
+"""The rules of rounding. They are the same under every `Config`, and the verifier holds them.
 
 1. A product that is added to something is fused with that sum: `algebra.op` builds an `fma`, and a `Reduce` of products
    fuses each. A renderer fuses nothing by itself. A difference is never fused, since `x * y - m` must be exactly 0
@@ -8,12 +8,14 @@
 3. With `Rounding.narrows`, a computed float32 factor of a product with 16-bit data, such as attention's weights, may
    lose mantissa down to that type's, but never range. So it becomes bfloat16 beside bfloat16, and TF32 beside float16,
    whose own range is too small. Wider data that was read from an array keeps its bits.
-4. With `Rounding.approximates`, `exp` may be the hardware's approximation.
+4. The float32 factors of a dot that `allows_tf32` may be rounded to that, be they data or not. On a target with tensor
+   cores, those of an ordered sum always are, so that it does not matter which kernels use the tensor cores.
+5. With `Rounding.approximates`, `exp` may be the hardware's approximation. So may a quotient that rule 3 or 4 rounds.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 
-from jaxfold._ir.algebra import MATHS, as_contraction, is_op
+from jaxfold._ir.algebra import MATHS, as_contraction, cast, is_op, op
 from jaxfold._ir.nodes import HALVES, Buffer, Expr, Kernel, Load, Map, Reduce, Store, is_float, itemsize, nodes
 from jaxfold._ir.rewrite import with_expressions
 
@@ -44,12 +46,23 @@ def narrowed(factor: Expr) -> Expr:
     return factor.children[0] if is_op(factor, "cast") and factor.children[0].dtype in HALVES else factor
 
 
-def exact_type(node: Expr) -> str | None:
-    """The 16-bit type of both factors of a contraction, if they have one."""
+def allowed_type(node: Expr) -> str | None:
+    """The 16-bit type of both factors of a contraction, if they have one, or else TF32 if its dot allows that."""
     if (contraction := as_contraction(node)) is None:
         return None
     first, second = narrowed(contraction.left).dtype, narrowed(contraction.right).dtype
-    return first if first == second and first in HALVES else None
+    if first == second and first in HALVES:
+        return first
+    (body,) = node.children
+    product = body.children[1] if contraction.mask else body
+    return TF32 if isinstance(product, Map) and product.allows_tf32 else None
+
+
+def rounded(factor: Expr, precision: str) -> Expr:
+    """In that 16-bit type, or as a float32 in TF32."""
+    if precision != TF32:
+        return cast(factor, precision)
+    return factor if narrowed(factor) is not factor else op("tf32", factor)
 
 
 def rounded_type(factors: Sequence[Expr], stores: Stores) -> str | None:
@@ -70,7 +83,11 @@ def _moved(node: Map) -> Sequence[Expr]:
 
 def _adjusted(node: Map) -> Sequence[Expr]:
     """Arithmetic is included, since the compiler itself may have grouped an array with another factor."""
-    return [child for child in node.children if child.axes == node.axes and node.op not in MATHS]
+    return [
+        child
+        for child in node.children
+        if child.axes == node.axes and node.op.removeprefix("approximate_") not in MATHS
+    ]
 
 
 def _scaled(node: Map) -> Sequence[Expr]:

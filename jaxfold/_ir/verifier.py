@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from jaxfold._ir.algebra import COMPARISONS, MATHS
+from jaxfold._ir.algebra import APPROXIMATE, COMPARISONS, MATHS
 from jaxfold._ir.nodes import (
     ASYNC,
     INDEX,
@@ -31,12 +31,12 @@ from jaxfold._ir.nodes import (
     statements,
     stores_of,
 )
-from jaxfold._ir.rounding import exact_type, is_unfused
+from jaxfold._ir.rounding import allowed_type, is_unfused
 
 _REDUCTIONS = {"add", "mul", "min", "max", "and", "or", "xor"}
 _ANY_NUMBER = {"add", "sub", "mul", "div", "rem", "neg", "abs", "min", "max", *COMPARISONS}
-_INTEGERS = {"and", "or", "xor", "not", "shl", "shr", "sar", "popcount", "clz"}
-_FLOATS = {"fma", "fused", "sqrt", "floor", "ceil", "rint", "copysign", "approximate_exp", *MATHS}
+_INTEGERS = {"and", "or", "xor", "not", "shl", "shr", "sar", "popcount", "clz", "usually"}
+_FLOATS = {"fma", "fused", "sqrt", "floor", "ceil", "rint", "copysign", "tf32", *APPROXIMATE, *MATHS}
 
 
 class InvalidKernel(Exception):
@@ -87,8 +87,8 @@ class _Verifier:
             store.mode == LIST and not self.kernel.limits.lists
         ):
             yield f"the target has no store of mode {store.mode}"
-        if store.mode == ASYNC and not (self.waits and isinstance(store.value, Load)):
-            yield "an asynchronous store is no copy, or is never waited for"
+        if store.mode == ASYNC and not self.waits:
+            yield "an asynchronous store is never waited for"
 
     def node(self, node: Expr) -> Iterator[str]:
         rounding = self.kernel.rounding
@@ -102,14 +102,14 @@ class _Verifier:
             yield from _operation(node)
             if is_unfused(node):
                 yield "a product is added without being fused"
-            if node.op == "approximate_exp" and not rounding.approximates:
+            if node.op.startswith("approximate_exp") and not rounding.approximates:
                 yield "`exp` is approximate where the kernel's rounding forbids it"
         elif isinstance(node, Reduce):
             if node.op not in _REDUCTIONS or node.dtype in NARROW:
                 yield f"there is no reduction by {node.op} of {node.dtype}"
             if node.ordered and not rounding.ordered:
                 yield "a sum is ordered in a kernel that recomputes none"
-            if node.precision and not rounding.narrows and exact_type(node) != node.precision:
+            if node.precision and not rounding.narrows and node.precision != allowed_type(node):
                 yield f"factors are rounded to {node.precision} where the kernel's rounding forbids it"
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 import jax
+from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
@@ -34,6 +35,18 @@ def is_matrix_product(shapes: Sequence[Shape], params: Params) -> bool:
     sides = zip(shapes, *params["dimension_numbers"])
     free = ([size for dim, size in enumerate(shape) if dim not in (*summed, *batch)] for shape, summed, batch in sides)
     return min(map(math.prod, free)) >= MATRIX_SIDE
+
+
+def is_default(params: Params) -> bool:
+    """Whether a `dot_general` with these parameters asks for no precision."""
+    return params["precision"] in (None, (lax.Precision.DEFAULT,) * 2, lax.DotAlgorithmPreset.DEFAULT)
+
+
+def allows_tf32(params: Params) -> bool:
+    """Whether XLA would let a GPU round the float32 factors of a `dot_general` with these parameters."""
+    if isinstance(precision := params["precision"], tuple) and not isinstance(precision, lax.DotAlgorithm):
+        return lax.Precision.HIGHEST not in precision
+    return is_default(params) or precision == lax.DotAlgorithmPreset.TF32_TF32_F32
 
 
 def rebind(eqn: JaxprEqn, arguments: Arrays, **changes: object) -> list[jax.Array]:

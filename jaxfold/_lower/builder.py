@@ -106,7 +106,7 @@ class Builder:
         self.body.append(While(self.read(flag).at(), inner.body))
 
     @contextlib.contextmanager
-    def when(self, condition: Expr, *, is_rare: bool = False) -> Iterator[None]:
+    def when(self, condition: Expr, *, is_rare: bool = False, full: Index = ()) -> Iterator[None]:
         """Runs the block if `condition` holds at any point of the tile."""
         if condition is TRUE:
             yield
@@ -115,7 +115,7 @@ class Builder:
         self._scopes.append(_Scope(repeats=False))
         yield
         inner = self._scopes.pop()
-        self.body.append(If(condition, inner.body, is_rare))
+        self.body.append(If(condition, inner.body, is_rare, full))
 
     def uniform(self, expr: Expr) -> Expr:
         """Computes a scalar now, leaving only arithmetic on loads of scalars that never change."""
@@ -261,8 +261,8 @@ class Builder:
             if isinstance(expr, Reduce):
                 around = (*around, expr.axis)
                 for factor in as_contraction(expr) or ():
-                    if factor is not None:
-                        hoist(factor, around, is_factor=True)
+                    if factor is not None:  # Threads would need a register for each element of a mask.
+                        hoist(factor, around, is_factor=factor.dtype != "bool" or not self.limits.tensor_cores)
             elif is_factor and widens:
                 hoist(expr.children[0], around, is_factor=True)
             for child in expr.children:

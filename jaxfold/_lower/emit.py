@@ -5,13 +5,12 @@ import functools
 import math
 from collections.abc import Collection, Sequence
 
-from jax import lax
-
 from jaxfold._config.schedule import Config, Limits
 from jaxfold._ir.algebra import ZERO, add, div, minimum, mul, new_axis, rem, sub
 from jaxfold._ir.nodes import HALVES, INDEX, Axis, Buffer, Const, Expr, Index, Kernel, Rounding, axes_of, nodes
 from jaxfold._ir.rewrite import substitution
 from jaxfold._jaxpr.atoms import aval_of
+from jaxfold._jaxpr.equations import is_default
 from jaxfold._loop.dims import Dims, leading, mapped
 from jaxfold._loop.inline import loop_equations
 from jaxfold._loop.ownership import handed_on
@@ -32,7 +31,6 @@ from jaxfold._schedule.planned import Inner, Planned, inner_loops, ordered_lengt
 from jaxfold._schedule.space import at_least, at_most
 
 WIDE_FROM = 2**30  # Half the range of 32 bits is spare, for tiles that reach past the edge.
-_DEFAULT_PRECISIONS = (None, (lax.Precision.DEFAULT,) * 2, lax.DotAlgorithmPreset.DEFAULT)
 
 
 def lower(
@@ -53,10 +51,12 @@ def lower(
     task = builder.now()
     counts = [-(-extent // size) for extent, size in zip(loop.grid, tile)]
     origins, inner = [ZERO] * len(tile), 1
+    backward = _growing(loop) if limits.lanes > 1 else ()
     for axis in _fastest_first(loop):
         number, inner = div(task, inner), inner * counts[axis]
         is_slowest = inner == math.prod(counts) and counts[axis] > 1
-        origins[axis] = mul(number if is_slowest else rem(number, counts[axis]), tile[axis])
+        number = number if is_slowest else rem(number, counts[axis])
+        origins[axis] = mul(sub(counts[axis] - 1, number) if axis in backward else number, tile[axis])
     offsets = [
         ZERO
         if loop.in_place and axis in loop.keyed
@@ -92,7 +92,7 @@ def lower(
 def _rounding(loop: Loop) -> Rounding:
     """A dot that asks for a precision binds the whole kernel, as the dot's derivatives are plain sums."""
     dots = [eqn for eqn in loop_equations(loop) if eqn.primitive.name == "dot_general"]
-    narrows = all(dot.params["precision"] in _DEFAULT_PRECISIONS for dot in dots)
+    narrows = all(is_default(dot.params) for dot in dots)
     has_halves = any(all(str(aval_of(factor).dtype) in HALVES for factor in dot.invars) for dot in dots)
     return Rounding(ordered_lengths(loop), narrows, approximates=narrows and has_halves)
 
@@ -104,6 +104,14 @@ def _fastest_first(loop: Loop) -> list[int]:
         return max((stride_along(operand, axis) for operand in loop.operands if is_walked(operand)), default=0)
 
     return sorted(reversed(range(len(loop.grid))), key=distance)
+
+
+def _growing(loop: Planned) -> set[int]:
+    """The axes along which only the stop varies, and so probably grows. A device should start its long tasks first."""
+    if loop.bounds is None or loop.ragged:
+        return set()
+    starts, stops = (set(loop.axes_of(loop.part("bounds").only([first, not first]))) for first in (True, False))
+    return stops - starts
 
 
 def _run(site: Site, stacked: Sequence[Place], owned: Owned, takes_over: Collection[int] = ()) -> list[Value]:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 from jaxfold._ir import algebra
 from jaxfold._ir.algebra import cast, eq, op, select
-from jaxfold._ir.nodes import INDEX, NARROW, Const, Expr, Index, is_complex, is_float
+from jaxfold._ir.nodes import INDEX, NARROW, Const, Expr, Index, Map, is_complex, is_float
 from jaxfold._ir.rounding import narrowed
-from jaxfold._jaxpr.equations import is_matrix_product
+from jaxfold._jaxpr.equations import allows_tf32, is_matrix_product
 from jaxfold._lower import elementwise
 from jaxfold._lower.builder import Builder
 from jaxfold._lower.shapes import inserted, without
@@ -67,6 +67,7 @@ def dot(left: Value, right: Value, params: Params, dtype: str, index: Index, bui
     (left_sum, right_sum), (left_batch, right_batch) = params["dimension_numbers"]
     batch, free = index[: len(left_batch)], index[len(left_batch) :]
     left_count = len(without(left.shape, [*left_sum, *left_batch]))
+    may_round = builder.limits.tensor_cores and _working(dtype) == "float32" and allows_tf32(params)
 
     if is_matrix_product([left.shape, right.shape], params):
         left, right = _factor(left, builder), _factor(right, builder)
@@ -74,7 +75,8 @@ def dot(left: Value, right: Value, params: Params, dtype: str, index: Index, bui
     def term(inner: Index) -> Expr:
         a = left.at(inserted(free[:left_count], dict(zip([*left_batch, *left_sum], (*batch, *inner)))))
         b = right.at(inserted(free[left_count:], dict(zip([*right_batch, *right_sum], (*batch, *inner)))))
-        return elementwise.apply("mul", cast(a, _working(dtype)), cast(b, _working(dtype)))
+        factors = cast(a, _working(dtype)), cast(b, _working(dtype))
+        return Map("mul", factors, "float32", allows_tf32=True) if may_round else elementwise.apply("mul", *factors)
 
     extents = [left.shape[dim] for dim in left_sum]
     return cast(over("add", extents, term, _working(dtype), builder), dtype)

@@ -5,26 +5,38 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 from jaxfold._ir import algebra
-from jaxfold._ir.algebra import FALSE, TRUE, add, both, div, is_op, minimum, mul, op, reduce_all, sub
+from jaxfold._ir.algebra import (
+    FALSE,
+    TRUE,
+    add,
+    both,
+    div,
+    eq,
+    is_op,
+    minimum,
+    mul,
+    op,
+    reduce_all,
+    sub,
+)
 from jaxfold._ir.intervals import Interval, interval_of
-from jaxfold._ir.nodes import INDEX, Axis, Const, Expr, Kept, Load, Reduce
+from jaxfold._ir.nodes import INDEX, Axis, Const, Expr, Kept, Load
 from jaxfold._ir.rewrite import Rewrite, on_loads, rewriter, substitution
 from jaxfold._jaxpr.atoms import variables
-from jaxfold._loop.blocks import has_windows, is_costly, nested_steps, pivots
+from jaxfold._loop.blocks import has_windows, is_costly, nested_steps
 from jaxfold._lower import patches
-from jaxfold._lower.builder import COSTLY, Builder
+from jaxfold._lower.builder import COSTLY
 from jaxfold._lower.runs import take_in_runs
+from jaxfold._lower.shares import take_at_once
 from jaxfold._lower.tails import Tails
 from jaxfold._lower.translate import chosen, zeros
 from jaxfold._lower.values import Place, Value
 from jaxfold._lower.walk import Block
-from jaxfold._schedule.features import may_keep_state, state_elements
+from jaxfold._schedule.features import has_rounded_dot, may_keep_state, state_elements
 
 _WORTH_A_TEST = 8  # A state of this many elements is left alone, not rewritten, by a step that changes nothing.
 _GROUP = 8  # Steps that are tested together.
 _LONG_BLOCK = 64  # So many cheap steps are worth the intervals that may rule them out.
-_COSTLY_SCALAR = 8 * COSTLY  # Operations, as in a hash. Repeating so many would bloat the code.
-_COSTLY_PIVOT = 3  # Operations. A pivot's part is read again by the shares, and a store and a load cost two.
 
 
 def take_steps(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -> None:
@@ -34,31 +46,39 @@ def take_steps(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -
     # The windows of a tile may lie far apart, with nothing to do between them.
     is_sparse = not loop.ragged and has_windows(loop, range(len(loop.grid)))
     is_tested = not live.axes or masks_stores or is_sparse or is_costly(loop.part("step"))
+    is_tested |= builder.limits.tensor_cores and has_rounded_dot(loop)
     is_foreseen = loop.guard and block.axis in live.axes and (is_tested or block.turns >= _LONG_BLOCK)
-    all_live, may_be_live, _ = interval_of(live) if is_foreseen else Interval(FALSE, TRUE)
+    all_live, may_be_live, _ = (
+        interval_of(live) if is_foreseen else Interval(FALSE if loop.guard else block.every, TRUE)
+    )
     if live is TRUE or not (is_tested or may_be_live is not TRUE):
         _take(block, state, stacked)
         return
     # Two copies of a step that holds loops would double the code with each level.
     has_whole_form = is_tested and (not live.axes or nested_steps(loop.part("step")) == 1)
-    some, every = builder.uniform(may_be_live), builder.uniform(all_live) if has_whole_form else FALSE
+    # Threads would pay for a short block's count at each of their points, so that block counts as partly masked.
+    full = (block.count,) * (builder.limits.lanes > 1 and bool(live.axes) and not isinstance(block.count, Const))
+    is_full = both(*(eq(count, block.turns) for count in full)) if has_whole_form else FALSE
+    some, every = builder.uniform(may_be_live), builder.uniform(both(is_full, all_live))
     flags = [builder.allocate((), "bool", ()) for _ in range(2)] if some is not TRUE or every is not FALSE else []
     builder.assign(list(zip(flags, map(Value.of, (some, every)))))
-    with builder.when(both(some, op("not", every)), is_rare=every is not FALSE):
-        some = builder.uniform(reduce_all("or", block.some.axes, block.some)) if is_tested else TRUE
-        every = builder.uniform(reduce_all("and", block.every.axes, block.every)) if has_whole_form else FALSE
-        builder.assign(list(zip(flags, map(Value.of, (some, every)))))
-        if live.axes:
-            with builder.when(both(some, op("not", every)), is_rare=has_whole_form):
-                _take(block, state, stacked)
-    some, every = [builder.read(flag).at() for flag in flags] or (some, every)
+    with builder.when(some):
+        with builder.when(op("not", every), is_rare=every is not FALSE):
+            some = builder.uniform(reduce_all("or", block.some.axes, block.some)) if is_tested else TRUE
+            every = both(is_full, reduce_all("and", block.every.axes, block.every) if loop.guard else FALSE)
+            every = builder.uniform(every)
+            builder.assign(list(zip(flags, map(Value.of, (some, every)))))
+            if live.axes:
+                with builder.when(both(some, op("not", every)), is_rare=has_whole_form):
+                    _take(block, state, stacked)
+        if has_whole_form:
+            site = block.site if builder.limits.prefetches else block.site.at(inside=None)
+            with builder.when(builder.read(flags[1]).at() if flags else every, full=full):
+                whole = dataclasses.replace(block, site=site, live=TRUE)
+                _take(whole, state, [place.masked(None) for place in stacked])
     if stacked:
-        with builder.when(op("not", some), is_rare=True):
+        with builder.when(op("not", builder.read(flags[0]).at() if flags else some), is_rare=True):
             builder.assign([(place, zeros(place)) for place in stacked])
-    if has_whole_form:
-        site = block.site if builder.limits.prefetches else block.site.at(inside=None)
-        with builder.when(every):
-            _take(dataclasses.replace(block, site=site, live=TRUE), state, [place.masked(None) for place in stacked])
 
 
 def _take(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -> None:
@@ -72,47 +92,10 @@ def _take(block: Block, state: Sequence[Place], stacked: Sequence[Place]) -> Non
             results = site.call("step", [])
         site.builder.assign([(place, chosen(block.live, y, zeros(y))) for place, y in zip(staged, results)])
     elif site.loop.share and isinstance(block.axis, Axis):
-        _all_at_once(block, state)
+        take_at_once(block, state)
     else:
         _one_by_one(block, site.loop.part("step").arguments(site.views("step")), state, staged)
     site.copy_out(stacked, staged)
-
-
-def _all_at_once(block: Block, state: Sequence[Place]) -> None:
-    """Reduces the block to a state, the pivots first and then the sums of the shares, and combines that."""
-    site, builder, live = block.site, block.site.builder, None if block.live is TRUE else block.live
-    operations = pivots(site.loop) or {}
-
-    def reduced(name: str, value: Value) -> Value:
-        return Value(value.shape, value.dtype, lambda index: algebra.reduce(name, block.axis, value.at(index), live))
-
-    with builder.within(active=live):
-        parts = site.call("lift")
-        total = [zeros(part) for part in parts]
-        for leaf, name in operations.items():
-            if name is None:
-                total[leaf] = builder.kept(reduced("add", site.call("share", parts, total)[leaf]))
-                continue
-            parts[leaf] = builder.kept(parts[leaf], _COSTLY_PIVOT) if len(operations) < len(parts) else parts[leaf]
-            total[leaf] = builder.kept(reduced(name, parts[leaf]))
-        shares = [_with_scalars_kept(share, builder) for share in site.call("share", parts, total)]
-    total = [total[leaf] if leaf in operations else reduced("add", share) for leaf, share in enumerate(shares)]
-    seen = None if live is None else algebra.keep(block.some)
-    old = [builder.read(place) for place in state]
-    with builder.within(active=seen):
-        new = site.at(position=None).call("combine", old, total)
-    builder.assign([(place, chosen(seen, *choices)) for place, *choices in zip(state, new, old)])
-
-
-def _with_scalars_kept(term: Value, builder: Builder) -> Value:
-    """Each element of a small array gets a reduction of its own, so what they share would be emitted for each."""
-
-    def kept(node: Expr) -> Expr | None:
-        if set(node.axes).isdisjoint(term.own_axes):
-            return algebra.keep(node) if builder.cost(node) >= _COSTLY_SCALAR and builder.fits(node) else node
-        return node if isinstance(node, Reduce | Kept) else None
-
-    return term.with_tile(rewriter(kept)(term.tile)) if 1 < term.size <= builder.limits.unroll else term
 
 
 def _one_by_one(block: Block, views: Sequence[Value], state: Sequence[Place], stacked: Sequence[Place]) -> None:

@@ -22,7 +22,7 @@ class Block:
     count: Expr
     live: Expr
     some: Expr  # Whether a point takes any step of the block.
-    every: Expr  # Whether it takes them all.
+    every: Expr  # Whether it takes them all. Without a guard, whether all the points do.
     unrolled: bool = False  # Whether steps that go one by one are written out.
 
     def nth(self, turn: Expr, *, backward: bool = False) -> Expr:
@@ -113,7 +113,8 @@ def blocks(site: Site, run: Run | None = None) -> Iterator[Block]:
         low, high = cast(base, narrow), cast(add(base, count), narrow)
         some = both(lt(start, high) if starts_late else None, lt(low, stop) if stops_early else None)
         some = both(some, lt(start, stop) if starts_late else None)
-        every = both(le(start, low) if starts_late else None, le(high, stop) if stops_early else None)
+        latest, earliest = (algebra.keep(algebra.reduce_all(n, x.axes, x)) for n, x in (("max", start), ("min", stop)))
+        every = both(le(latest, low) if starts_late else None, le(high, earliest) if stops_early else None)
         here = site.at(position=add(span.origin, offset), inside=inside)
         with builder.within([axis]):
             if loop.guard:

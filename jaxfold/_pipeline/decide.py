@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
 from jaxfold._config.schedule import PLAIN_XLA, Schedule
@@ -15,16 +16,15 @@ from jaxfold._cpu.target import for_host
 from jaxfold._cuda.devices import target_for
 from jaxfold._errors import UnsupportedError
 from jaxfold._ir.nodes import Program
-from jaxfold._jaxpr.atoms import as_array, aval_of
+from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._jaxpr.equations import rebind
-from jaxfold._jaxpr.interpreter import interpret
 from jaxfold._loop import xla
 from jaxfold._loop.decompositions.randomness import with_keys, without_keys
 from jaxfold._loop.fingerprint import fingerprint
 from jaxfold._loop.inline import flatten, loop_equations
 from jaxfold._loop.spec import Loop
 from jaxfold._pipeline.build import build, room_to_build
-from jaxfold._plan.calls import CustomCall, call_p
+from jaxfold._plan.calls import CustomCall, call_p, evaluated
 from jaxfold._plan.planner import Plan, plan
 from jaxfold._schedule.space import Unfit
 from jaxfold._schedule.target import Client, Target
@@ -119,7 +119,8 @@ def compiled(planned: Plan, target: Target) -> ClosedJaxpr:
         return with_keys(results, call.result_types)
 
     def run(*arguments: jax.Array) -> Arrays:
-        return interpret(planned.function.jaxpr, planned.function.consts, arguments, apply, as_array)
+        loop = lambda count, *rest: jax.lax.fori_loop(np.int32(0), np.int32(count), *rest)
+        return evaluated(planned.function.jaxpr, planned.function.consts, arguments, apply, loop)
 
     return jax.make_jaxpr(run)(*map(aval_of, planned.function.jaxpr.invars))
 

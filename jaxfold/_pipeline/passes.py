@@ -9,14 +9,18 @@ from jaxfold._cpu.seams import cut_at_seams
 from jaxfold._cpu.target import Cpu
 from jaxfold._cpu.unmask import unmask
 from jaxfold._cpu.vectorise import vectorise
+from jaxfold._cuda.accumulators import accumulate_in_place
 from jaxfold._cuda.barriers import add_barriers
-from jaxfold._cuda.gathers import mask_gathers
+from jaxfold._cuda.exponentials import fold_scales
+from jaxfold._cuda.gathers import mask_gathers, stage_lookups
 from jaxfold._cuda.placement import place
 from jaxfold._cuda.prefetch import prefetch
 from jaxfold._cuda.products import use_tensor_cores
 from jaxfold._cuda.rereads import hold_rereads
+from jaxfold._cuda.rows import stage_rows
 from jaxfold._cuda.strips import cut_strips
 from jaxfold._cuda.target import Cuda
+from jaxfold._cuda.warpgroups import use_warpgroups
 from jaxfold._ir.nodes import Kernel
 from jaxfold._ir.rounding import approximate
 
@@ -28,9 +32,9 @@ class Passes(NamedTuple):
     of_winner: Sequence[Pass] = ()
 
 
+_PRODUCTS = cut_strips, use_tensor_cores, stage_lookups, accumulate_in_place, fold_scales
+_THREADS = stage_rows, hold_rereads, place, prefetch, add_barriers, use_warpgroups
 PASSES: dict[type, Passes] = {
     Cpu: Passes([cut_at_seams, arrange_matrices], [unmask, vectorise, expand_maths]),
-    Cuda: Passes(
-        [approximate, mask_gathers, cut_strips, use_tensor_cores, hold_rereads, place, prefetch, add_barriers]
-    ),
+    Cuda: Passes([approximate, mask_gathers, *_PRODUCTS, *_THREADS]),
 }

@@ -2,7 +2,7 @@
 
 import collections
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import jax
@@ -10,9 +10,11 @@ import numpy as np
 from jax.extend import core
 
 from jaxfold._config.schedule import Config
-from jaxfold._jaxpr.atoms import Atom, aval_of
+from jaxfold._jaxpr.atoms import Atom, as_array, aval_of
+from jaxfold._jaxpr.interpreter import interpret
 from jaxfold._loop.fingerprint import fingerprint
 from jaxfold._schedule.planned import Planned
+from jaxfold._types import Arrays
 
 # Marks, in a plan, a loop that is lowered as it is. It takes an array for each operand.
 kernel_p = core.Primitive("jaxfold_kernel")
@@ -21,6 +23,45 @@ kernel_p.def_abstract_eval(lambda *operands, loop, config: loop.out_avals)
 
 # Stands for the `CustomCall` that is its parameter `call`. It is never bound.
 call_p = core.Primitive("jaxfold_call")
+
+# Runs the jaxpr `body` so many times. That takes the turn and the operands, and gives new values for the last ones.
+repeat_p = core.Primitive("jaxfold_repeat")
+repeat_p.multiple_results = True
+repeat_p.def_abstract_eval(lambda *operands, body, count: list(map(aval_of, body.outvars)))
+
+
+def repeated(count: int, function: Callable[[jax.Array, Arrays], Arrays], first: Arrays) -> Arrays:
+    """Like `lax.fori_loop`, for a function that binds loops."""
+    closed = jax.make_jaxpr(function)(np.int32(0), first)
+    turn, *carried = closed.jaxpr.invars
+    inputs, info = [turn, *closed.jaxpr.constvars, *carried], closed.jaxpr.debug_info.with_unknown_names()
+    body = core.Jaxpr([], inputs, closed.jaxpr.outvars, closed.jaxpr.eqns, debug_info=info)
+    return repeat_p.bind(*closed.consts, *first, body=body, count=count)
+
+
+def in_order(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """The equations of a plan, with those of a repeated body once."""
+    for eqn in jaxpr.eqns:
+        yield from in_order(eqn.params["body"]) if eqn.primitive is repeat_p else [eqn]
+
+
+def evaluated(
+    jaxpr: core.Jaxpr,
+    consts: Arrays,
+    arguments: Arrays,
+    apply: Callable[[core.JaxprEqn, Arrays], Arrays],
+    loop: Callable[..., Arrays],
+) -> Arrays:
+    """Interprets a plan. `loop` takes the place of `repeated`."""
+
+    def with_bodies(eqn: core.JaxprEqn, inputs: Arrays) -> Arrays:
+        if eqn.primitive is not repeat_p:
+            return apply(eqn, inputs)
+        body, fixed = eqn.params["body"], len(inputs) - len(eqn.outvars)
+        turn = lambda number, carried: evaluated(body, (), [number, *inputs[:fixed], *carried], apply, loop)
+        return loop(eqn.params["count"], turn, list(inputs[fixed:]))
+
+    return interpret(jaxpr, consts, arguments, with_bodies, as_array)
 
 
 def as_kernel(loop: Planned) -> list[jax.Array]:
@@ -111,6 +152,8 @@ def with_custom_calls(jaxpr: core.Jaxpr) -> core.Jaxpr:
 
     for eqn in jaxpr.eqns:
         needed = eqn.invars
+        if eqn.primitive is repeat_p:
+            eqn = eqn.replace(params=eqn.params | {"body": with_custom_calls(eqn.params["body"])})
         if eqn.primitive is kernel_p:  # Only XLA can copy a table that is still needed after it is updated.
             needed = [needed[n] for n in _tables(eqn.params["loop"]) if uses[id(needed[n])] > 1]
         if any(atom is var for atom in needed for kernel in waiting for var in kernel.outvars):

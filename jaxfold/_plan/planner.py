@@ -12,12 +12,19 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters import partial_eval as pe
 
 from jaxfold._config.schedule import Config, Schedule, Strategy
-from jaxfold._jaxpr.atoms import as_array
 from jaxfold._jaxpr.equations import rebind
-from jaxfold._jaxpr.interpreter import interpret
 from jaxfold._loop.spec import Loop, fold_p, no_state, scatter_p
-from jaxfold._plan import adding, finals, ranges, tables
-from jaxfold._plan.calls import CustomCall, as_kernel, call_p, kernel_p, with_custom_calls
+from jaxfold._plan import adding, finals, panels, ranges, tables
+from jaxfold._plan.calls import (
+    CustomCall,
+    as_kernel,
+    call_p,
+    evaluated,
+    in_order,
+    kernel_p,
+    repeated,
+    with_custom_calls,
+)
 from jaxfold._plan.simplify import check_limits, is_ragged, sequential, simplified
 from jaxfold._plan.split import split
 from jaxfold._schedule.planned import Planned
@@ -30,6 +37,7 @@ STRATEGIES: Mapping[str, Callable[..., Arrays]] = {
     "kernel": lambda loop: as_kernel(sequential(loop)),
     "runs": lambda loop: as_kernel(loop.replace(in_runs=True)),
     "split": lambda loop, piece: finals.before_heavy_finals(loop) or split(loop, piece),
+    "panels": panels.in_panels,
     "scatters": adding.as_scatters,
     "block_scatters": lambda loop: adding.as_scatters(loop, adding.block_by_block),
     "private_states": adding.in_private_states,
@@ -66,7 +74,7 @@ class Plan(NamedTuple):
 
     @property
     def calls(self) -> list[CustomCall]:
-        return [eqn.params["call"] for eqn in self.function.jaxpr.eqns if eqn.primitive is call_p]
+        return [eqn.params["call"] for eqn in in_order(self.function.jaxpr) if eqn.primitive is call_p]
 
 
 def plan(loop: Loop, target: Target, schedule: Schedule | None = None) -> Plan:
@@ -93,7 +101,7 @@ def _expanded(given: Loop, target: Target, schedule: Schedule | None, siblings: 
     closed = jax.make_jaxpr(rewrite or functools.partial(STRATEGIES[name], loop, *[piece] * (piece is not None)))()
     needed = pe.dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), instantiate=True)[0]
     wanted = schedule.parts if schedule else ()
-    kinds = [Config if eqn.primitive is kernel_p else Schedule for eqn in needed.eqns if "loop" in eqn.params]
+    kinds = [Config if eqn.primitive is kernel_p else Schedule for eqn in in_order(needed) if "loop" in eqn.params]
     if wanted and list(map(type, wanted)) != kinds:
         raise Unfit(f"the strategy {node.strategy} makes other parts of this loop")
 
@@ -109,7 +117,7 @@ def _expanded(given: Loop, target: Target, schedule: Schedule | None, siblings: 
         assert not isinstance(part, Config)
         return _expanded(inner.with_values(inputs), target, part, node.parts)
 
-    return interpret(needed, closed.consts, (), apply, as_array)
+    return evaluated(needed, closed.consts, (), apply, repeated)
 
 
 def _forced(loop: Planned) -> tuple[Strategy, Callable[[], Arrays]] | None:

@@ -6,12 +6,14 @@ from collections.abc import Collection, Iterable
 from jax import lax
 from jax.core import ShapedArray
 
+from jaxfold._ir.nodes import HALVES
 from jaxfold._jaxpr.atoms import Atom, aval_of
 from jaxfold._jaxpr.copies import producer, relabels, source
 from jaxfold._jaxpr.dependencies import NO_SOURCES, Dependencies
+from jaxfold._jaxpr.equations import allows_tf32
 from jaxfold._loop.blocks import is_costly, looked_up
 from jaxfold._loop.dims import leading, mapped
-from jaxfold._loop.inline import equations
+from jaxfold._loop.inline import equations, loop_equations
 from jaxfold._loop.operands import Operand
 from jaxfold._loop.spec import Loop, Part
 from jaxfold._schedule.planned import Planned
@@ -115,6 +117,13 @@ def is_scan(loop: Loop) -> bool:
 
 def has_dot(loop: Loop) -> bool:
     return is_costly(loop.part("step" if loop.length else "leave")) and step_elements(loop) >= _SHORTEST_DOT
+
+
+def has_rounded_dot(loop: Loop) -> bool:
+    """Whether some dot has 16-bit factors, or float32 ones that may become TF32."""
+    dots = (eqn for eqn in loop_equations(loop) if eqn.primitive is lax.dot_general_p)
+    types = ((eqn.params, {str(aval_of(factor).dtype) for factor in eqn.invars}) for eqn in dots)
+    return any(own <= {*HALVES, *["float32"] * allows_tf32(params)} for params, own in types)
 
 
 def crosses(read: Collection[Operand], first: int, second: int) -> bool:

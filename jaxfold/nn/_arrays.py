@@ -52,6 +52,11 @@ def index_along(axis: Hashable) -> jax.Array:
     return jax.lax.axis_index(f"jaxfold_{axis}")
 
 
+def positions(count: int) -> np.ndarray | jax.Array:
+    """`reduce` sees what NumPy's array holds, and then counts instead of loading it."""
+    return jnp.arange(count) if jax.export.is_symbolic_dim(count) else np.arange(count)
+
+
 def as_array(name: str, value: object) -> jax.Array:
     try:
         return jnp.asarray(value)

@@ -1,4 +1,4 @@
-"""Attention: for each query, one `softmax_mean` over the keys."""
+"""Attention: for each query, one reduction over the keys."""
 
 import functools
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxfold import reduce, reducers
+from jaxfold import reduce
 from jaxfold._types import Implementation, Shape
 from jaxfold.nn import _documents, _flax, _scores
 from jaxfold.nn._arrays import (
@@ -19,10 +19,12 @@ from jaxfold.nn._arrays import (
     clamped,
     floats,
     index_along,
+    positions,
     vmap_over,
     with_rank_of,
 )
-from jaxfold.nn._dropout import Dropout, thinned_softmax_mean
+from jaxfold.nn._dropout import Dropout
+from jaxfold.nn._weights import weighted_mean
 
 _Key = dict[str, jax.Array]  # One key with its value, its index, its id, and its entries of the bias and the mask.
 
@@ -187,19 +189,19 @@ def dot_product_attention(
         stops += [] if q_length is None else [jnp.where(row < q_length, keys, 0)]
 
         # A bias or mask that is the same for all keys is captured. The others are walked with them.
-        given = {"k": k, "v": v, "index": jnp.arange(keys), "id": kv_ids, "bias": bias, "mask": mask}
+        given = {"k": k, "v": v, "index": positions(keys), "id": kv_ids, "bias": bias, "mask": mask}
         rows = {name: row for name, row in given.items() if row is not None}
         walked = {name: row for name, row in rows.items() if row.shape[0] == keys}
         entry = lambda x, name: x[name] if name in x else rows[name].squeeze()
 
-        def score_and_value(x: _Key) -> tuple[jax.Array, ...]:
+        def score_and_value(x: _Key) -> tuple[jax.Array, jax.Array, jax.Array | None]:
             score = jnp.dot(q, x["k"], precision=precision, preferred_element_type=score_dtype)
             score *= jnp.asarray(scale, score_dtype)
             if bias is not None:
                 score += entry(x, "bias").astype(score_dtype)
             if score_mod is not None:
                 score = _scores.modified("score_mod", score_mod, score, sequence, head, q_index, x["index"])
-            return score.astype(score_dtype), x["v"], *([keeps(x["index"])] if keeps else [])
+            return score.astype(score_dtype), x["v"], keeps(x["index"]) if keeps else None
 
         def sees(x: _Key) -> ArrayLike:
             seen = True if mask is None else entry(x, "mask").astype(bool)
@@ -216,7 +218,7 @@ def dot_product_attention(
             return mean.astype(output_dtype), *[logsumexp] * bool(return_residual)
 
         return reduce(
-            thinned_softmax_mean if dropout else reducers.softmax_mean,
+            weighted_mean(precision),
             walked,
             prologue=score_and_value,
             where=None if mask is None and mask_mod is None and q_id is None else sees,

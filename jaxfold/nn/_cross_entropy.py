@@ -76,7 +76,11 @@ def linear_cross_entropy(
             implementation=implementation,
         )
 
-    return vmap_over(range(labels.ndim), loss, (hidden, range(hidden.ndim)), (labels, range(labels.ndim)))
+    if labels.ndim < 2 or any(part for x in (hidden, labels) for part in jax.typeof(x).sharding.spec):
+        return vmap_over(range(labels.ndim), loss, (hidden, range(hidden.ndim)), (labels, range(labels.ndim)))
+    # With one axis of tokens, the gradient of `weight` is one matrix product.
+    results = vmap_over("t", loss, (hidden.reshape(labels.size, weight.shape[1]), "tw"), (labels.ravel(), "t"))
+    return jax.tree.map(lambda result: result.reshape(labels.shape), results)
 
 
 def _checked_smoothing(value: ArrayLike, dtype: type[np.floating]) -> jax.Array | None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,6 @@ import numpy as np
 from jax.extend.random import threefry2x32_p
 from jax.typing import ArrayLike
 
-from jaxfold import Reducer
 from jaxfold._types import Shape, Tree
 from jaxfold.nn._arrays import at_least_float32
 
@@ -79,41 +77,3 @@ def _fraction32(word: jax.Array) -> jax.Array:
 
 def _fraction64(high: jax.Array, low: jax.Array) -> jax.Array:
     return high.astype(np.float64) * 2.0**-32 + (low >> 12).astype(np.float64) * 2.0**-52
-
-
-class _Thinned(NamedTuple):
-    peak: jax.Array
-    mass: jax.Array  # The sum of `exp(logit - peak)`.
-    weighted: jax.Array  # The sum of `exp(logit - peak) * value`. It does not count if `is_dropped`.
-    is_dropped: jax.Array  # Only ever of a single element. Zeroing its weight, not its value, keeps a matrix product.
-
-    def sums_from(self, peak: jax.Array) -> tuple[jax.Array, jax.Array]:
-        scale = jnp.exp(self.peak - jnp.where(jnp.isfinite(peak), peak, 0))
-        return self.mass * scale, self.weighted * jnp.where(self.is_dropped, 0, scale)
-
-
-def _lift(element: tuple[jax.Array, jax.Array, jax.Array]) -> _Thinned:
-    logit, value, is_kept = element
-    return _Thinned(logit, jnp.ones_like(logit), value.astype(at_least_float32(logit, value)), ~is_kept)
-
-
-def _merge(a: _Thinned, b: _Thinned) -> _Thinned:
-    peak = jax.lax.stop_gradient(jnp.maximum(a.peak, b.peak))  # No result depends on where the sums are measured from.
-    mass, weighted = map(jnp.add, a.sums_from(peak), b.sums_from(peak))
-    return _Thinned(peak, mass, weighted, jnp.zeros((), bool))
-
-
-def _finish(state: _Thinned) -> tuple[jax.Array, jax.Array]:
-    mass = jnp.where(state.peak == -jnp.inf, 1, state.mass)
-    return state.weighted * (1 / mass), state.peak + jnp.log(mass)
-
-
-thinned_softmax_mean = Reducer(
-    _merge,
-    (-np.inf, 0, 0, False),
-    _lift,
-    _finish,
-    commutative=True,
-    share=lambda part, total: (jnp.zeros_like(part.peak), *part.sums_from(total.peak), False),
-)
-"""`softmax_mean` of elements `(logit, value, is_kept)`. One that is not kept still counts in the softmax."""

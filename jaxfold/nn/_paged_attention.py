@@ -9,14 +9,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from jaxfold import reduce, reducers
+from jaxfold import reduce
 from jaxfold._types import Implementation, Shape
 from jaxfold.nn import _scores
 from jaxfold.nn._arrays import as_array, at_least_float32, clamped, floats, index_along, vmap_over
+from jaxfold.nn._weights import weighted_mean
 
 _TILE = 64
+_LONG = 1024  # Sequences with so many queries on average fill tiles of twice that size.
 _FEW = 8  # A sequence with fewer queries takes them one by one.
 
 
@@ -90,9 +93,9 @@ def paged_attention(
         firsts, stops = _scores.limits(position, window, is_causal=True)
         start, stop = firsts[0] if firsts else None, functools.reduce(jnp.minimum, stops)
 
-        def score_and_value(token: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def score_and_value(token: jax.Array) -> tuple[jax.Array, jax.Array, None]:
             if not capacity:
-                return jnp.zeros((), score_dtype), jnp.zeros(value_pages.shape[-1], query.dtype)
+                return jnp.zeros((), score_dtype), jnp.zeros(value_pages.shape[-1], query.dtype), None
             number, slot = (part(token, jnp.asarray(page_size, token.dtype)) for part in (jax.lax.div, jax.lax.rem))
             page = _at(table, number)
 
@@ -101,20 +104,23 @@ def paged_attention(
                 row = _at(pool, page, slot) if pool.ndim else pool
                 return row.astype(query.dtype) if row.dtype.itemsize == 1 else row
 
-            score = jnp.dot(q, cached(keys), preferred_element_type=score_dtype) * jnp.asarray(scale, score_dtype)
+            # A page out of range spoils the score by way of a factor, which costs a tile nothing beside the scale.
+            spoiling = lambda factor: jnp.where((page >= 0) & (page < pages), jnp.asarray(factor, score_dtype), jnp.nan)
+            score = jnp.dot(q, cached(keys), preferred_element_type=score_dtype) * spoiling(scale)
             score = score if key_scale is None else score * cached(key_scale).astype(score_dtype)
             if score_mod is not None:
                 score = _scores.modified("score_mod", score_mod, score, sequence, head, position, token)
+                score = score.astype(score_dtype) * spoiling(1)
             value = cached(values) if value_scale is None else cached(values) * cached(value_scale)
-            return jnp.where((page >= 0) & (page < pages), score.astype(score_dtype), jnp.nan), value
+            return score, value, None
 
         def finish(result: tuple[jax.Array, jax.Array]) -> jax.Array:
             is_past = (stop > capacity) & (True if start is None else start < stop)
             return jnp.where(is_past, jnp.nan, _scores.with_sink(*result, sink)[0]).astype(query.dtype)
 
         return reduce(
-            reducers.softmax_mean,
-            jnp.arange(capacity),
+            weighted_mean(),
+            np.arange(capacity),
             prologue=score_and_value,
             start=start,
             stop=stop,
@@ -171,7 +177,7 @@ def _deal(starts: jax.Array, lengths: jax.Array, tokens: int, one_each: bool) ->
         return []
     if one_each or tokens < _FEW:
         return tiled(True, 1, sequences if one_each else tokens)
-    size = min(_TILE, tokens)
+    size = min(_TILE * (2 if tokens >= _LONG * sequences else 1), tokens)
     most_long = min(sequences, tokens // _FEW)
     return [
         *tiled(counts < _FEW, 1, min(tokens, sequences * (_FEW - 1))),

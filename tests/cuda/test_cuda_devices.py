@@ -107,7 +107,26 @@ def test_an_export_loads_on_any_gpu(launches):
 
 
 def test_a_mixed_host_gets_the_oldest_gpus_cubin(machine):
-    assert devices.target_for(machine("9.0", "8.6", "10.0")) == Cuda((8, 6), 84)
+    assert devices.target_for(machine("9.0", "8.6", "10.0")) == Cuda((8, 6), 84, is_exact=False)
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "shared_kilobytes"),
+    [(["9.0"], 227), (["9.0", "10.0"], 99), (["8.0"], 163), (["8.6"], 99), (["12.0"], 99), ([], 99)],
+)
+def test_wgmma_and_more_shared_memory_only_where_every_gpu_has_them(
+    machine, launches, default_precision, capabilities, shared_kilobytes
+):
+    machine(*capabilities)
+    x = jax.ShapeDtypeStruct((4, 1024, 8, 128), jax.numpy.bfloat16)
+    jax.jit(lambda x: jf.nn.dot_product_attention(x, x, x, **KERNEL)).lower(x)
+    (kernel,) = launches
+    assert kernel.shared_bytes <= shared_kilobytes << 10
+    if capabilities == ["9.0"]:
+        assert "wgmma" in kernel.ptx and ".target sm_90a" in kernel.ptx
+    else:
+        assert "mma.sync" in kernel.ptx
+        assert_loads_anywhere(kernel)
 
 
 @pytest.mark.parametrize(("capability", "majors"), [("10.7", {10}), ("10.9", {10}), ("19.0", {8})])

@@ -148,7 +148,7 @@ def test_only_the_threads_that_store_load_an_epilogues_inputs(full_tiles):
 def test_explain_gives_registers_and_shared_memory():
     report = jf.explain(causal, jax.ShapeDtypeStruct((1, 64, 1, 32), jnp.bfloat16), platform="cuda")
     assert re.search(r"\d+ registers, 0 spilled bytes, \d+ bytes of shared memory, .*tensor cores", str(report))
-    assert "mma.sync" in report.code and "mma.sync" not in str(report)
+    assert "mma.sync.aligned" in report.code and "mma.sync.aligned" not in str(report)
 
 
 def test_a_long_float32_product_and_its_gradients(full_tiles):

@@ -15,7 +15,7 @@ import jaxfold as jf
 from jaxfold._cuda.target import Cuda
 from jaxfold._pipeline import decide
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulated, pytest.mark.usefixtures("default_precision")]
 
 # The gradient rows hold the kernels of these.
 FORWARD = {"attention_causal", "attention_bf16_causal", "recurrence"}
@@ -28,7 +28,9 @@ def assert_fit(kernels, blocks=2 * 132):
         assert (binary.spill_bytes, binary.local_bytes, rendering.scratch_bytes) == (0, 0, 0)
         assert ".f64" not in binary.ptx
         # Kernels that merge a few partial results have too little work to fill it.
-        assert rendering.blocks >= blocks or found.moved < 2**21
+        # One block of 8 warps on tensor cores takes a multiprocessor as two others would.
+        is_double = rendering.threads == 256 and "mma" in binary.ptx
+        assert rendering.blocks << is_double >= blocks or found.moved < 2**21
 
 
 @pytest.mark.parametrize("name", [n for n in ROWS if n not in FORWARD | NARROW and not n.startswith("gpu_")])
@@ -247,7 +249,8 @@ def test_the_rows_of_a_gpu_use_their_sectors(full_tiles, name, sizes, used):
 )
 def test_the_other_rows_of_a_gpu_agree_with_their_rivals(full_tiles, name, sizes):
     case = ROWS[f"gpu_{name}"].make(*sizes)
-    results = jax.jit(case.ours)(*case.arguments)
+    with jax.default_matmul_precision("highest"):
+        results = jax.jit(case.ours)(*case.arguments)
     for rival in [*case.plain, *case.on_gpu.values()]:
         assert_close(results, rival(*case.arguments), 2e-4)
 
@@ -272,6 +275,7 @@ def test_one_long_scan_moves_few_bytes(full_tiles):
 )
 def test_staged_tiles_have_no_bank_conflicts(full_tiles, name, sizes):
     case = ROWS[name].make(*sizes)
-    results, counters = counted(case.ours, *case.arguments)
+    with jax.default_matmul_precision("highest"):  # test_cuda_product_targets.py has those that use tensor cores.
+        results, counters = counted(case.ours, *case.arguments)
     assert_close(results, case.plain[0](*case.arguments), 2e-4)
     assert counters.shared_requests

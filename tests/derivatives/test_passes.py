@@ -98,6 +98,7 @@ def test_second_derivatives_through_the_products():
     assert_gradients_close(of_weights(functools.partial(jf.scan, **KERNEL)), of_weights(jax.lax.scan), *arrays)
 
 
+@pytest.mark.usefixtures("default_precision")
 def test_float32_weights_of_a_float16_layer_are_summed_in_float32():
     def loss(weights, xs):
         step = lambda h, x: (x + 0 * h, h @ weights.astype(jnp.float16))

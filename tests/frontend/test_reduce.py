@@ -175,3 +175,14 @@ def test_folds_with_the_shape_of_a_matrix_product(rows, inner, columns):
     left, right = a.astype(np.float64), b.astype(np.float64)
     expected = left @ right, np.cos(left[:, :3] @ right[:, :3].T) @ right, (left[:, :, None] + right).min(1)
     assert_close(jax.vmap(products)(a), expected)
+
+
+@pytest.mark.parametrize("index", [np.arange(37), np.arange(1, 38), np.arange(37)[::-1], np.arange(37, dtype=np.int8)])
+def test_positions_from_numpy_are_counted_and_other_integers_are_loaded(index):
+    x = normal(0, (37, 3))
+    options = dict(prologue=lambda e: e[0] * e[1], where=lambda e: e[1] % 3 != 1, start=2)
+    ours = lambda x: jf.reduce(reducers.sum, (x, index), **options, **KERNEL)
+    weights = (index * (index % 3 != 1) * (np.arange(37) >= 2)).astype(np.float32)
+    oracles.assert_gradients_close(ours, lambda x: weights @ x, x)
+    is_loaded = any(np.shape(constant) == (37,) for constant in jax.make_jaxpr(ours)(x).consts)
+    assert is_loaded == (index[0] != 0 or index.dtype == np.int8)

@@ -192,6 +192,7 @@ def test_explain_names_the_users_line_and_the_librarys():
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(jnp.float32, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("heads", [4, pytest.param(16, marks=pytest.mark.thorough)])
+@pytest.mark.usefixtures("default_precision")
 def test_fused_attention_has_the_built_ins_cuda_schedule(dtype, heads):
     pytest.importorskip("numba_cuda")
     arguments = floats((4, 2048, 16, 64), *[(4, 2048, heads, 64)] * 2, dtype=dtype)

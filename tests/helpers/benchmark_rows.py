@@ -8,4 +8,5 @@ _spec = importlib.util.spec_from_file_location("benchmarks", Path(__file__).pare
 sys.modules.setdefault("benchmarks", importlib.util.module_from_spec(_spec))
 ROWS = importlib.import_module("benchmarks.table").ROWS
 bounds = importlib.import_module("benchmarks.bounds")
+inner_loops = importlib.import_module("benchmarks.inner_loops")
 without_data = importlib.import_module("benchmarks.case").without_data

@@ -106,6 +106,7 @@ def test_sums_fuse_their_products_and_differences_do_not_under_any_schedule(seed
 
 
 @pytest.mark.simulated
+@pytest.mark.usefixtures("default_precision")
 @pytest.mark.parametrize("rows", [1, 64])
 @pytest.mark.parametrize(
     ("dtype", "precision", "is_approximate"),
@@ -117,4 +118,4 @@ def test_the_dots_decide_whether_exp_is_approximate_and_the_tile_does_not(rows, 
         return jf.reduce(jf.reducers.logsumexp, keys, prologue=logit)
 
     report = jf.explain(jax.vmap(total, (0, None)), *normal(0, (rows, 16), (16, 16), dtype=dtype), platform="cuda")
-    assert ("approximate_exp(" in report.ir) == is_approximate
+    assert ("approximate_exp" in report.ir) == is_approximate

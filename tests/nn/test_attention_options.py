@@ -119,6 +119,7 @@ def test_dropout_with_another_kind_of_key_and_traced_options():
 
 
 @pytest.mark.parametrize("dtype", [pytest.param(np.float32, marks=pytest.mark.cpu_only), jnp.bfloat16])
+@pytest.mark.usefixtures("default_precision")
 def test_dropouts_gradient_at_large_logits(dtype, full_tiles, default_precision):
     (q, k, v), key = normal(7, *[(1, 70, 1, 16)] * 3, dtype=dtype), jax.random.key(8)
     q, k, keep = q * dtype(4096), k * dtype(4096), np.asarray(jax.random.bernoulli(key, 0.5, (70, 70)))

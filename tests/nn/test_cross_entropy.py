@@ -64,6 +64,7 @@ def test_a_ruled_out_class_counts_only_if_it_is_a_target():
     assert_close(function(0.1)[1], (np.where(LABELS < 0, 0, np.inf), results[1]))
 
 
+@pytest.mark.usefixtures("default_precision")
 def test_a_known_smoothing_of_16_bit_data():
     arrays = [jnp.asarray(array, jnp.bfloat16) for array in (HIDDEN, WEIGHT, BIAS)]
     results = jax.jit(lambda *arrays: ours(*arrays, None, 0.2, **KERNEL))(*arrays)

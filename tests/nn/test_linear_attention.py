@@ -80,6 +80,7 @@ def test_values_gradients_and_causality(decay, delta):
 
 
 @pytest.mark.parametrize(("decay", "delta"), [(None, False), ("channel", True)])
+@pytest.mark.usefixtures("default_precision")
 def test_batches_groups_and_16_bits(decay, delta):
     arguments = inputs(37, decay, delta, batch=(2, 1), heads=4, size=9, value_size=5)
     arguments[:3] = [rows.astype(jnp.bfloat16) for rows in arguments[:3]]

@@ -53,6 +53,7 @@ def test_attention_with_score_and_mask_functions():
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.bfloat16, 2**-7), (jnp.float16, 2**-10)])
+@pytest.mark.usefixtures("default_precision")
 def test_attention_in_16_bits(dtype, tolerance):
     qkv = normal(4, *[(1, 40, 2, 16)] * 3, dtype=dtype)
     output, residual = attention(*qkv, is_causal=True, return_residual=True)
@@ -173,6 +174,7 @@ def test_segment_softmax_and_its_gradients():
     )
 
 
+@pytest.mark.usefixtures("default_precision")
 def test_cross_entropy():
     hidden, weight = normal(9, (2, 9, 16), (131, 16), dtype=jnp.bfloat16)
     labels = integers(9, 0, 131, (2, 9), np.int64)

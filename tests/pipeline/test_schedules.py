@@ -26,10 +26,15 @@ def schedules(request, full_tiles, default_precision):
         yield
 
 
-def test_attention_and_its_gradients():
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("highest", 1e-4), pytest.param(None, 5e-3, marks=pytest.mark.cuda_only, id="tf32")]
+)
+def test_attention_and_its_gradients(precision, tolerance):
     arrays = normal(0, (1, 75, 2, 24), *[(1, 75, 1, 24)] * 2)
     ours = functools.partial(jf.nn.dot_product_attention, is_causal=True, **KERNEL)
-    assert_gradients_close(ours, functools.partial(jax.nn.dot_product_attention, is_causal=True), *arrays)
+    plain = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+    with jax.default_matmul_precision(precision):
+        assert_gradients_close(ours, plain, *arrays, tolerance=tolerance)
 
 
 def test_16_bit_logits_round_alike_in_both_passes():

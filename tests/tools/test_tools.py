@@ -85,6 +85,17 @@ def test_the_self_check_passes(capsys):
     assert "softmax: ok" in capsys.readouterr().out
 
 
+@pytest.mark.thorough
+@pytest.mark.simulated
+@pytest.mark.parametrize("capability", [90], indirect=True)
+def test_the_self_check_takes_each_path_of_the_tensor_cores(capsys, capability, full_tiles, default_precision):
+    assert __main__._failures(jax.devices()[0], multiprocessors=1) == 0
+    printed = capsys.readouterr().out
+    for instruction, kind in itertools.product(("wgmma", "mma.sync"), ("bfloat16", "float16", "tf32")):
+        assert f"by {instruction} in {kind}" in printed
+    assert "large logits, by mma.sync in bfloat16, by wgmma in bfloat16: ok" in printed
+
+
 @pytest.mark.parametrize("error", [1, np.nan])
 def test_the_self_check_fails_on_a_mismatch(monkeypatch, capsys, error):
     wrong = lambda x, implementation: x + (error if implementation == "kernel" else 0)

@@ -29,7 +29,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxfold._cuda import launch
+from jaxfold._cuda import devices, launch
 from jaxfold._pipeline import decide
 from jaxfold._runtime import library_path
 from jaxfold._runtime.handler import VERSION
@@ -86,7 +86,7 @@ class Settings(ctypes.Structure):
             "capturing",  # Whether calls execute while their stream is being captured.
             "modules",  # How many are loaded.
             "stall",  # With 1, the next load of a module makes it 2, and waits until it changes again.
-            "hopper",  # Whether the GPU has capability 9.0. Otherwise it has the least that any supported one has.
+            "capability",  # The GPU's: 80, 86 or 90.
         )
     )
 
@@ -122,7 +122,12 @@ def install():
 def replace_cpu_kernels():
     """Makes every jaxfold call on the CPU platform a simulated CUDA kernel."""
     install()
-    decide.TARGETS["cpu"] = decide.TARGETS["cuda"]
+    decide.TARGETS["cpu"] = lambda client: decide.TARGETS["cuda"](client and gpu())
+
+
+def gpu():
+    """The one that is simulated now."""
+    return devices.Imagined(str(_library().ptxsim_settings().contents.capability / 10))
 
 
 def run(ptx, *arguments, blocks=1, threads=32, shared_bytes=0):

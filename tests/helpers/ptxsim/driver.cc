@@ -22,7 +22,7 @@ enum Result {
   kLaunchFailed = 719,
   kCaptureUnsupported = 900
 };
-constexpr size_t kDefaultSharedLimit = 48 << 10, kMostShared = 99 << 10, kMostSharedOnHopper = 227 << 10;
+constexpr size_t kDefaultSharedLimit = 48 << 10;
 
 struct Module {
   Program program;
@@ -33,7 +33,7 @@ struct Module {
 // __init__.py mirrors and explains these.
 struct Settings {
   std::atomic<int> driver_version = 99000, alignment = 16, context = 1, capturing = 0, modules = 0, stall = 0,
-                   hopper = 1;
+                   capability = 90;
 };
 enum Stall { kNoStall, kStallNextLoad, kStalled };
 
@@ -278,7 +278,7 @@ int cuModuleLoadData(Module** module, const char* image) {
     return found ? atof(found + strlen(words)) : 0;
   };
   if (number_after(".version ") > 8) return Fail(kUnsupportedPtxVersion, "the PTX is newer than the driver");
-  if (number_after(".target sm_") > 80 && !(settings.hopper && strstr(image, ".target sm_90a"))) {
+  if (number_after(".target sm_") > 80 && !(settings.capability == 90 && strstr(image, ".target sm_90a"))) {
     return Fail(kInvalidPtx, "the PTX is for another GPU");
   }
   return Attempt(kInvalidPtx, [&] {
@@ -303,7 +303,7 @@ int cuModuleGetFunction(Module** function, Module* module, const char* name) {
 
 int cuFuncSetAttribute(Module* function, int attribute, int value) {
   constexpr int kMaxDynamicShared = 8;
-  size_t most = settings.hopper ? kMostSharedOnHopper : kMostShared;
+  size_t most = (settings.capability == 90 ? 227 : settings.capability == 80 ? 163 : 99) << 10;
   if (attribute != kMaxDynamicShared || value + function->program.static_shared_bytes > most) {
     return Fail(kInvalidValue, "invalid argument");
   }
