@@ -78,7 +78,7 @@ def default_precision():
 def capability(request, backend):
     """Each kind of tensor core in the simulator. A real GPU has only its own, and gives None."""
     if backend != "sim":
-        yield pytest.skip("only the simulator can be another GPU") if request.param == 80 else None
+        yield pytest.skip("only the simulator can be another GPU") if request.param != 90 else None
         return
     import ptxsim
 

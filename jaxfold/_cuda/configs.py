@@ -143,7 +143,8 @@ def _config(loop: Planned, shape: Profile, retreat: _Retreat, tile: tuple[int, .
         stages = 2 if step_distance(loop) <= shape.width else 1  # A copy that transposes goes through registers.
         return Config(tile, lane, max(block, 1), (), "steps", THREADS, retreat.registers, stages)
     steps = block_of(loop, shape, held * retreat.fewer_points)
-    shortest = min(steps, FRAGMENT) if shape.kind == "product" and retreat is not _RETREATS[-1] else 1
+    keeps_fragments = retreat is not _RETREATS[-1] or (loop.recomputed and has_rounded_dot(loop))
+    shortest = min(steps, FRAGMENT) if shape.kind == "product" and keeps_fragments else 1
     block = max(1, min(max(steps // retreat.fewer_steps, shortest), loop.most_steps))
     threads = _threads(loop, shape, held, block)
 

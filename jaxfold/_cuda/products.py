@@ -5,7 +5,7 @@ contractions follow where the kernel's `Rounding` allows. Sums are always float3
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxfold._cuda.factors import Factor, Factors
@@ -43,7 +43,7 @@ class Product(NamedTuple):
 
 
 def as_product(node: Expr, lane: Axis | None) -> Product | None:
-    """`use_tensor_cores` marks a contraction by giving it a precision."""
+    """`rewritten` marks a contraction by giving it a precision."""
     if not isinstance(node, Reduce) or node.precision is None or not (contraction := as_contraction(node)):
         return None
     left, right, mask = contraction
@@ -74,14 +74,18 @@ def _main(axes: Sequence[Axis], lane: Axis | None) -> Axis | None:
     return max((a for a in axes if a.extent >= LEAST_EXTENT), key=lambda a: (a is lane, a.extent), default=None)
 
 
-class _Choice(NamedTuple):
+class Choice(NamedTuple):
     factors: Contraction
     rows: Axis
     columns: Axis
     precision: str | None = None
 
+    @property
+    def elements(self) -> int:
+        return points(self.factors.left.axes) + points(self.factors.right.axes)
 
-def _sides(node: Expr, lane: Axis | None, is_rows: Callable[[Axis], bool] = lambda _: False) -> _Choice | None:
+
+def _sides(node: Expr, lane: Axis | None, is_rows: Callable[[Axis], bool] = lambda _: False) -> Choice | None:
     """The contraction with its factors in order, if its shapes suit tensor cores."""
     if not isinstance(node, Reduce) or node.dtype != "float32" or not (contraction := as_contraction(node)):
         return None
@@ -105,11 +109,12 @@ def _sides(node: Expr, lane: Axis | None, is_rows: Callable[[Axis], bool] = lamb
         return None
     if any(node.axis not in factor.axes for factor in (left, right)) or (mask and columns in mask.axes):
         return None
-    return _Choice(product, rows, columns) if points(right.axes) <= _MOST_FACTOR_ELEMENTS else None
+    # An ordered sum is on tensor cores in all the kernels of a derivative or in none, whatever their tiles.
+    return Choice(product, rows, columns) if node.ordered or points(right.axes) <= _MOST_FACTOR_ELEMENTS else None
 
 
-def _choose(kernel: Kernel, survey: Survey) -> dict[Expr, _Choice]:
-    found = nodes(kernel.expressions)
+def choose(kernel: Kernel) -> dict[Reduce, Choice]:
+    found, survey = [node for node in nodes(kernel.expressions) if isinstance(node, Reduce)], Survey(kernel)
     sides = {node: choice for node in found if (choice := _sides(node, kernel.lane))}
     if not any(map(allowed_type, sides)):
         return {}
@@ -119,7 +124,7 @@ def _choose(kernel: Kernel, survey: Survey) -> dict[Expr, _Choice]:
     sides = {
         node: _sides(node, kernel.lane, lambda axis: survey.family(axis) in taken) or old for node, old in sides.items()
     }
-    nested = set(nodes(node.body for node in found if isinstance(node, Reduce)))
+    nested = set(nodes(node.body for node in found))
     chosen = {}
     for node, choice in sides.items():
         precision, mask = allowed_type(node), choice.factors.mask
@@ -131,15 +136,14 @@ def _choose(kernel: Kernel, survey: Survey) -> dict[Expr, _Choice]:
     return chosen
 
 
-def use_tensor_cores(kernel: Kernel) -> Kernel:
-    survey = Survey(kernel)
-    chosen, factors = _choose(kernel, survey), Factors(survey)
+def rewritten(kernel: Kernel, chosen: Mapping[Reduce, Choice]) -> Kernel:
+    factors = Factors(Survey(kernel))
 
     def change(statement: Assign) -> list[Statement]:
         copies: list[Statement] = []
 
         def replace(old: Expr, node: Expr) -> Expr:
-            if not isinstance(node, Reduce) or old not in chosen:
+            if not isinstance(node, Reduce) or not isinstance(old, Reduce) or old not in chosen:
                 return _rounded_alike(node)
             (left, right, mask), rows, columns, precision = chosen[old]
             left, right, mask = rewrite(left), rewrite(right), mask and rewrite(mask)

@@ -22,7 +22,7 @@ from jaxfold._ir.nodes import (
 )
 from jaxfold._ir.rewrite import on_loads, rewriter, with_assignments, with_stores
 
-LONGEST = 512
+LONGEST = 256  # The four factors of a backward pass then fit on any GPU, even in TF32.
 _STRIP = 64
 _MOST_ELEMENTS = 128 * 128  # Along the other axes.
 

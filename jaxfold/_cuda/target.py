@@ -85,13 +85,12 @@ class Cuda:
         """
         overflows: dict[Kernel, tuple[int, ...]] = {}
         times: dict[Kernel, float] = {}
+        is_due = False
         for kernel in kernels:
             assert isinstance(kernel, Placed)
-            if kernel.storage.extent(shared=True) > kernel.limits.shared_bytes:
-                continue
             # Off tensor cores, a recomputed sum would round in another way than in the kernels beside this one.
-            first = next(iter(overflows), kernel)
-            if kernel.rounding.ordered and uses_tensor_cores(first) and not uses_tensor_cores(kernel):
+            is_due |= bool(kernel.rounding.ordered) and uses_tensor_cores(kernel)
+            if kernel.storage.extent(shared=True) > kernel.limits.shared_bytes or is_due > uses_tensor_cores(kernel):
                 continue
             overflows[kernel] = self._overflow(kernel)
             if not any(overflows[kernel]):
@@ -108,13 +107,13 @@ class Cuda:
     def _overflow(self, kernel: Placed) -> tuple[int, ...]:
         """What keeps it from full speed, the worst first. The assembler is asked only if the rest is well."""
         storage = kernel.storage
-        if (scratch := storage.extent(shared=False)) or kernel.is_cramped:
-            return scratch, kernel.is_cramped
+        if any(worst := (not kernel.limits.tensor_cores, storage.extent(shared=False), kernel.is_cramped)):
+            return worst
         # With fewer than 8 warps on a multiprocessor, its tensor cores stand still whenever those do other work.
         is_alone = storage.extent(shared=True) > self.limits.factor_bytes // 2 and storage.layout.threads < 256
         is_alone &= storage.layout.has_products and kernel.tasks > self.multiprocessors
         binary = self.compile(kernel)[1]
-        return 0, False, binary.spill_bytes, "register" in binary.serialised_by, is_alone
+        return *worst, binary.spill_bytes, "register" in binary.serialised_by, is_alone
 
     def call(
         self,

@@ -12,10 +12,10 @@ from jaxfold._cpu.vectorise import vectorise
 from jaxfold._cuda.accumulators import accumulate_in_place
 from jaxfold._cuda.barriers import add_barriers
 from jaxfold._cuda.exponentials import fold_scales
+from jaxfold._cuda.fitting import use_tensor_cores
 from jaxfold._cuda.gathers import mask_gathers, stage_lookups
 from jaxfold._cuda.placement import place
 from jaxfold._cuda.prefetch import prefetch
-from jaxfold._cuda.products import use_tensor_cores
 from jaxfold._cuda.rereads import hold_rereads
 from jaxfold._cuda.rows import stage_rows
 from jaxfold._cuda.strips import cut_strips

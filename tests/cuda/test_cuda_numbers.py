@@ -1,6 +1,7 @@
 """Tensor cores change no rule: a NaN stays with the rows that read it, and no data or range is narrowed."""
 
 import functools
+import itertools
 import re
 
 import jax
@@ -227,16 +228,27 @@ def test_peaks_on_both_sides_of_where_scales_are_folded(dtype):
     np.testing.assert_allclose(actual[1], logsumexp, rtol=3e-7, atol=2e-5)
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
-def test_gradients_at_large_logits(dtype):
-    q, k, v, cotangent = normal(0, *[(1, 130, 1, 32)] * 4, dtype=jnp.bfloat16)
-    q, k, v, cotangent = (array.astype(dtype) for array in (q * 2**14, k * 2**14, v, cotangent))
+@pytest.mark.parametrize(
+    ("dtype", "size", "capability"),
+    [
+        (jnp.bfloat16, 32, 90),
+        (np.float32, 256, 86),  # Only the smallest tiles fit, and longer rows are cut into strips.
+        *(
+            pytest.param(*case, marks=pytest.mark.thorough)
+            for case in itertools.product([*HALVES, np.float32], [33, 257, 512], [86, 90])
+        ),
+    ],
+    indirect=["capability"],
+)
+def test_gradients_at_large_logits(dtype, size):
+    q, k, v, cotangent = normal(0, *[(1, 130, 1, size)] * 4, dtype=jnp.bfloat16)
+    q, k, v, cotangent = (array.astype(dtype) for array in (q * 2**13, k * 2**13, v, cotangent))
     pulled = lambda *arrays: jax.vjp(functools.partial(jf.nn.dot_product_attention, **KERNEL), *arrays)[1](cotangent)
     winners = np.eye(130)[(wide(q[0, :, 0]) @ wide(k[0, :, 0]).T).argmax(1)]
-    of_q, of_k, of_v = run(pulled, q, k, v)
+    of_q, of_k, of_v = wide(jax.jit(pulled)(q, k, v))
     assert_near(of_v[0, :, 0], winners.T @ wide(cotangent[0, :, 0]), ROUNDING[jnp.bfloat16])
     # They should be 0. What is left is the rounding of a float32 sum, times a key or a query.
-    assert max(abs(of_q).max(), abs(of_k).max()) <= 1e-5 * 2**14
+    assert max(abs(of_q).max(), abs(of_k).max()) <= 1e-5 * 2**13
 
 
 def test_quotients_and_roots_beside_products():

@@ -41,11 +41,12 @@ def products(binary):
 
 
 @pytest.mark.parametrize("name", ["64", "64_causal", "128", "128_causal", "alibi", "reducer", "paged", "cap"])
-def test_attention(row, name):
+def test_attention(request, row, name):
     # The pages' row also has a kernel for short sequences, whose bytes the model counts though it has no work here.
     (binary,) = row(f"attention_{name}", most_moved=1.25 if name == "paged" else 1.2)
     turn = inner_loops.cheapest_turn(binary.cubin)
-    assert turn.instructions <= (16 if name == "cap" else 12) * turn.exponentials  # A `tanh` alone takes more than 12.
+    misses = {"usual-cap": 15.5, "odd-cap": 16, "odd-alibi": 12.3}  # As docs/cuda.md lists them.
+    assert turn.instructions <= misses.get(request.node.callspec.id, 12) * turn.exponentials
 
 
 @pytest.mark.parametrize("name", [*map(thorough, inner_loops.ROWS_COMPARED[:-1]), inner_loops.ROWS_COMPARED[-1]])

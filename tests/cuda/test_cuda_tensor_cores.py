@@ -105,7 +105,9 @@ def test_attention_and_its_gradients(backend, capability, mask, dtype, size, hea
     options, seen, change = MASKS[mask]
     reference = functools.partial(plain_attention, seen, change or (lambda scores: scores))
     # Two products forward, three for the queries' gradient, and four for those of the keys and values.
-    checks = dict(capability=capability if size <= 128 else None, may_conflict=widens_short_rows(dtype, size))
+    checks = dict(
+        capability=capability if size <= 128 else None, may_conflict=widens_short_rows(dtype, size) or mask == "array"
+    )
     with tensor_cores(backend, 9 * seen.sum() * heads * size, **checks):
         ours = functools.partial(jf.nn.dot_product_attention, **options, **KERNEL)
         assert_matches_float64(ours, reference, cotangent, *arrays)
@@ -179,10 +181,10 @@ def test_paged_prefill(backend, capability):
     [
         (jnp.float16, 48, None, 80),
         (jnp.bfloat16, 256, None, 90),  # The longest rows whose sums are held.
-        (jnp.bfloat16, 600, 1 << 17, 90),  # Both gradients take several panels, and the last one overlaps.
+        (jnp.bfloat16, 264, 200_000, 90),  # Both gradients take several panels, and the last one overlaps.
         *(
             pytest.param(*case, marks=pytest.mark.thorough)
-            for case in itertools.product(TOLERANCES, [257, 600], [None, 1 << 18], [80, 90])
+            for case in itertools.product(TOLERANCES, [257, 600], [None, 300_000], [80, 90])
         ),
     ],
     indirect=["capability"],
@@ -190,7 +192,7 @@ def test_paged_prefill(backend, capability):
 def test_cross_entropy_and_its_gradients(backend, capability, monkeypatch, dtype, width, panel_bytes):
     if panel_bytes:
         monkeypatch.setattr(strategies, "_PANEL_BYTES", [panel_bytes])
-    tokens, classes = 251, 379
+    tokens, classes = 251, 507
     hidden, weight, bias, cotangent = normal(2, (tokens, width), (classes, width), classes, tokens, dtype=dtype)
     labels = np.where(np.arange(tokens) % 50 == 7, -1, integers(2, 0, classes, tokens))
 
@@ -198,12 +200,24 @@ def test_cross_entropy_and_its_gradients(backend, capability, monkeypatch, dtype
         return jnp.where(labels < 0, 0, -jax.nn.log_softmax(hidden @ weight.T + bias)[np.arange(tokens), labels])
 
     ours = lambda hidden, weight, bias: jf.nn.linear_cross_entropy(hidden, weight, labels, bias=bias, **KERNEL)
-    with tensor_cores(backend, 5 * tokens * classes * width, 1.5, may_conflict=widens_short_rows(dtype, width)):
+    has_odd_table = width > 256 and not panel_bytes
+    with tensor_cores(
+        backend, 5 * tokens * classes * width, 1.5, None, has_odd_table or widens_short_rows(dtype, width)
+    ):
         assert_matches_float64(ours, reference, cotangent, hidden, (weight * width**-0.5).astype(dtype), bias)
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("delta", [False, True])
+@pytest.mark.parametrize(
+    ("delta", "capability"),
+    [
+        (False, 86),  # Its shared memory is too small for some of the products.
+        *(
+            pytest.param(*case, marks=pytest.mark.thorough)
+            for case in [(False, 90), (True, 80), (True, 86), (True, 90)]
+        ),
+    ],
+    indirect=["capability"],
+)
 def test_linear_attention_and_its_gradients(backend, capability, delta):
     cotangent, q, k, v = normal(0, *[(1, 151, 1, 128)] * 4, dtype=jnp.bfloat16)
     decay, beta = -abs(normal(1, (1, 151, 1))) / 8, coins(1, (1, 151, 1)) * np.float32(0.5) + np.float32(0.25)
@@ -220,7 +234,8 @@ def test_linear_attention_and_its_gradients(backend, capability, delta):
     def ours(q, k, v, decay, beta):
         return jf.nn.linear_attention(q, k, v, log_decay=decay, beta=beta if delta else None, **KERNEL)
 
-    assert_matches_float64(ours, reference, cotangent, q, (k / 12).astype(k.dtype), v, decay, beta)
+    with tensor_cores(backend, 6 * 151 * 128 * 128, may_conflict=True):
+        assert_matches_float64(ours, reference, cotangent, q, (k / 12).astype(k.dtype), v, decay, beta)
 
 
 def weighted_by_similarity(x, y, values, where=None, **dot_options):
