@@ -211,10 +211,22 @@ class Layout:
         for node in nodes(operands(statement), stop=Reduce):
             if not chosen and isinstance(node, Reduce) and (product := as_product(node, self.survey.lane)):
                 chosen = {product.rows: self.rows, product.columns: COLUMNS}
+        chosen = chosen or self._as_product_read(statement)
         ranks = list(self._preferred)
         for axis in sorted(_axes(statement), key=lambda axis: ranks.index(self.survey.family(axis))):
             chosen.setdefault(axis, self._preferred[self.survey.family(axis)].without(bits_of(chosen)))
         return self._own.setdefault(statement, chosen)
+
+    def _as_product_read(self, statement: Statement) -> dict[Axis, Spread]:
+        """A statement that reads just one product, point by point, can leave that in the registers where it lands."""
+        found = []
+        for load in (node for node in nodes(operands(statement), stop=Reduce) if isinstance(node, Load)):
+            for store in self.survey.stores[load.buffer] if load.buffer.kind == "local" else ():
+                if (product := as_product(store.value, self.survey.lane)) and set(load.index) == set(_axes(statement)):
+                    spreads: dict[Expr, Spread] = {product.rows: self.rows, product.columns: COLUMNS}
+                    pairs = zip(store.index, load.index)
+                    found.append({new: spreads[old] for old, new in pairs if old in spreads and isinstance(new, Axis)})
+        return found[0] if len(found) == 1 else {}
 
     def product(self, node: Reduce, spreads: Spreads) -> Product | None:
         """The reduction as tensor cores compute it, if they do."""

@@ -8,6 +8,7 @@ from jaxfold._cuda import storage
 from jaxfold._cuda.accumulators import as_accumulation
 from jaxfold._cuda.layout import Access, Layout, Spreads, is_copy
 from jaxfold._cuda.registers import busiest, could_be_registers, local_uses
+from jaxfold._cuda.rereads import without_copies
 from jaxfold._cuda.routine import WORD_BYTES
 from jaxfold._cuda.storage import Storage
 from jaxfold._cuda.survey import Survey, loads_of, size_of
@@ -51,6 +52,9 @@ def place(kernel: Kernel) -> Placed:
         layout = _coalesced(layout, registers, sums)
         registers, before = registers & set(could_be_registers(layout, wide)), registers
     found = storage.placed(layout, registers, kernel.limits.shared_bytes, wide)
+    far = [layout.survey.stores[buffer] for buffer, memory in found.memories.items() if not memory.is_shared]
+    if layout.has_products and (fewer := without_copies(kernel, [s[0] for s in far if len(s) == 1])) is not kernel:
+        return place(fewer)
     # An asynchronous copy reads no wider than it writes, and narrow reads are only coalesced if lanes are adjacent.
     if narrow := [statement for statement, _ in layout.survey.statements if _is_narrow_copy(statement, found, wide)]:
         layout = layout.changed({each: layout.coalesced(each, most_bytes=WORD_BYTES) for each in narrow})

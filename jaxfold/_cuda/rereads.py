@@ -1,4 +1,7 @@
-"""Holds a tile of an input that several statements read, such as the row of a softmax, so that it is loaded once."""
+"""Holds a tile of an input that several statements read, such as the row of a softmax, so that it is loaded once.
+
+One that could only be held in global memory is better read where it is.
+"""
 
 import collections
 import dataclasses
@@ -20,7 +23,15 @@ from jaxfold._ir.nodes import (
     nodes,
     points,
 )
-from jaxfold._ir.rewrite import in_order, pattern, rewriter, with_stores
+from jaxfold._ir.rewrite import (
+    in_order,
+    pattern,
+    rewriter,
+    substitution,
+    with_assignments,
+    with_expressions,
+    with_stores,
+)
 
 HELD_BYTES = 256  # For each thread. With more, too few registers would be left to work with.
 
@@ -55,6 +66,29 @@ def _with_copies(body: Sequence[Statement], room: int) -> list[Statement]:
         else:
             result += [*copies[each], with_stores(each, rewrite) if isinstance(each, Assign) else each]
     return result
+
+
+def without_copies(kernel: Kernel, stores: Sequence[Store]) -> Kernel:
+    """Drops those of the stores, each its buffer's only one, that copy a whole tile of an input."""
+    copies = {
+        store.buffer: store
+        for store in stores
+        if isinstance(load := store.value, Load) and _is_direct(load) and (store.mode, store.mask) == ("set", None)
+        if all(isinstance(axis, Axis) and not axis.count for axis in store.index)
+    }
+    for load in (node for node in nodes(kernel.expressions) if isinstance(node, Load) and node.mask):
+        copies.pop(load.buffer, None)
+
+    def original(node: Expr) -> Expr:
+        if isinstance(node, Load) and (store := copies.get(node.buffer)):
+            return substitution(dict(zip(store.index, node.index)))(store.value)
+        return node
+
+    def kept(statement: Assign) -> list[Statement]:
+        others = tuple(store for store in statement.stores if store.buffer not in copies)
+        return [Assign(others)] * bool(others)
+
+    return with_expressions(with_assignments(kernel, kept), original) if copies else kernel
 
 
 def _is_direct(load: Load) -> bool:

@@ -80,7 +80,7 @@ def test_cross_entropy(row, name, count, most_moved):
 
 @pytest.mark.parametrize("name", ["mamba_2_grad", thorough("gated_delta_grad")])
 def test_linear_attention(row, name):
-    assert len(row(name, most_moved=3.7, has_scratch=True)) == 3
+    assert len(row(name, most_moved=3.7, has_scratch="delta" in name)) == 3
 
 
 @pytest.mark.parametrize(
