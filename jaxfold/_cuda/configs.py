@@ -112,7 +112,8 @@ def _for_tensor_cores(loop: Planned, shape: Profile, enough_tasks: int) -> Itera
         usual = _config(loop, shape, _RETREATS[0], tile, shape.order[0])
         inner = inner_loops(loop, 1, 1, lambda *_, steps=steps: steps).values()
         blocks = tuple(each.block if old > 1 else 1 for each, old in zip(inner, usual.inner_blocks))
-        block, stages = min(steps, loop.most_steps) if usual.block > 1 else 1, 3 if is_long or sums_steps else 2
+        block = min(steps, loop.most_steps) if usual.block > 1 else 1
+        stages = 3 if block > 1 and (is_long or sums_steps) else 2
         yield Config(tile, usual.lane, block, blocks, "steps", threads, _PRODUCT_REGISTERS, stages)
 
 
