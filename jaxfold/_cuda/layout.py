@@ -45,6 +45,7 @@ from jaxfold._schedule.space import bits_for
 LANE_BITS = 5
 WARP = 1 << LANE_BITS
 GROUP_BITS = LANE_BITS + 2  # Four warps share a `wgmma`.
+_LARGE_PRODUCT = 32  # Elements for each thread. A smaller one finds room in shared memory.
 _CLEAR_GAIN = 1.1  # In sectors, for which a statement may give up its registers.
 _LANES = np.arange(WARP)
 
@@ -218,7 +219,7 @@ class Layout:
         return self._own.setdefault(statement, chosen)
 
     def _as_product_read(self, statement: Statement) -> dict[Axis, Spread]:
-        """A statement that reads just one product, point by point, can leave that in the registers where it lands."""
+        """A statement that reads just one large product, point by point, leaves it in its registers."""
         found = []
         for load in (node for node in nodes(operands(statement), stop=Reduce) if isinstance(node, Load)):
             for store in self.survey.stores[load.buffer] if load.buffer.kind == "local" else ():
@@ -226,7 +227,8 @@ class Layout:
                     spreads: dict[Expr, Spread] = {product.rows: self.rows, product.columns: COLUMNS}
                     pairs = zip(store.index, load.index)
                     found.append({new: spreads[old] for old, new in pairs if old in spreads and isinstance(new, Axis)})
-        return found[0] if len(found) == 1 else {}
+        is_large = len(found) == 1 and points(found[0]) >= _LARGE_PRODUCT * self.threads
+        return found[0] if is_large else {}
 
     def product(self, node: Reduce, spreads: Spreads) -> Product | None:
         """The reduction as tensor cores compute it, if they do."""
