@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from jaxfold import reduce
 from jaxfold._types import Implementation, Shape
 from jaxfold.nn import _scores
-from jaxfold.nn._arrays import as_array, at_least_float32, clamped, floats, index_along, vmap_over
+from jaxfold.nn._arrays import as_array, at_least_float32, clamped, floats, index_along, positions, vmap_over
 from jaxfold.nn._weights import weighted_mean
 
 _TILE = 64
@@ -120,7 +119,7 @@ def paged_attention(
 
         return reduce(
             weighted_mean(),
-            np.arange(capacity),
+            positions(capacity),
             prologue=score_and_value,
             start=start,
             stop=stop,
@@ -169,9 +168,9 @@ def _deal(starts: jax.Array, lengths: jax.Array, tokens: int, one_each: bool) ->
         offsets = ((numbers - (ends - own)[owners]) * size)[:, None] + jnp.arange(size)
         is_filled = (numbers < ends[-1])[:, None] & (offsets < counts[owners, None])
         rows = jnp.where(is_filled, starts[owners, None] + offsets, tokens)
-        positions = jnp.where(is_filled, (lengths - counts)[owners, None] + offsets, -1)
+        places = jnp.where(is_filled, (lengths - counts)[owners, None] + offsets, -1)
         slots = jnp.full(tokens, rows.size).at[rows.ravel()].set(jnp.arange(rows.size), mode="drop")
-        return [_Tiles(owners, rows, positions, slots)]
+        return [_Tiles(owners, rows, places, slots)]
 
     if not tokens or not sequences:
         return []

@@ -159,3 +159,11 @@ def test_heads_may_be_sharded():
         actual = jax.jit(paged)(*placed, table, lengths, starts)
     assert actual.sharding.spec == jax.P(None, "heads", None)
     assert_close(actual, expected_of(query, *pools, table, lengths, starts))
+
+
+def test_a_table_of_symbolic_width():
+    lengths, arrays = np.int32([7, 3]), normal(0, (2, 2, 4), *[(6, 4, 1, 4)] * 2)
+    table = np.arange(6, dtype=np.int32).reshape(2, 3)
+    attend = jax.jit(lambda table: jf.nn.paged_attention(*arrays, table, lengths, implementation="xla"))
+    exported = jax.export.export(attend)(jax.ShapeDtypeStruct(jax.export.symbolic_shape("2, n"), np.int32))
+    assert_close(exported.call(table), expected_of(*arrays, table, lengths, np.arange(3)))
