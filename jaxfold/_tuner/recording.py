@@ -1,7 +1,6 @@
 """Runs a function once, and keeps the arrays that each of its calls got. Indices and bounds decide what is fast."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -12,21 +11,26 @@ from jaxfold._loop.decompositions.randomness import without_keys
 from jaxfold._loop.fingerprint import fingerprint
 from jaxfold._loop.spec import Loop
 from jaxfold._primitives.lowering import observer
-from jaxfold._types import Shaped, Tree
+from jaxfold._types import Arrays, Tree
 
 
 @dataclasses.dataclass
 class Recording:
     loop: Loop
     platform: str
-    arrays: Sequence[NDArray[np.generic]] = ()  # Of its first run, with the words of keys.
+    first_run: Arrays = ()
     runs: int = 0
 
-    def note(self, types: Sequence[Shaped], *arrays: jax.Array) -> None:
-        if not self.runs:
-            # The callback's thread may not share the caller's `enable_x64`.
-            self.arrays = [np.array(array, kind.dtype) for array, kind in zip(arrays, types)]
+    def note(self, *arrays: jax.Array) -> None:
+        """Must not read the arrays: their copies may wait for a thread of XLA's, and callbacks may hold all those."""
+        self.first_run = self.first_run or arrays
         self.runs += 1
+
+    @property
+    def arrays(self) -> list[NDArray[np.generic]]:
+        """With the words of keys. The callback's thread may not have shared the caller's `enable_x64`."""
+        types = jax.eval_shape(without_keys, self.loop.values)
+        return [np.array(array, kind.dtype) for array, kind in zip(self.first_run, types)]
 
 
 def record(fn: Callable[..., object], args: Sequence[Tree]) -> list[Recording]:
@@ -36,7 +40,7 @@ def record(fn: Callable[..., object], args: Sequence[Tree]) -> list[Recording]:
     def observe(loop: Loop, platform: str) -> None:
         recording = recordings.setdefault(fingerprint(loop.abstract), Recording(loop.abstract, platform))
         arrays = without_keys(recording.loop.per_array(loop.operand_values))
-        jax.debug.callback(functools.partial(recording.note, list(map(jax.typeof, arrays))), *arrays)
+        jax.debug.callback(recording.note, *arrays)
 
     token = observer.set(observe)
     try:

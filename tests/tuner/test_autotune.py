@@ -155,6 +155,24 @@ def test_sharded_calls_are_tuned_for_one_devices_part(few_moves):
 
 
 @pytest.mark.cpu_only
+def test_a_recording_callback_waits_for_no_array(monkeypatch):
+    """Its copy needs one of XLA's threads. With a callback on each of those, that would never end."""
+    usual, reads = jax.debug.callback, []
+
+    class Pending:
+        def __init__(self, array):
+            self.array = array
+
+        def __array__(self, dtype=None, copy=None):
+            reads.append(self)
+            return np.asarray(self.array, dtype)
+
+    monkeypatch.setattr(jax.debug, "callback", lambda note, *given: usual(lambda *xs: note(*map(Pending, xs)), *given))
+    (found,) = recording.record(total, (X,))
+    assert not reads and any(np.array_equal(array, X) for array in found.arrays) and reads
+
+
+@pytest.mark.cpu_only
 def test_a_function_without_calls_gives_an_empty_tuning():
     assert jf.autotune(jnp.sin, X) == jf.Tuning()
 
