@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import random
 import tempfile
 
 
@@ -12,6 +13,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=9, help="timed calls of each contender")
     parser.add_argument("--chart", metavar="PNG", help="also draw the ratios")
     parser.add_argument("--sweep", action="store_true", help="instead: the default against JAX on many shapes")
+    parser.add_argument("--seed", type=int, help="that the sweep draws its sizes from; by default a fresh one")
+    parser.add_argument("--cases", type=int, default=4, help="that the sweep draws from each family")
     parser.add_argument("--costs", action="store_true", help="instead: memory, growth, donation, first and small calls")
     parser.add_argument("--tune", type=float, metavar="SECONDS", help="instead: what jf.autotune gains on each row")
     parser.add_argument("--loops", action="store_true", help="instead: attention's CUDA instructions against Triton's")
@@ -22,7 +25,7 @@ def main():
         from benchmarks import bounds, costs, inner_loops, sweep, table, tuning
 
         if options.sweep:
-            sweep.run(options.names)
+            sweep.run(options.names, random.randrange(10**6) if options.seed is None else options.seed, options.cases)
         elif options.loops:
             inner_loops.run()
         elif options.tune:

@@ -1,7 +1,8 @@
-"""The usual plain JAX of five other rows under `jf.fuse`, against the hand-written fold of each."""
+"""The usual plain JAX of five other rows under `jf.fuse`, against the hand-written fold of each; and the
+sweep's families of fused code, whose sizes lie on both sides of the cost rule's limits.
+"""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import jaxfold as jf
 from benchmarks import pairwise, streaming  # noqa: F401
 from benchmarks.case import ROWS, Case, integers, normal, row, with_gradients
+from benchmarks.families import either_way, family
 
 
 def attention_grad(fuse):
@@ -104,43 +106,61 @@ def _selective(dt, a, c):
     return jnp.einsum("tdn,tn->td", jax.lax.scan(lambda h, e: (h * e + 1,) * 2, jnp.ones_like(a), decays)[1], c)
 
 
-def plain_programs():
-    """Names, functions, and what makes their arguments. For each kind there are sizes at which a kernel would lose."""
-    pairs = {
-        "softmax product": (lambda x, y: jax.nn.softmax(x @ y.T) @ y, (16, 128, 512)),
-        "logsumexp": (lambda x, y: jax.nn.logsumexp(x @ y.T, 1), (16, 256, 1024)),
-        "contrastive": (_contrastive, (64, 768)),
-        "hidden layer": (lambda x, y: jax.nn.relu(x @ y.T) @ y, (8, 64, 256)),
-        "largest dot": (lambda x, y: (x @ y.T).max(1), (8, 256)),
-        "variance of dots": (lambda x, y: (x @ y.T).var(1), (8, 256)),
-        "nearest": (lambda x, y: distances(x, y).min(1), (3, 32)),
-        "best 12 dots": (lambda x, y: jax.lax.top_k(x @ y.T, 12)[0], (8,)),
-        "best 16 dots": (lambda x, y: jax.lax.top_k(x @ y.T, 16)[0], (8, 256)),
-        "best 64 dots": (lambda x, y: jax.lax.top_k(x @ y.T, 64)[0], (8,)),
-        "smoother": (lambda x, y: (lambda k: k / k.sum(1, keepdims=True) @ y)(jnp.exp(-distances(x, y))), (3, 32)),
-        "solver": (_solver, (2, 16)),
-        "solver in logs": (_log_solver, (2, 16)),
+def _against_itself(draw, label, function, *arguments):
+    return either_way(draw, label, arguments, jf.fuse(function), function)
+
+
+_PAIRS = {
+    "softmax product": (lambda x, y: jax.nn.softmax(x @ y.T) @ y, 512),
+    "logsumexp": (lambda x, y: jax.nn.logsumexp(x @ y.T, 1), 1024),
+    "contrastive": (_contrastive, 768),
+    "hidden layer": (lambda x, y: jax.nn.relu(x @ y.T) @ y, 256),
+    "largest dot": (lambda x, y: (x @ y.T).max(1), 256),
+    "variance of dots": (lambda x, y: (x @ y.T).var(1), 256),
+    "nearest": (lambda x, y: distances(x, y).min(1), 32),
+    "best 12 dots": (lambda x, y: jax.lax.top_k(x @ y.T, 12)[0], 256),
+    "best 64 dots": (lambda x, y: jax.lax.top_k(x @ y.T, 64)[0], 256),
+    "smoother": (lambda x, y: (lambda k: k / k.sum(1, keepdims=True) @ y)(jnp.exp(-distances(x, y))), 32),
+    "solver": (_solver, 16),
+    "solver in logs": (_log_solver, 16),
+}
+_GRAPHS = {
+    "sum of neighbours": lambda x, w, a, b: jax.ops.segment_sum(x[a] * w[0], b, len(x)),
+    "largest neighbour": lambda x, w, a, b: jax.ops.segment_max(x[a] - x[b], b, len(x)).clip(0),
+    "edge layer": lambda x, w, a, b: jax.ops.segment_sum(jnp.tanh(x[a] @ w), b, len(x)),
+}
+
+
+@family
+def fused_pairs(draw):
+    function, widest = _PAIRS[name := draw.pick(*_PAIRS)]
+    count, width = draw.size(200, 3000), draw.size(2, widest)
+    return _against_itself(draw, f"{name}, {count} points of {width}", function, *_points(count, width))
+
+
+@family
+def fused_graphs(draw):
+    name, sizes = draw.pick(*_GRAPHS), (edges := draw.size(2e4, 4e5), draw.size(100, edges), draw.size(1, 128))
+    return _against_itself(draw, f"{name}, {sizes}", _GRAPHS[name], *_graph(*sizes))
+
+
+@family
+def fused_loops(draw):
+    batch, width, side = draw.size(1, 256), draw.size(4, 256), draw.size(8, 256)
+    loops = {
+        f"recurrent layer, {batch} x {width}": (_recurrent, (200, batch, width), (width, width)),
+        f"diffusion on {side} x {side}": (_diffusion, (side, side)),
+        f"selective scan of {side}": (_selective, (1000, side), (side, 16), (1000, 16)),
     }
-    for name, (function, widths) in pairs.items():
-        for count, width in [(200, widths[0]), *((2000, width) for width in widths)]:
-            yield f"{name}, {count} points of {width}", function, functools.partial(_points, count, width)
-    graphs = {
-        "sum of neighbours": lambda x, w, a, b: jax.ops.segment_sum(x[a] * w[0], b, len(x)),
-        "largest neighbour": lambda x, w, a, b: jax.ops.segment_max(x[a] - x[b], b, len(x)).clip(0),
-        "edge layer": lambda x, w, a, b: jax.ops.segment_sum(jnp.tanh(x[a] @ w), b, len(x)),
-    }
-    for (name, function), width in itertools.product(graphs.items(), (1, 8, 128)):
-        yield f"{name}, width {width}", function, functools.partial(_graph, 200_000, 20_000, width)
-    for name, shape in itertools.product(("cumsum", "cummax", "cumprod", "cumlogsumexp"), [(1000, 1000), (10**6,)]):
-        # With factors much nearer to 1, XLA's own product of a million is off by 0.6%.
-        running = lambda x, name=name: getattr(jax.lax, name)(1 + x / 300, x.ndim - 1)
-        yield f"{name} of {shape}", running, lambda shape=shape: [normal(*shape)]
-    for batch, width in (1, 4), (256, 8), (32, 64), (32, 512):
-        arguments = lambda batch=batch, width=width: (normal(500, batch, width), normal(width, width) / width)
-        yield f"recurrent layer, {batch} x {width}", _recurrent, arguments
-    for side in 8, 32, 256:
-        yield f"diffusion on {side} x {side}", _diffusion, lambda side=side: [normal(side, side)]
-    yield "selective scan", _selective, lambda: (normal(1000, 256), normal(256, 16), normal(1000, 16))
-    yield "softmax of an input", lambda x, v: jax.nn.softmax(x) @ v, lambda: (normal(2000, 2000), normal(2000, 64))
-    yield "variance of an input", lambda x: x.var(1), lambda: [normal(2000, 2000)]
-    yield "variances of short rows", lambda x: x.var(1), lambda: [normal(500_000, 8)]
+    function, *shapes = loops[name := draw.pick(*loops)]
+    return _against_itself(draw, name, function, *(normal(*shape) * shape[-1] ** -0.5 for shape in shapes))
+
+
+@family
+def fused_rows(draw):
+    # With factors much nearer to 1, XLA's own product of a million is off by 0.6%.
+    running = lambda name: lambda x: getattr(jax.lax, name)(1 + x / 300, 1)
+    rows = {name: running(name) for name in ("cumsum", "cummax", "cumprod", "cumlogsumexp")}
+    rows |= {"variance": lambda x: x.var(1), "softmax product": lambda x: jax.nn.softmax(x) @ x[:64].T}
+    name, shape = draw.pick(*rows), draw.shape(draw.size(1e5, 2e6), (1, 5e5), (4, 1e6))
+    return _against_itself(draw, f"{name} of {shape}", rows[name], normal(*shape))

@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
+SHORT_CALL = 0.002
 _PAUSE = 0.005
 _QUEUE_SECONDS = 0.01
 

@@ -53,9 +53,11 @@ def self_attention(batch, tokens, heads, size, **options):
 
 
 _SIZES = (1, 2048, 8, 64), (1, 1999, 7, 72)
+_with_gradient = functools.partial(self_attention, is_causal=True, grad=True)
 row(*_SIZES, name="attention", jax=3.5, torch=0.95)(self_attention)
 row(*_SIZES, name="attention_causal", jax=6, torch=1.1)(functools.partial(self_attention, is_causal=True))
-row(*_SIZES, name="attention_grad", jax=4, torch=0.85)(functools.partial(self_attention, is_causal=True, grad=True))
+row(*_SIZES, name="attention_grad", jax=4, torch=1.25)(_with_gradient)
+row((2, 1500, 5, 80), (2, 1493, 5, 83), name="attention_grad_other", torch=1.25)(_with_gradient)
 for _name, _options in {"": {}, "_causal": dict(is_causal=True), "_grad": dict(is_causal=True, grad=True)}.items():
     _make = functools.partial(self_attention, dtype=jnp.bfloat16, **_options)
     row((1, 2048, 16, 128), (1, 1999, 14, 80), name=f"attention_bf16{_name}", gpu_only=True)(_make)
@@ -195,15 +197,33 @@ def nearest_neighbours(targets, sources):
     )
 
 
-@row((2048, 32768, 256), (1999, 32003, 250), jax=0.8)
-def cross_entropy_grad(tokens, classes, width):
+@row((2048, 32768, 256), (1999, 32003, 250), jax=1)
+def cross_entropy_grad(tokens, classes, width, options=KERNEL):
     def plain(hidden, weight, labels):
         logits = hidden @ weight.T
         return jax.nn.logsumexp(logits, 1) - jnp.take_along_axis(logits, labels[:, None], 1)[:, 0]
 
     return Case(
         (normal(tokens, width), normal(classes, width) * width**-0.5, integers(classes, tokens), normal(tokens)),
-        with_gradients(functools.partial(jf.nn.linear_cross_entropy, **KERNEL), 2),
+        with_gradients(functools.partial(jf.nn.linear_cross_entropy, **options), 2),
         [with_gradients(plain, 2)],
         flops=6 * tokens * classes * width,
+    )
+
+
+@row((2048, 768), (1999, 765), jax=0.7)
+def contrastive_grad(pairs, width, options=KERNEL):
+    def ours(x, y):
+        over = lambda others: lambda p: jf.reduce(jf.reducers.logsumexp, others, prologue=lambda q: p @ q, **options)
+        return jax.vmap(over(y))(x) + jax.vmap(over(x))(y)
+
+    def plain(x, y):
+        logits = x @ y.T
+        return jax.nn.logsumexp(logits, 1) + jax.nn.logsumexp(logits, 0)
+
+    return Case(
+        (normal(pairs, width), normal(pairs, width) * width**-0.5, normal(pairs)),
+        with_gradients(ours, 2),
+        [with_gradients(plain, 2)],
+        flops=6 * pairs**2 * width,
     )

@@ -35,10 +35,19 @@ def recurrence(*shape):
     )
 
 
-@row(*_SEQUENCES, jax=1.5)
+@row(*_SEQUENCES, jax=2)
 def recurrence_grad(*shape):
     ours, *plain = (with_gradients(function, 2) for function in (recur, recur_by_scan, recur_by_tree))
     return Case((jax.nn.sigmoid(normal(*shape)), normal(*shape), normal(*shape)), ours, plain)
+
+
+@row((4, 6000, 192), (3, 10_007, 130), jax=2)
+def gated_recurrence_grad(*shape, options=KERNEL):
+    """The gates of a minimal GRU, computed in the prologue."""
+    gates = lambda e: (jax.nn.sigmoid(-e[0]), jax.nn.sigmoid(e[0]) * jnp.tanh(e[1]))
+    ours = lambda *xs: jf.accumulate(jf.reducers.affine, xs, axis=1, prologue=gates, **options)
+    plain = [lambda *xs, recur=recur: recur(*gates(xs)) for recur in (recur_by_scan, recur_by_tree)]
+    return Case([normal(*shape) for _ in range(3)], with_gradients(ours, 2), [with_gradients(f, 2) for f in plain])
 
 
 @row((4096, 500), (4001, 503), jax=5, gpu_scale=32)

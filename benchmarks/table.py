@@ -16,10 +16,12 @@ from benchmarks import (  # noqa: F401
     fused,
     gpu,
     linear_attention,
+    lookups,
     masks,
     measure,
     pairwise,
     products,
+    ranking,
     sampling,
     streaming,
 )
@@ -38,11 +40,18 @@ def make_case(row, odd):
     return row.make(first * (row.gpu_scale if measure.on_gpu() else 1), *rest)
 
 
+def _bound(function, arguments):
+    jitted = function if hasattr(function, "lower") else jax.jit(function)  # It may have options.
+    return functools.partial(jitted, *arguments)
+
+
+def plain_rivals(case):
+    return {f"jax {number}": _bound(function, case.arguments) for number, function in enumerate(case.plain)}
+
+
 def rivals(case):
-    jitted = lambda function: function if hasattr(function, "lower") else jax.jit(function)  # It may have options.
-    bound = lambda function: functools.partial(jitted(function), *case.arguments)
-    calls = {f"jax {number}": bound(function) for number, function in enumerate(case.plain)}
-    calls |= {name: bound(function) for name, function in case.unchecked.items()}
+    bound = lambda function: _bound(function, case.arguments)
+    calls = plain_rivals(case) | {name: bound(function) for name, function in case.unchecked.items()}
     if measure.on_gpu():
         return calls | {name: bound(function) for name, function in case.on_gpu.items()} | _flex(case)
     if installed("torch") and (case.torch or case.keops):
@@ -121,7 +130,7 @@ def run_row(row, odd, rounds):
     result = theirs = None
     if measure.on_gpu() and not case.flops:
         calls["copy"] = functools.partial(jax.jit(jnp.negative), jnp.zeros(moved // 8, jnp.float32))
-    times = measure.interleaved({"ours": ours, **calls}, rounds, awake_below=0.002)
+    times = measure.interleaved({"ours": ours, **calls}, rounds, awake_below=measure.SHORT_CALL)
     own = times.pop("ours")
     plain = [times.pop(name) for name in list(times) if name.startswith("jax")]
     usual = {"jax as usually written": plain[0]} if plain and plain[0] > 1.3 * min(plain) else {}
