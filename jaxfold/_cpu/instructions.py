@@ -9,6 +9,7 @@ from jaxfold._ir.algebra import MATHS
 from jaxfold._ir.nodes import Const, Map, is_float, is_signed, itemsize
 
 I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+POINTER = ir.PointerType()
 
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _FLOAT_METHODS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem", "neg": "fneg"}
@@ -27,12 +28,30 @@ def like(value: ir.Value, element: ir.Type) -> ir.Type:
     return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
 
 
+class _Splat(ir.Constant):
+    """A list of equal lanes takes long to print and to parse."""
+
+    def __init__(self, kind: ir.VectorType, element: ir.Constant) -> None:
+        self.type, self.constant = kind, [element] * kind.count
+
+    def _get_reference(self) -> str:
+        return f"splat ({self.constant[0]})"
+
+
 def filled(kind: ir.Type, number: float | ir.Constant) -> ir.Constant:
-    return ir.Constant(kind, [number] * kind.count if isinstance(kind, ir.VectorType) else number)
+    if isinstance(kind, ir.VectorType):
+        return _Splat(kind, number if isinstance(number, ir.Constant) else kind.element(number))
+    return ir.Constant(kind, number)
 
 
 def constant(node: Const) -> ir.Constant:
     return ir.Constant(scalar_type(node.dtype), int(node.value) if node.dtype == "bool" else node.held)
+
+
+def on_stack(builder: ir.IRBuilder, kind: ir.Type) -> ir.AllocaInstr:
+    room = builder.alloca(kind)
+    room.type = POINTER  # llvmlite's own names a pointee, and would refuse any other.
+    return room
 
 
 def mangled(kind: ir.Type) -> str:

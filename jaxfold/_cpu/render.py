@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
 
-from jaxfold._cpu.instructions import I1, I8, I64, call
+from jaxfold._cpu.instructions import I1, I8, I64, POINTER, call, on_stack
 from jaxfold._cpu.toolchain import Host, Image
 from jaxfold._cpu.values import Values
 from jaxfold._cpu.vectorise import Vectorised
@@ -16,7 +16,6 @@ MOST_SCRATCH_BYTES = 2**32
 _ALIGNMENT = 64
 _REGISTER_BYTES = 1024  # Smaller local arrays go on the stack, from where LLVM can move them to registers.
 _MOST_STACK_BYTES = 2**17
-_POINTER = I8.as_pointer()
 
 
 def _bytes(buffer: Buffer) -> int:
@@ -43,7 +42,7 @@ class _Phase:
     def function(self, module: ir.Module) -> ir.Function:
         """Takes the first task, the end, and a pointer to each array, so that LLVM knows that none overlap."""
         passed = [*self.shared, *self.offsets]
-        signature = ir.FunctionType(ir.VoidType(), [I64, I64, *[_POINTER] * len(passed)])
+        signature = ir.FunctionType(ir.VoidType(), [I64, I64, *[POINTER] * len(passed)])
         function = ir.Function(module, signature, module.get_unique_name("phase"))
         function.attributes.add("noinline")
         for pointer in function.args[2:]:
@@ -52,9 +51,8 @@ class _Phase:
         memory = dict(zip(passed, function.args[2:]))
         for buffer in self.small:
             kind = ir.ArrayType(I8, _bytes(buffer))
-            array = builder.alloca(kind)
-            array.align = _ALIGNMENT
-            memory[buffer] = builder.bitcast(array, _POINTER)
+            memory[buffer] = on_stack(builder, kind)
+            memory[buffer].align = _ALIGNMENT
             # Lanes past an edge read it, and LLVM may assume anything of undefined values.
             call(builder, "llvm.memset.p0.i64", ir.VoidType(), [memory[buffer], I8(0), I64(kind.count), I1(0)])
         assert self.kernel.lane is not None

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from llvmlite import ir
 
 from jaxfold._cpu import instructions
-from jaxfold._cpu.instructions import I1, I8, I32, I64, call, filled, intrinsic, like, mangled, scalar_type
+from jaxfold._cpu.instructions import I1, I8, I32, I64, POINTER, call, filled, intrinsic, like, mangled, scalar_type
 from jaxfold._cpu.toolchain import Host
 from jaxfold._ir.algebra import offset_terms, stride
 from jaxfold._ir.nodes import (
@@ -26,11 +26,22 @@ from jaxfold._ir.nodes import (
 _LINE = 64
 _STEPS_AHEAD = 32  # Enough to cover the latency of memory at a few nanoseconds a step.
 _IN_STEP = 4
-_POINTER = I8.as_pointer()
+
+_Terms = tuple[tuple[Expr, int], ...]  # Each with its coefficient.
 
 
 def _inputs(node: Expr) -> Index:
     return () if isinstance(node, Load) else node.children
+
+
+def _held(buffer: Buffer) -> ir.Type:
+    return I8 if buffer.dtype == "bool" else scalar_type(buffer.dtype)
+
+
+def _split(buffer: Buffer, index: Index, without: Axis | None = None) -> tuple[_Terms, int]:
+    """The parts of an offset that vary, and its constant."""
+    terms = offset_terms(buffer, index)
+    return tuple((term, n) for term, n in terms.items() if term is not None and term is not without), terms.get(None, 0)
 
 
 class Values:
@@ -49,6 +60,8 @@ class Values:
         self._known: dict[Expr, ir.Value] = {counter: value for counter, value in counters.items()}
         self._ahead: dict[Var, Values] = {}
         self._lines: set[object] = set()
+        self._starts: dict[tuple[Buffer, _Terms], ir.Value] = {}
+        self._splats: dict[int, ir.Value] = {}
 
     def __getitem__(self, expr: Expr) -> ir.Value:
         if expr not in self._known:
@@ -75,7 +88,10 @@ class Values:
         kind = ir.VectorType(value.type, self.lane.extent)
         if isinstance(value, ir.Constant):
             return filled(kind, value)
-        return self._shuffle(self.builder.insert_element(kind(ir.Undefined), value, I32(0)), pattern=[0] * kind.count)
+        if id(value) not in self._splats:
+            first = self.builder.insert_element(kind(ir.Undefined), value, I32(0))
+            self._splats[id(value)] = self.builder.shuffle_vector(first, first, filled(like(first, I32), 0))
+        return self._splats[id(value)]
 
     def _shuffle(self, first: ir.Value, second: ir.Value | None = None, *, pattern: Sequence[int | str]) -> ir.Value:
         return self.builder.shuffle_vector(first, second or first, ir.VectorType(I32, len(pattern))(list(pattern)))
@@ -106,31 +122,32 @@ class Values:
 
     # Memory
 
-    def _offset(self, buffer: Buffer, index: Index, first_lane: bool) -> ir.Value:
-        """Without its constant part, which is best left to the addressing mode."""
-        total = I64(0)
-        for term, scale in offset_terms(buffer, index).items():
-            if term is not None and not (first_lane and term is self.lane):
-                scaled = self.builder.mul(self[term], filled(self[term].type, scale))
-                pair = (total, scaled) if total.type == scaled.type else (self._vector(total), self._vector(scaled))
-                total = self.builder.add(*pair)
-        return total
+    def _offset(self, terms: _Terms) -> ir.Value:
+        total = None
+        for term, scale in terms:
+            scaled = self[term] if scale == 1 else self.builder.mul(self[term], filled(self[term].type, scale))
+            if total is not None and total.type != scaled.type:
+                total, scaled = self._vector(total), self._vector(scaled)
+            total = scaled if total is None else self.builder.add(total, scaled)
+        return I64(0) if total is None else total
+
+    def _element(self, buffer: Buffer, start: ir.Value, offset: ir.Value) -> ir.Value:
+        return self.builder.gep(start, [offset], source_etype=_held(buffer))
 
     def _address(self, buffer: Buffer, index: Index, shift: int = 0) -> ir.Value:
-        """Of the first lane."""
-        kind = I8 if buffer.dtype == "bool" else scalar_type(buffer.dtype)
-        start = self.builder.gep(
-            self.builder.bitcast(self.memory[buffer], kind.as_pointer()), [self._offset(buffer, index, True)]
-        )
-        return self.builder.gep(start, [I64(offset_terms(buffer, index).get(None, 0) + shift)])
+        """Of the first lane. Accesses that differ by a constant share all else, and leave that to the addressing mode."""
+        terms, constant = _split(buffer, index, self.lane)
+        if (buffer, terms) not in self._starts:
+            self._starts[buffer, terms] = self._element(buffer, self.memory[buffer], self._offset(terms))
+        start = self._starts[buffer, terms]
+        return self._element(buffer, start, I64(constant + shift)) if constant + shift else start
 
     def _access(
         self, buffer: Buffer, index: Index, mask: Expr | None, value: ir.Value | None, is_vector: bool
     ) -> ir.Value:
         """Stores `value`, or loads if it is None."""
         builder, width, size = self.builder, self.lane.extent, itemsize(buffer.dtype)
-        element = I8 if buffer.dtype == "bool" else scalar_type(buffer.dtype)
-        kind = ir.VectorType(element, width) if is_vector else element
+        kind = ir.VectorType(_held(buffer), width) if is_vector else _held(buffer)
         step = stride(buffer, index, self.lane) if is_vector else 1
         flags = None if mask is None else self._vector(self[mask]) if is_vector else self[mask]
 
@@ -140,25 +157,27 @@ class Values:
         if step in (1, -1):
             if is_vector:  # The core itself looks far enough ahead in a loop over scalars.
                 self._prefetch(buffer, index)
-            where = builder.bitcast(self._address(buffer, index, 0 if step == 1 else 1 - width), kind.as_pointer())
+            where = self._address(buffer, index, 0 if step == 1 else 1 - width)
             flags, value = flipped(flags), flipped(value)
+            if flags is None and value is None:
+                return flipped(builder.load(where, align=size, typ=kind))
             if flags is None:
-                return flipped(builder.load(where, align=size)) if value is None else builder.store(value, where, size)
+                return builder.store(value, where, size)
             name = "load" if value is None else "store"
         else:
-            base = builder.add(
-                builder.ptrtoint(self.memory[buffer], I64), I64(size * offset_terms(buffer, index).get(None, 0))
-            )
-            offsets = self._vector(self._offset(buffer, index, False))
-            where = builder.add(self._vector(base), builder.mul(offsets, filled(offsets.type, size)))
-            where = builder.inttoptr(where, ir.VectorType(element.as_pointer(), width))
+            terms, constant = _split(buffer, index)
+            offsets = self._vector(self._offset(terms))
+            if buffer.size + abs(constant) < 2**31:  # One instruction takes twice as many narrow offsets.
+                offsets = builder.trunc(offsets, like(offsets, I32))
+            where = self._element(buffer, self._element(buffer, self.memory[buffer], I64(constant)), offsets)
+            where.type = ir.VectorType(POINTER, width)
             name, flags = "gather" if value is None else "scatter", flags or filled(ir.VectorType(I1, width), 1)
         if not is_vector:  # A masked scalar goes to a spare place instead.
             with builder.goto_entry_block():
-                spare = builder.alloca(kind)
+                spare = instructions.on_stack(builder, kind)
             builder.store(kind(None), spare)
             where = builder.select(flags, where, spare)
-            return builder.load(where) if value is None else builder.store(value, where)
+            return builder.load(where, typ=kind) if value is None else builder.store(value, where)
         name = f"llvm.masked.{name}.{mangled(kind)}.{mangled(where.type)}"
         has_masks = self.host.vector_bytes == 64 and step in (1, -1)
         if has_masks and value is not None:
@@ -196,7 +215,7 @@ class Values:
         if counter not in self._ahead:
             later = {**self.counters, counter: self.builder.add(self.counters[counter], I64(_STEPS_AHEAD))}
             self._ahead[counter] = _Guesses(self.builder, self.lane, self.memory, later, self.host)
-        where = self.builder.bitcast(self._ahead[counter]._address(buffer, index), _POINTER)
+        where = self._ahead[counter]._address(buffer, index)
         level = 2 if buffer.kind == "input" else 3  # More lines can be on their way to L2 than to L1.
         call(self.builder, "llvm.prefetch.p0", ir.VoidType(), [where, I32(0), I32(level), I32(1)])
 
@@ -205,10 +224,9 @@ class _Guesses(Values):
     """The values at a step that may never come: each load is kept inside its array."""
 
     def _address(self, buffer: Buffer, index: Index, shift: int = 0) -> ir.Value:
-        kind = I8 if buffer.dtype == "bool" else scalar_type(buffer.dtype)
-        offset = self.builder.add(self._offset(buffer, index, True), I64(offset_terms(buffer, index).get(None, 0)))
-        offset = intrinsic(self.builder, "umin", offset, I64(buffer.size - 1))
-        return self.builder.gep(self.builder.bitcast(self.memory[buffer], kind.as_pointer()), [offset])
+        terms, constant = _split(buffer, index, self.lane)
+        offset = self.builder.add(self._offset(terms), I64(constant))
+        return self._element(buffer, self.memory[buffer], intrinsic(self.builder, "umin", offset, I64(buffer.size - 1)))
 
     def _prefetch(self, buffer: Buffer, index: Index) -> None:
         pass

@@ -1,6 +1,7 @@
 """Builds a custom call's program. For each kernel: list the candidates, take each through the passes, and select."""
 
 import contextlib
+import gc
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -112,9 +113,13 @@ def _latest(history: History) -> Kernel:
 
 @contextlib.contextmanager
 def room_to_build() -> Iterator[None]:
-    """Expressions are interned, so one thread builds at a time; and they are as deep as the user's functions."""
+    """Expressions are interned, so one thread builds at a time; and they are as deep as the user's functions.
+
+    Nearly all that is made stays in use to the end, so searching it for cycles would only add a third to the time.
+    """
     with _building:
-        before = sys.getrecursionlimit()
+        before, collects = sys.getrecursionlimit(), gc.isenabled()
+        gc.disable()
         sys.setrecursionlimit(max(before, _DEEPEST_RECURSION))
         try:
             yield
@@ -122,3 +127,5 @@ def room_to_build() -> Iterator[None]:
             raise UnsupportedError("its functions hold too long a chain of operations") from None
         finally:
             sys.setrecursionlimit(before)
+            if collects:
+                gc.enable()
