@@ -84,11 +84,6 @@ def _log_solver(x, y):
     return jax.lax.fori_loop(0, 5, step, jnp.zeros(len(x)))
 
 
-def _contrastive(x, y):
-    logits = x @ y.T
-    return jax.nn.logsumexp(logits, 0).sum() + jax.nn.logsumexp(logits, 1).sum()
-
-
 def _graph(edges, nodes, width):
     return normal(nodes, width), normal(width, width) * width**-0.5, integers(nodes, edges), integers(nodes, edges)
 
@@ -113,7 +108,7 @@ def _against_itself(draw, label, function, *arguments):
 _PAIRS = {
     "softmax product": (lambda x, y: jax.nn.softmax(x @ y.T) @ y, 512),
     "logsumexp": (lambda x, y: jax.nn.logsumexp(x @ y.T, 1), 1024),
-    "contrastive": (_contrastive, 768),
+    "contrastive": (pairwise.contrastive, 768),
     "hidden layer": (lambda x, y: jax.nn.relu(x @ y.T) @ y, 256),
     "largest dot": (lambda x, y: (x @ y.T).max(1), 256),
     "variance of dots": (lambda x, y: (x @ y.T).var(1), 256),

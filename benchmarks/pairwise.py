@@ -211,19 +211,28 @@ def cross_entropy_grad(tokens, classes, width, options=KERNEL):
     )
 
 
-@row((2048, 768), (1999, 765), jax=0.7)
-def contrastive_grad(pairs, width, options=KERNEL):
-    def ours(x, y):
-        over = lambda others: lambda p: jf.reduce(jf.reducers.logsumexp, others, prologue=lambda q: p @ q, **options)
-        return jax.vmap(over(y))(x) + jax.vmap(over(x))(y)
+def contrastive(x, y):
+    logits = x @ y.T
+    return jax.nn.logsumexp(logits, 0).sum() + jax.nn.logsumexp(logits, 1).sum()
 
-    def plain(x, y):
-        logits = x @ y.T
-        return jax.nn.logsumexp(logits, 1) + jax.nn.logsumexp(logits, 0)
 
-    return Case(
-        (normal(pairs, width), normal(pairs, width) * width**-0.5, normal(pairs)),
-        with_gradients(ours, 2),
-        [with_gradients(plain, 2)],
-        flops=6 * pairs**2 * width,
-    )
+def in_one_fold(x, y, **options):
+    """It walks the rows of the logits, keeps a logsumexp for each column, and sums those of the rows."""
+    row_and_total = lambda p: (logits := y @ p, jax.nn.logsumexp(logits))
+    (columns, _), (_, rows) = jf.reduce((jf.reducers.logsumexp, jf.reducers.sum), x, prologue=row_and_total, **options)
+    return columns.sum() + rows
+
+
+def in_two_folds(x, y, **options):
+    over = lambda others: lambda p: jf.reduce(jf.reducers.logsumexp, others, prologue=lambda q: p @ q, **options)
+    return jax.vmap(over(y))(x).sum() + jax.vmap(over(x))(y).sum()
+
+
+def contrastive_grad(pairs, width, spelling=in_one_fold, options=KERNEL):
+    ours, plain = (jax.value_and_grad(f, (0, 1)) for f in (functools.partial(spelling, **options), contrastive))
+    return Case((normal(pairs, width), normal(pairs, width) * width**-0.5), ours, [plain], flops=6 * pairs**2 * width)
+
+
+_CONTRASTED = (2048, 768), (1999, 765)
+row(*_CONTRASTED, jax=0.7)(contrastive_grad)
+row(*_CONTRASTED, name="contrastive_two_folds", jax=0.7)(functools.partial(contrastive_grad, spelling=in_two_folds))

@@ -96,8 +96,12 @@ def explain(fn: Callable[..., object], *args: Tree, platform: str | None = None)
     with listening() as fusions:
         jaxpr, client = jax.make_jaxpr(fn)(*args).jaxpr, backends().get(platform, Imagined())
     needed = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
-    calls = [(title, decide(loop, platform, client, lowered)) for title, loop in _calls(needed, "")]
+    calls = [(title, _with_note(decide(loop, platform, client, lowered), loop)) for title, loop in _calls(needed, "")]
     return Report(platform, calls, fusions)
+
+
+def _with_note(decision: Decision[Lowered], loop: Loop) -> Decision[Lowered]:
+    return dataclasses.replace(decision, note="; ".join(filter(None, (loop.note, decision.note))))
 
 
 def _calls(jaxpr: Jaxpr, outer_line: str) -> Iterator[tuple[str, Loop]]:

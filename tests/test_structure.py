@@ -14,7 +14,8 @@ pytestmark = pytest.mark.cpu_only
 ROOT = Path(jaxfold.__file__).parent
 # Each may import only those before it.
 LAYERS = """_types _errors _compat _validation _reducer reducers _config _jaxpr _loop _terms _derivatives _frontend _ir
-_schedule _lower _plan _runtime _cpu _cuda _pipeline _primitives _fuse _explain _tuner nn __init__ __main__""".split()  # noqa: SIM905
+_schedule _lower _plan _xla _runtime _cpu _cuda _pipeline _primitives _fuse _explain _tuner nn
+__init__ __main__""".split()  # noqa: SIM905
 PATHS = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.rglob("*.py")}
 TREES = {module: ast.parse(path.read_text()) for module, path in PATHS.items()}
 

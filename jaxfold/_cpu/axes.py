@@ -17,6 +17,7 @@ from jaxfold._schedule.features import (
     step_elements,
     streamed,
     stride_along,
+    sums_outer_products,
     walked,
 )
 from jaxfold._schedule.planned import Planned
@@ -71,7 +72,8 @@ def folds_shared_rows(loop: Planned, lane: int | None) -> bool:
 def crossing_axis(loop: Planned, lane: int | None) -> int | None:
     """The longest axis that `crosses` the lanes, where each point of the product needs only a few scalars."""
     updates_seldom = loop.share is not None or (not loop.combine and has_dot(loop))  # Once a block, or once a dot.
-    if lane is None or loop.key or loop.ragged or state_elements(loop) > _FEW * updates_seldom:
+    updates_seldom = sums_outer_products(loop) if loop.key else updates_seldom
+    if lane is None or loop.ragged or state_elements(loop) > _FEW * updates_seldom:
         return None
     step = loop.part("step")
     read = [operand for operand in read_by_step(loop) if is_walked(operand) or loop.length == 1 < operand.view.size]

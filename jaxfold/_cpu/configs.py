@@ -132,7 +132,9 @@ def lane_tile(loop: Planned, lane: int, host: Host) -> int:
         # A second panel of registers finds the block in the cache, where the first has to wait for it.
         # But a tile walks all its points' windows, so a wider one wastes more.
         panels = 6 if host.registers < 32 else 8 if loop.share and not has_windows(loop, [lane]) else 4
-        vectors = min(panels, host.l2_bytes // 4 // host.vector_bytes // step_elements(loop))
+        sizes = (array.view.size for array in streamed(loop) if loop.length > 1 or array.dims[lane] is not None)
+        elements = max([1, *sizes, *(aval.size for aval in loop.state_avals)])
+        vectors = min(panels, host.l2_bytes // 4 // host.vector_bytes // elements)
     elif lane == contiguous_axis(loop):
         vectors = min(2 * _LONG_RUN, host.l1_bytes // 2 // max(state, 1)) // host.vector_bytes
     elif folds_shared_rows(loop, lane):
@@ -180,6 +182,8 @@ def _beside_lanes(loop: Planned, axis: int, lane: int | None, host: Host) -> tup
 
     They join if they share it, or if it lies between two steps in memory.
     """
+    if loop.chunk and axis == len(loop.grid) - 1 and lane is None:  # Pieces share no steps.
+        return 1, False
     through = streamed(loop)
     large = [operand for operand in read_by_step(loop) if operand.view.size >= SMALL_VIEW and has_dot(loop)]
     shares = is_shared([*large, *(array for array in through if 4 * array.view.size >= step_elements(loop))], axis)

@@ -64,8 +64,8 @@ class _Use:
 
 
 def arrange_matrices(kernel: Kernel) -> Kernel:
-    # A product across a block's steps is for lanes. Arranged, it would look as cheap, but its tile shares fewer loads.
-    if kernel.config.block > 1:
+    # A product of a tile and a block is for lanes. Arranged, it would look as cheap, but its tile shares fewer loads.
+    if kernel.config.block > 1 and math.prod(kernel.config.tile) > 1:
         return kernel
     width = costs.machine_for(kernel).width
     uses = [(_Use(statement, kernel.lane, width), times) for statement, times in _assignments(kernel.body)]

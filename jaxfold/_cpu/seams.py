@@ -9,11 +9,12 @@ import math
 from collections.abc import Sequence
 
 from jaxfold._cpu.costs import machine_for
-from jaxfold._ir.algebra import FALSE, TRUE, add, is_op, new_axis
+from jaxfold._ir.algebra import FALSE, TRUE, add, is_op, new_axis, stride
 from jaxfold._ir.nodes import INDEX, Assign, Axis, Const, Expr, Kernel, Map, Statement, nodes
 from jaxfold._ir.rewrite import rewriter, substitution, with_assignments, with_stores
 
 _MOST_PIECES = 12
+_SHORT_ROW, _LONG_ROW = 7, 4  # Elements and vectors.
 
 
 def cut_at_seams(kernel: Kernel) -> Kernel:
@@ -25,11 +26,17 @@ def _pieces(statement: Assign, width: int) -> Sequence[Statement]:
     if any(store.mode != "set" for store in statement.stores):
         return [statement]
     tests = [node for node in nodes(statement.expressions) if is_op(node, "lt") or is_op(node, "le")]
-    for axis in (axis for axis in statement.axes if axis.count is None):
+    store = statement.stores[0]
+    is_innermost = lambda axis: stride(store.buffer, store.index, axis) == 1
+    for axis in sorted((axis for axis in statement.axes if axis.count is None), key=is_innermost, reverse=True):
         seams = {seam for test in tests if test.axes == (axis,) and 0 < (seam := _seam(test)) < axis.extent}
-        if seams and min(seams) >= width and len(seams) < _MOST_PIECES:
-            # The first piece must end with a whole vector: what follows it in a local array is not padding.
-            edges = sorted({0, min(seams) // width * width, *seams, axis.extent})
+        # A shift by a few places leaves pieces that fill no vector, but spares the rest of the row its gathers.
+        is_shifted = is_innermost(axis) and axis.extent > _SHORT_ROW
+        if seams and (min(seams) >= width or is_shifted) and len(seams) < _MOST_PIECES:
+            # The first piece ends with a whole vector if it can, since what follows it in a local array is no padding.
+            # Otherwise the next does, if that aligns a long one after it.
+            aligned = min(seams) // width * width or width * (axis.extent > _LONG_ROW * width)
+            edges = sorted({0, aligned, *seams, axis.extent})
             return [_between(statement, axis, *pair) for pair in itertools.pairwise(edges)]
     return [statement]
 

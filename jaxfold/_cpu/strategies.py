@@ -10,12 +10,24 @@ from jaxfold._cpu.toolchain import Host
 from jaxfold._loop.blocks import nested_steps
 from jaxfold._loop.rewrite import without_dead_state
 from jaxfold._schedule.adding import SCATTERS, Traffic, private_states, traffic
-from jaxfold._schedule.features import has_dot, has_ranges, is_in_place, is_scan, state_elements, step_elements, work
+from jaxfold._schedule.features import (
+    LONG_LIST,
+    has_dot,
+    has_ranges,
+    is_in_place,
+    is_scan,
+    may_keep_state,
+    state_elements,
+    step_elements,
+    sums_outer_products,
+    work,
+)
 from jaxfold._schedule.pieces import PARTIAL_ELEMENTS, can_split, crowds, pieces_near, splits_near
 from jaxfold._schedule.planned import Planned
 
 _LARGE_STATE = 2**12  # Elements. Such a state fills the vectors by itself.
 _SHORTEST_PIECE, _SHORTEST_SERIAL_PIECE = 128, 256  # Steps that repay a piece's start and its merge.
+_STEPS_PER_ENTRY = 1024  # Of a list, in each piece.
 _GRAIN = 64  # Pieces are multiples of this, so that their blocks are whole.
 _HOT_RANGE = 2**14  # A place with more steps than this would keep one thread busy while the others wait.
 _LONGEST_SUM = 4096  # A longer one in order would drift.
@@ -49,6 +61,9 @@ def _piece(loop: Planned, host: Host) -> int | None:
     points, width, state = math.prod(loop.grid), width_for(loop, host), state_elements(loop)
     if work(loop) < PARALLEL_WORK // 4:
         return None
+    if state >= LONG_LIST and may_keep_state(loop):  # Each piece would spend long on filling a list of its own.
+        piece = max(-(-loop.length * points // ENOUGH_TASKS), _STEPS_PER_ENTRY * state)
+        return None if points >= ENOUGH_TASKS // 2 else piece
     if state >= _LARGE_STATE and not is_scan(loop):
         pieces = min(-(-ENOUGH_TASKS // points), max(2, PARTIAL_ELEMENTS // (points * state)))
         return max(-(-loop.length // pieces), -(-_GRAIN // nested_steps(loop.part("step"))))
@@ -99,10 +114,20 @@ def _keyed(loop: Planned, host: Host) -> Iterator[tuple[Strategy, bool]]:
         yield from [(Strategy("ranges", cut), is_long)] * (is_long or places <= loop.length)
     if loop.unique or not loop.state_avals:
         yield from ((Strategy("shared_tables", n), is_parallel and n == piece) for n in pieces_near(loop, piece))
-    if is_parallel and crowds(loop, piece):
-        yield Strategy("split", piece), True
+    if is_parallel and not sums_outer_products(loop):  # The rows and columns of those give tasks enough.
+        yield from ((Strategy("split", length), True) for length in _crowded_pieces(loop, piece, host))
     if places <= loop.length * loop.visits:
         yield from ((strategy, False) for strategy in splits_near(loop, 2 * piece))
+
+
+def _crowded_pieces(loop: Planned, piece: int, host: Host) -> Iterator[int]:
+    """A visit that fills no vector costs more than merging a place does, so fewer and emptier pieces still pay."""
+    if crowds(loop, piece):
+        yield piece
+    elif can_split(loop) and step_elements(loop) * loop.walkers < width_for(loop, host):
+        fits = math.prod(loop.grid) * state_elements(loop) * 4 <= host.l2_bytes
+        lengths = (-(-loop.length // count) for count in (ENOUGH_TASKS, 4, 2))
+        yield from (length for length in lengths if fits and length >= 2 * loop.places)
 
 
 def _walks(loop: Planned, host: Host) -> Iterator[Strategy]:

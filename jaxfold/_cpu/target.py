@@ -10,13 +10,16 @@ from jaxfold._cpu.render import render
 from jaxfold._cpu.strategies import strategies
 from jaxfold._ir.nodes import Kernel, Program
 from jaxfold._jaxpr.atoms import aval_of
+from jaxfold._jaxpr.equations import MATRIX_SIDE
 from jaxfold._loop.inline import equations
+from jaxfold._schedule.features import is_plain_product, rewrites_state
 from jaxfold._schedule.planned import Planned
 from jaxfold._schedule.space import Space
 from jaxfold._schedule.target import Programs
 from jaxfold._types import Arrays, Shaped
 
 _TASK_CYCLES = 10
+_LARGE_SIDE = 128
 _USUAL_THREADS = 4  # The real number must not choose, as the choice affects rounding.
 
 
@@ -53,10 +56,18 @@ class Cpu:
         return strategies(loop, self.host)
 
     def loses_to_xla(self, loop: Planned, kernels: Sequence[Planned], programs: Programs) -> str | None:
+        if is_plain_product(loop, _LARGE_SIDE) and loop.length >= MATRIX_SIDE:
+            return "it is a plain matrix product, for which XLA stores nothing either, and is faster"
+        if loop.combine or loop.key:
+            return None
         dots = (eqn for eqn in equations(loop.part("step").jaxpr) if eqn.primitive.name == "dot_general")
-        largest = max((aval_of(atom).size * 4 for eqn in dots for atom in eqn.invars), default=0)
-        if loop.combine is None and loop.key is None and largest > 2 * self.host.l2_bytes:
+        if max((aval_of(atom).size * 4 for eqn in dots for atom in eqn.invars), default=0) > 2 * self.host.l2_bytes:
             return "each step multiplies by a matrix that outgrows the cache, and XLA spreads that over all threads"
+        is_large = (
+            max((aval.size * aval.dtype.itemsize for aval in loop.state_avals), default=0) > 2 * self.host.l2_bytes
+        )
+        if is_large and math.prod(loop.grid) < _USUAL_THREADS and rewrites_state(loop):
+            return "each step rewrites a state that outgrows the cache, and XLA spreads that over all threads"
         return None
 
     def space(self, loop: Planned) -> Space:

@@ -40,7 +40,7 @@ def _both_ways(statement: Assign, lane: Axis | None, width: int) -> Iterator[Sta
             continue
         first, second, _ = product if set(mask.axes) <= set(product.left.axes) else product.swapped
         if product.reuse >= _LEAST_REUSE and set(mask.axes) <= set(first.axes) and not reduces([first, second]):
-            zeroed = _local(first, lane, width)
+            zeroed = local_for(first, lane, width)
             yield Assign((Store(zeroed.buffer, zeroed.index, select(mask, first, 0)),))
             if is_float(node.dtype):
                 tests.append(reduce_all("and", second.axes, lt(op("abs", second), math.inf)))
@@ -52,13 +52,13 @@ def _both_ways(statement: Assign, lane: Axis | None, width: int) -> Iterator[Sta
     if not tests:
         yield fast
         return
-    is_finite = _local(both(*tests), None, width)
+    is_finite = local_for(both(*tests), None, width)
     yield Assign((Store(is_finite.buffer, (), both(*tests)),))
     yield If(is_finite, [fast])
     yield If(op("not", is_finite), [statement])
 
 
-def _local(tile: Expr, lane: Axis | None, width: int) -> Load:
+def local_for(tile: Expr, lane: Axis | None, width: int) -> Load:
     axes = sorted(tile.axes, key=lambda axis: axis is lane)
     shape = [axis.extent for axis in axes[:-1]] + [-(-axis.extent // width) * width for axis in axes[-1:]]
     return Load(Buffer(tuple(shape), tile.dtype, "local"), tuple(axes))

@@ -135,7 +135,7 @@ class Values:
         return self.builder.gep(start, [offset], source_etype=_held(buffer))
 
     def _address(self, buffer: Buffer, index: Index, shift: int = 0) -> ir.Value:
-        """Of the first lane. Accesses that differ by a constant share all else, and leave that to the addressing mode."""
+        """Of the first lane. Accesses that differ by a constant share the rest of their address."""
         terms, constant = _split(buffer, index, self.lane)
         if (buffer, terms) not in self._starts:
             self._starts[buffer, terms] = self._element(buffer, self.memory[buffer], self._offset(terms))

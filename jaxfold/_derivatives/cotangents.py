@@ -6,10 +6,11 @@ The steps are independent, so each operand gets a loop over the axes that it has
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxfold._derivatives.calculus import Terms, pick, pullback, size_in_bytes
 from jaxfold._derivatives.flow import any_result_sources, own_sources
@@ -17,14 +18,18 @@ from jaxfold._derivatives.reads import Read, reads_of
 from jaxfold._derivatives.sums import can_sum_in_passing, derived, index_axes, indexed, summed_in_passing, summed_over
 from jaxfold._derivatives.widening import widely
 from jaxfold._jaxpr.copies import copy_among
+from jaxfold._loop import meshless
+from jaxfold._loop.blocks import has_windows, is_costly
 from jaxfold._loop.dims import Dims, clamp, in_range, index_dtype, leading, row_at, view_dimensions
 from jaxfold._loop.operands import Operand, Views
-from jaxfold._loop.rewrite import with_grid_axis, with_guard
+from jaxfold._loop.rewrite import panel_of, with_grid_axis, with_guard
 from jaxfold._loop.spec import Function, Loop
 from jaxfold._types import Arrays
 
 # The cotangents of the slices read from a table are summed and stored first if they take at most this many bytes.
 _STORED_BYTES = 2**24
+_LEAST_PANEL = 32  # Points. Fewer make no tile.
+_FEW_ELEMENTS = 4  # In what a step reads from a table. More would fill the vectors of a keyed sum.
 
 
 def stateless(loop: Loop, function: Function) -> Loop:
@@ -131,7 +136,11 @@ def _without_key(loop: Loop, *functions: Function) -> tuple[Loop, list[Function]
 
 
 def _table_cotangent(loop: Loop, number: int, read: Read, seeds: Function, wanted: Sequence[int]) -> jax.Array:
-    """What one indexed read adds to the cotangent of an operand: a keyed sum of the cotangents of its rows."""
+    """What one indexed read adds to the cotangent of an operand: a keyed sum of the cotangents of its rows.
+
+    A keyed sum takes one step at a time. So costly terms, like those of a bias that is looked up for each pair of a
+    query and a key, are computed in tiles first, and stored for a panel of points.
+    """
     places, along = math.prod(read.places), len(loop.grid)
     loop = with_grid_axis(loop, places)  # One point for each row that the read takes.
     loop, place = loop.with_operand(loop.counter(along, index_dtype(places)))
@@ -152,13 +161,50 @@ def _table_cotangent(loop: Loop, number: int, read: Read, seeds: Function, wante
     same_key = [axis for axis in axes if axis != along and axis not in loop.axes_of(key)]
     others = [axis for axis in range(len(loop.extents)) if axis != along and axis not in same_key]
     size = math.prod(pick(loop.extents, others)) * size_in_bytes(read.value.out_avals)
-    if places > 1 or (same_key and size <= _STORED_BYTES):
+    table_dims = pick(view_dimensions(operand.value.ndim, operand.dims), keyed)
+    keyed_sum = functools.partial(
+        summed_over, layouts=[(*operand.dims, *table_dims)], key=key, table=tuple(pick(view, keyed))
+    )
+
+    def of_stored(loop: Loop) -> jax.Array:
         dims = leading(others, len(loop.extents))
         (array,) = summed_over(stateless(loop, rows), same_key, [dims])
         loop, stored = loop.replace(guard=None, bounds=None).with_operand(Operand(array, dims))
         term = stateless(loop, lambda views: own([views[stored]], views))
-        axes = tuple(axis for axis in axes if axis not in same_key)
-    else:
-        term = stateless(loop, lambda views: own(rows(views), views))
-    table_dims = pick(view_dimensions(operand.value.ndim, operand.dims), keyed)
-    return summed_over(term, axes, [(*operand.dims, *table_dims)], key=key, table=tuple(pick(view, keyed)))[0]
+        return keyed_sum(term, [axis for axis in axes if axis not in same_key])[0]
+
+    panels = _panel_axis(loop, [axis for axis in axes if axis in others], read)
+    if panels is not None:
+        return _summed_in_panels(of_stored, loop, panels, size)
+    if places > 1 or (same_key and size <= _STORED_BYTES):
+        return of_stored(loop)
+    return keyed_sum(stateless(loop, lambda views: own(rows(views), views)), axes)[0]
+
+
+def _panel_axis(loop: Loop, axes: Sequence[int], read: Read) -> int | None:
+    """The grid axis to cut into panels, if storing the terms pays. With windows, most of a panel would be zeros."""
+    grid, are_few = range(len(loop.grid)), read.value.out_avals[0].size <= _FEW_ELEMENTS
+    if not are_few or not is_costly(read.rest) or len(loop.grid) not in axes or has_windows(loop, grid):
+        return None
+    is_whole = lambda axis: not any(o.dims[axis] in meshless.sharded_dims(o.value) for o in loop.operands)
+    options = [axis for axis in axes if axis in grid and loop.grid[axis] >= _LEAST_PANEL and is_whole(axis)]
+    return None if meshless.in_body() else max(options, key=loop.grid.__getitem__, default=None)
+
+
+def _summed_in_panels(summed: Callable[[Loop], jax.Array], loop: Loop, axis: int, size: int) -> jax.Array:
+    """`summed(loop)`, which would store `size` bytes. The last panel skips the points of the one before it."""
+    extent = loop.grid[axis]
+    points, dtype = max(1, _STORED_BYTES * extent // size // _LEAST_PANEL) * _LEAST_PANEL, index_dtype(2 * extent)
+    if points >= extent:
+        return summed(loop)
+
+    def of_panel(first: jax.Array) -> jax.Array:
+        start = jnp.minimum(first, extent - points)
+        panel = panel_of(loop, axis, start, points)
+        if extent % points:
+            panel, is_new = panel.with_operand(panel.counter(axis, dtype).holding(start - first))
+            panel = with_guard(panel, lambda views: views[is_new] >= 0)
+        return summed(panel.traced())
+
+    firsts = jnp.arange(0, extent, points, dtype)
+    return lax.scan(lambda total, first: (total + of_panel(first), None), of_panel(firsts[0]), firsts[1:])[0]

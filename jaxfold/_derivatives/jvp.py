@@ -37,6 +37,7 @@ from jaxfold._derivatives.hoisting import (
 from jaxfold._derivatives.linear import Linear
 from jaxfold._derivatives.prepare import can_use_share, splits_ties, with_forward_rules
 from jaxfold._derivatives.recomputed import recomputed_sums
+from jaxfold._derivatives.storing import dots_worth_storing, with_dots_stored
 from jaxfold._derivatives.tangent import output_tangents
 from jaxfold._derivatives.transpose import operand_terms
 from jaxfold._jaxpr.copies import copy_among
@@ -65,6 +66,8 @@ def _loop_jvp(primals: Arrays, tangents: Arrays, *, loop: Loop) -> tuple[Arrays,
     if names := [name for name in ("step", "lift") if getattr(loop, name) and computed_tables(loop, name)]:
         hoisted = lambda values: dispatch(with_tables_as_operands(loop.with_values(values), names))
         return jvp_of(hoisted, loop.values, given)
+    if dots := dots_worth_storing(loop):
+        return jvp_of(lambda values: dispatch(with_dots_stored(loop.with_values(values), dots)), loop.values, given)
     loop = peel_flat(with_limits_stored(loop))
     moving = [number for number, operand in enumerate(loop.operands) if operand.array_id in tangent_of]
     results = reached(flow_of(loop).outputs, moving)
@@ -88,7 +91,7 @@ def _linearize(loop: Loop, moving: Sequence[int], results: Sequence[int]) -> tup
         loop = loop.without_combine()
     avals, finals = loop.state_avals, loop.final_count
     kept = without_printing(loop if uses_share else loop.replace(lift=None, share=None))
-    kept = kept.replace(derivative=True)
+    kept = kept.replace(derivative=True, note="")
     linear = Linear(kept, tuple(moving), tuple(results), (), ())
     leave, step, live = loop.part("leave"), loop.part("step"), linear.moving_leaves
 

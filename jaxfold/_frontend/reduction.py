@@ -59,11 +59,12 @@ class Reduction:
     def loop(self) -> Loop:
         """The loop that folds the elements that `where` keeps, and leaves with the state."""
         reducer = self.reducer
+        identity = lambda views: reducer.identity()
         loop = self.walk.loop.replace(
-            enter=self.enter,
+            enter=identity if self._init is None else self.enter,
             guard=self.walk.guard,
             step=self.step,
-            identity=lambda views: reducer.identity(),
+            identity=identity,
             combine=lambda views, first, second: reducer.combine(first, second),
         )
         # Positions start again in a resumed call, so they no longer tell the parts of a total apart.

@@ -40,6 +40,8 @@ class Traced:
 def applied(name: str, function: Callable[[Tree], Tree], argument: Tree) -> Tree:
     """`function(argument)` for a user's function, inside a function of a loop."""
     function = taking(name, function, "state" if name == "finish" else "result")
+    if not jax.sharding.get_abstract_mesh().manual_axes:  # Only there does it need types of its own.
+        return as_arrays(f"the result of {name}", function(argument))
     return Traced(name, function, jax.tree.map(lambda leaf: type_of(jax.typeof(leaf)), argument))(argument)
 
 

@@ -22,6 +22,10 @@ def is_costly(part: Part) -> bool:
     return any(map(is_costly_equation, equations(part.jaxpr)))
 
 
+def has_control(part: Part) -> bool:
+    return any(eqn.primitive.name in (*_CONTROL, "scan") for eqn in equations(part.jaxpr))
+
+
 def is_costly_equation(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in _CONTROL or reduced_size(eqn) > _FEW_TERMS
 

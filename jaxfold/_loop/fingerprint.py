@@ -4,11 +4,14 @@ Which operands hold the same array changes neither a result nor a schedule, so i
 """
 
 import dataclasses
+import functools
 import hashlib
+import weakref
 from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
+from jax.core import AbstractValue
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
 from jaxfold._jaxpr.atoms import Atom
@@ -19,10 +22,17 @@ from jaxfold._loop.spec import Loop, Part
 
 # Names change no value. Nor do derivative rules, once each primitive that stands for a derivative is expanded.
 _IGNORED_PARAMS = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy", "name"}
+_REMEMBERED_TYPES = 1024  # Every eager call takes a digest, and printing its types would be most of that.
+_digests = weakref.WeakKeyDictionary[Jaxpr, str]()
 
 
-def fingerprint(loop: Loop) -> str:
+def fingerprint(loop: Loop | Part) -> str:
     return hashlib.sha256("\0".join(_words(loop)).encode()).hexdigest()
+
+
+@functools.lru_cache(maxsize=_REMEMBERED_TYPES)
+def _type_name(aval: AbstractValue) -> str:
+    return str(aval)
 
 
 def _words(item: object) -> Iterator[str]:
@@ -31,7 +41,7 @@ def _words(item: object) -> Iterator[str]:
         yield from _words([getattr(item, field.name) for field in dataclasses.fields(item) if field.compare])
     elif isinstance(item, Jaxpr | ClosedJaxpr):
         yield from _words(list(getattr(item, "consts", ())))
-        yield from _jaxpr_words(item if isinstance(item, Jaxpr) else item.jaxpr)
+        yield _jaxpr_digest(item if isinstance(item, Jaxpr) else item.jaxpr)
     elif isinstance(item, tuple | list):
         yield str(len(item))
         for element in item:
@@ -47,6 +57,13 @@ def _words(item: object) -> Iterator[str]:
         yield repr(item)
 
 
+def _jaxpr_digest(jaxpr: Jaxpr) -> str:
+    """What `jit` has traced comes again and again, as the same object."""
+    if jaxpr not in _digests:
+        _digests[jaxpr] = hashlib.sha256("\0".join(_jaxpr_words(jaxpr)).encode()).hexdigest()
+    return _digests[jaxpr]
+
+
 def _jaxpr_words(jaxpr: Jaxpr) -> Iterator[str]:
     numbers: dict[Var, int] = {}
 
@@ -56,7 +73,7 @@ def _jaxpr_words(jaxpr: Jaxpr) -> Iterator[str]:
                 yield from _words(np.asarray(atom.val))
             else:
                 yield str(numbers.setdefault(atom, len(numbers)))
-            yield str(atom.aval)
+            yield _type_name(atom.aval)
         yield ";"
 
     yield from atoms([*jaxpr.constvars, *jaxpr.invars])

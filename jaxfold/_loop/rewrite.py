@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxfold._jaxpr.dependencies import fixed_point
 from jaxfold._loop.dims import COUNT, Dims, index_dtype, row_at, take, view_dimensions
 from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.spec import Function, L, Loop, Part, keep_state
-from jaxfold._types import Arrays
+from jaxfold._types import Arrays, Shaped
 
 
 def like(loop: Loop, **fields: object) -> Loop:
@@ -47,6 +48,32 @@ def shifted(loop: L, axis: int, offset: jax.Array) -> L:
     return loop.with_operand_values(
         o.array + offset.astype(o.value.dtype) if o.dims[axis] == COUNT else o.value for o in loop.operands
     )
+
+
+def panel_of(loop: L, axis: int, start: jax.Array, points: int) -> L:
+    """The loop of so many `points` along an axis, from `start` on. The loop's own bounds do not move."""
+
+    def part(operand: Operand) -> Shaped:
+        dim = operand.dims[axis]
+        return operand.value if dim in (None, COUNT) else lax.dynamic_slice_in_dim(operand.array, start, points, dim)
+
+    *grid, length = (points if number == axis else extent for number, extent in enumerate(loop.extents))
+    smaller = loop.replace(grid=tuple(grid), length=length)
+    return shifted(smaller.with_operand_values(map(part, loop.operands)), axis, start)
+
+
+def by_panels(loop: L, axis: int, points: int, run: Callable[[L], Arrays], repeat: Callable[..., Arrays]) -> Arrays:
+    """`run(loop)`, so many points at a time. The last panel overlaps the one before it, and writes the same again."""
+    extent = loop.grid[axis]
+
+    def fill(number: jax.Array, outputs: Arrays) -> Arrays:
+        start = jnp.minimum(number.astype(index_dtype(extent + points)) * points, extent - points)
+        return [
+            own if (dim := dims[axis]) is None else lax.dynamic_update_slice_in_dim(whole, own, start, dim)
+            for whole, own, dims in zip(outputs, run(panel_of(loop, axis, start, points)), loop.out_dims)
+        ]
+
+    return repeat(-(-extent // points), fill, [jnp.zeros(aval.shape, aval.dtype) for aval in loop.out_avals])
 
 
 def without_printing(loop: Loop) -> Loop:

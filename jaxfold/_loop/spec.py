@@ -163,6 +163,7 @@ class Loop:
     implementation: Implementation = None
     name: str = ""  # For people. It holds the user's text.
     derivative: bool = False  # For people too.
+    note: str = dataclasses.field(default="", compare=False)  # For `explain`.
     tuning: Tuning | None = dataclasses.field(default_factory=entered, compare=False)  # That it was traced under.
 
     def replace(self, **changes: object) -> Self:
@@ -331,7 +332,9 @@ class Loop:
         """Turns every function into a `Part`. What they capture is appended to the operands."""
         loop = self
         for name, states in STATE_COUNTS.items():
-            if not isinstance(function := getattr(self, name), Part | None):
+            if name == "identity" and self.identity is self.enter:
+                loop = loop.replace(identity=loop.enter)
+            elif not isinstance(function := getattr(self, name), Part | None):
                 loop = loop._trace(name, function, [loop.state_avals for _ in range(states)])
         count = len(loop.extents)
         if loop.final_dims is None:

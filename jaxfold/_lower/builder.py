@@ -132,10 +132,12 @@ class Builder:
         """What `place` holds at this point of the program. It must be used before the next write to it."""
         return place.read(self.now())
 
-    def allocate(self, shape: Sequence[int], dtype: str, axes: Sequence[Expr], padded: bool = True) -> Place:
-        """A local array for each point of `axes`."""
-        ordered = axes_of(axes)
-        before, last = ([axis for axis in ordered if (axis is self.lane) == is_last] for is_last in (False, True))
+    def allocate(
+        self, shape: Sequence[int], dtype: str, axes: Sequence[Expr], padded: bool = True, in_lanes: bool = True
+    ) -> Place:
+        """A local array for each point of `axes`. If `in_lanes`, those of the lanes are interleaved."""
+        ordered, lane = axes_of(axes), self.lane if in_lanes else None
+        before, last = ([axis for axis in ordered if (axis is lane) == is_last] for is_last in (False, True))
         extents = (*(axis.extent for axis in before), *shape, *(axis.extent for axis in last))
         if padded and extents and extents[-1] > 1:
             extents = (*extents[:-1], -(-extents[-1] // self.limits.padding) * self.limits.padding)

@@ -26,11 +26,12 @@ from jaxfold._lower.translate import Translator, dtype_name, zeros
 from jaxfold._lower.until import walk_until
 from jaxfold._lower.values import Place, Value
 from jaxfold._lower.walk import blocks
-from jaxfold._schedule.features import is_walked, stride_along, widest_row
+from jaxfold._schedule.features import is_walked, step_elements, stride_along, widest_row
 from jaxfold._schedule.planned import Inner, Planned, inner_loops, ordered_lengths
 from jaxfold._schedule.space import at_least, at_most
 
 WIDE_FROM = 2**30  # Half the range of 32 bits is spare, for tiles that reach past the edge.
+_SHORTEST_VECTOR = 16  # Bytes.
 
 
 def lower(
@@ -47,6 +48,7 @@ def lower(
     outputs = list(map(place_in, results, loop.out_avals))
     tile, rounding, inner_blocks = config.tile, _rounding(loop), iter(config.inner_blocks)
     inside = inner_loops(loop, 1, 1, lambda *_: next(inner_blocks))
+    limits = _narrowed(limits, loop, config)
     builder = Builder(limits, rounding, staging.RULES[config.staging], widest_row(loop))
     task = builder.now()
     counts = [-(-extent // size) for extent, size in zip(loop.grid, tile)]
@@ -87,6 +89,15 @@ def lower(
     ]
     sizes = [tasks, *loop.extents, *constants, *(buffer.size for buffer in kernel.buffers)]
     return dataclasses.replace(kernel, wide=True) if max(sizes) >= WIDE_FROM else kernel
+
+
+def _narrowed(limits: Limits, loop: Planned, config: Config) -> Limits:
+    """Where steps go one by one along a few scalars, shorter vectors need no masks, and their tables no padding."""
+    if limits.lanes > 1 or config.lane is None or step_elements(loop) > 1 or not (loop.key or loop.length <= 1):
+        return limits
+    itemsize = max(array.dtype.itemsize for array in loop.array_types if math.prod(array.shape) > 1)
+    size = min(limits.vector_bytes, max(_SHORTEST_VECTOR, at_least(config.tile[config.lane]) * max(4, itemsize)))
+    return dataclasses.replace(limits, vector_bytes=size, padding=size // 4)
 
 
 def _rounding(loop: Loop) -> Rounding:

@@ -4,18 +4,25 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from jax.extend.core import Var
 
 from jaxfold._ir import algebra
 from jaxfold._ir.algebra import TRUE, ZERO, add, both, cast, clamped, le, lt, minimum, sub
 from jaxfold._ir.nodes import INDEX, LIST, Axis, Buffer, Const, Expr, Index, axes_of, itemsize
 from jaxfold._ir.rewrite import substitution
-from jaxfold._loop.blocks import step_operations
+from jaxfold._jaxpr.atoms import variables
+from jaxfold._loop.blocks import is_costly, step_operations
 from jaxfold._loop.dims import Dims
 from jaxfold._lower import elementwise, patches
+from jaxfold._lower.builder import COSTLY
+from jaxfold._lower.seldom import goes_by_points
 from jaxfold._lower.site import Site
 from jaxfold._lower.translate import chosen, zeros
 from jaxfold._lower.values import Place, Value
 from jaxfold._lower.walk import Block, Run, blocks
+from jaxfold._schedule.features import sums_outer_products
 from jaxfold._schedule.planned import Repeats
 
 # For each keyed axis that tasks share out, the first place that this one owns and how many it owns.
@@ -30,6 +37,8 @@ def visit_places(site: Site, outputs: Sequence[tuple[Place, Dims]], owned: Owned
     with blocks(site, _own_run(site, *owned[loop.keyed[0]]) if is_run else None) as block:
         if loop.repeats:
             _repeat_block(block, outputs, owned, loop.repeats)
+        elif site.builder.limits.lanes == 1 and isinstance(block.axis, Axis) and sums_outer_products(loop):
+            _add_block(block, outputs[0], owned)
         else:
             _visit_block(block, outputs, owned, skips_many=loop.guard is not None or (bool(owned) and not is_run))
 
@@ -53,7 +62,8 @@ def local_tables(site: Site, leaves: Sequence[Value], owned: Owned) -> list[Plac
     tables = {}
     for numbers in records.values():
         leaf, record = leaves[numbers[0]], [len(numbers)] * (len(numbers) > 1)
-        whole = site.builder.allocate((*sizes, *leaf.shape, *record), leaf.dtype, free[numbers[0]], padded=not record)
+        shape = (*sizes, *leaf.shape, *record)
+        whole = site.builder.allocate(shape, leaf.dtype, free[numbers[0]], not record, not goes_by_points(site))
         for slot, number in enumerate(numbers):
             within = (Const(slot, INDEX),) * len(record)
             tables[number] = Place((*extents, *leaf.shape), leaf.dtype, functools.partial(locate, whole, within))
@@ -95,14 +105,50 @@ def _visit_block(block: Block, outputs: Sequence[tuple[Place, Dims]], owned: Own
         site.builder.settle(list(given.values()))
         site = site.at(given=given)
 
+    with site.builder.within(active=block.live):
+        ahead = _ahead(block, site)
+
     def visit(now: Substitution, live: Expr) -> None:
         assert site.position is not None
         moved = {number: view.map(now) for number, view in given.items()}
-        _visit(
-            site.at(position=now(site.position), inside=site.inside and now(site.inside), given=moved), outputs, live
-        )
+        there = site.at(position=now(site.position), inside=site.inside and now(site.inside), given=moved)
+        _visit(there, outputs, live, ahead.moved(now))
 
-    _in_turn(block, both(block.live, _locate(site, block.live, owned)[1]), owned, skips_many, visit)
+    _in_turn(block, both(block.live, _locate(site, block.live, owned, ahead)[1]), owned, skips_many, visit)
+
+
+class _Ahead(NamedTuple):
+    """What has been computed for a whole block: perhaps the keys, and some variables of the step."""
+
+    keys: Sequence[Value] = ()
+    known: Mapping[Var, Value] = {}
+
+    def moved(self, now: Substitution) -> "_Ahead":
+        return _Ahead([key.map(now) for key in self.keys], {var: value.map(now) for var, value in self.known.items()})
+
+
+def _ahead(block: Block, site: Site) -> _Ahead:
+    """Visits go one by one, so the costly scalars that need no table are computed before them, in vectors."""
+    builder, loop, step = site.builder, site.loop, site.loop.part("step")
+    if builder.limits.lanes > 1 or is_costly(step) or is_costly(loop.part("key")):
+        return _Ahead()
+
+    def is_worthwhile(value: Value) -> bool:
+        return not value.shape and value.outer_axes == [block.axis] and builder.cost(value.tile) >= COSTLY
+
+    def stored(value: Value) -> Value:
+        place = builder.allocate((), value.dtype, [block.axis])
+        builder.assign([(place, value)])
+        return builder.read(place)
+
+    views, is_free = site.views("step"), lambda n: all(loop.operands[n].dims[axis] is None for axis in loop.keyed)
+    free = {var: views[number] for var, number in zip(step.jaxpr.invars, step.uses) if is_free(number)}
+    values, keys = site.translator.advance(step.jaxpr, free), site.call("key")
+    waiting = [atom for eqn in step.jaxpr.eqns if not all(var in values for var in eqn.outvars) for atom in eqn.invars]
+    needed = {var: values[var] for var in variables([*waiting, *step.jaxpr.outvars]) if var in values}
+    known = {var: stored(value) for var, value in needed.items() if is_worthwhile(value)}
+    keys = [stored(key) if is_worthwhile(key) else key for key in keys] if any(map(is_worthwhile, keys)) else []
+    return _Ahead(keys, known)
 
 
 def _repeat_block(block: Block, outputs: Sequence[tuple[Place, Dims]], owned: Owned, repeats: Repeats) -> None:
@@ -135,6 +181,16 @@ def _repeat_block(block: Block, outputs: Sequence[tuple[Place, Dims]], owned: Ow
     builder.lane = lane
 
 
+def _add_block(block: Block, output: tuple[Place, Dims], owned: Owned) -> None:
+    """One store of mode "add" for all the steps, which a pass turns into a product for each run of equal keys."""
+    site, builder = block.site, block.site.builder
+    found, is_owned = _locate(site, block.live, owned, _Ahead())
+    live = both(block.live, is_owned)
+    with builder.within(active=live):
+        (term,) = found.call("step", list(map(zeros, site.loop.state_avals)))
+    builder.assign([(found.place(*output).masked(live), term)], mode="add", unroll=False)
+
+
 def _sum(first: Value, second: Value) -> Value:
     return Value(first.shape, first.dtype, lambda index: elementwise.apply("add", first.at(index), second.at(index)))
 
@@ -165,10 +221,10 @@ def _in_turn(
         visit(cast(builder.read(listed).at((runs.nth(turn),)), INDEX), TRUE)
 
 
-def _locate(site: Site, live: Expr, owned: Owned) -> tuple[Site, Expr]:
+def _locate(site: Site, live: Expr, owned: Owned, ahead: _Ahead) -> tuple[Site, Expr]:
     """The site of the place that the key names, and whether this task owns that."""
     with site.builder.within(active=live):
-        return _place_of(site, site.call("key"), owned)
+        return _place_of(site, ahead.keys or site.call("key"), owned)
 
 
 def _place_of(site: Site, keys: Sequence[Value], owned: Owned) -> tuple[Site, Expr]:
@@ -183,23 +239,23 @@ def _place_of(site: Site, keys: Sequence[Value], owned: Owned) -> tuple[Site, Ex
     return site.at(point=tuple(point)), both(*hits)
 
 
-def _visit(site: Site, outputs: Sequence[tuple[Place, Dims]], live: Expr) -> None:
+def _visit(site: Site, outputs: Sequence[tuple[Place, Dims]], live: Expr, ahead: _Ahead) -> None:
     builder, loop = site.builder, site.loop
-    site = _locate(site, live, {})[0]
+    site = _locate(site, live, {}, ahead)[0]
     places, count = [site.place(*output) for output in outputs], len(loop.state_avals)
     tables, stacked = places[:count], places[count:]
     if not live.axes:
         if live is not TRUE and stacked:
             builder.assign([(place, zeros(place)) for place in stacked])
         with builder.when(live):
-            _update(site, tables, stacked, None)
+            _update(site, tables, stacked, None, ahead)
     else:
         with builder.within(active=live):
-            _update(site, [table.masked(live) for table in tables], stacked, live)
+            _update(site, [table.masked(live) for table in tables], stacked, live, ahead)
 
 
-def _update(site: Site, tables: Sequence[Place], stacked: Sequence[Place], live: Expr | None) -> None:
-    builder = site.builder
+def _update(site: Site, tables: Sequence[Place], stacked: Sequence[Place], live: Expr | None, ahead: _Ahead) -> None:
+    builder, step = site.builder, site.loop.part("step")
     if site.loop.atomic:
         names = step_operations(site.loop) or []
         neutral = [Value.of(algebra.neutral(name, t.dtype), t.shape) for name, t in zip(names, tables, strict=True)]
@@ -207,6 +263,8 @@ def _update(site: Site, tables: Sequence[Place], stacked: Sequence[Place], live:
         for name, table, term in zip(names, tables, site.call("step", neutral)):
             builder.assign([(table.masked(each_point), term)], mode=name)
         return
-    results = site.call("step", [zeros(table) if site.loop.covers else builder.read(table) for table in tables])
+    old = [zeros(table) if site.loop.covers else builder.read(table) for table in tables]
+    arguments = dict(zip(step.jaxpr.invars, step.arguments(site.views("step"), old)))
+    results = site.translator.finish(step.jaxpr, arguments | dict(ahead.known))
     shown = [(place, chosen(live, y, zeros(y))) for place, y in zip(stacked, results[len(tables) :])]
     patches.update(builder, [*zip(tables, results), *shown])

@@ -13,6 +13,7 @@ from jaxfold._lower.builder import Builder
 from jaxfold._lower.shapes import inserted
 from jaxfold._lower.translate import Translator
 from jaxfold._lower.values import Place, Value
+from jaxfold._schedule.features import looked_up_matrices
 from jaxfold._schedule.planned import Planned
 
 
@@ -98,7 +99,9 @@ class Site:
         if source.direct is not source:
             view.direct = Value(view.shape, view.dtype, lambda index: source.direct.at(inserted(index, fixed)))
         if self.staging and self.builder.stages(view, in_step=self.position is not None):
-            return self.builder.kept(view)
+            # Vectors would copy a whole table of matrices, of which a tile reads few.
+            is_table = self.builder.limits.lanes == 1 and number in looked_up_matrices(self.loop)
+            return view if is_table else self.builder.kept(view)
         return view
 
     def place(self, whole: Place, dims: Dims) -> Place:

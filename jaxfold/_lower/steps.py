@@ -1,30 +1,23 @@
 """Takes the steps of one block."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 from jaxfold._ir import algebra
 from jaxfold._ir.algebra import (
     FALSE,
     TRUE,
-    add,
     both,
-    div,
     eq,
-    is_op,
-    minimum,
-    mul,
     op,
     reduce_all,
-    sub,
 )
 from jaxfold._ir.intervals import Interval, interval_of
-from jaxfold._ir.nodes import INDEX, Axis, Const, Expr, Kept, Load
-from jaxfold._ir.rewrite import Rewrite, on_loads, rewriter, substitution
+from jaxfold._ir.nodes import Axis, Const, Expr, Kept, Load
+from jaxfold._ir.rewrite import Rewrite, on_loads, rewriter
 from jaxfold._jaxpr.atoms import variables
 from jaxfold._loop.blocks import has_windows, is_costly, nested_steps
-from jaxfold._lower import patches
+from jaxfold._lower import patches, seldom
 from jaxfold._lower.builder import COSTLY
 from jaxfold._lower.runs import take_in_runs
 from jaxfold._lower.shares import take_at_once
@@ -32,10 +25,8 @@ from jaxfold._lower.tails import Tails
 from jaxfold._lower.translate import chosen, zeros
 from jaxfold._lower.values import Place, Value
 from jaxfold._lower.walk import Block
-from jaxfold._schedule.features import has_rounded_dot, may_keep_state, state_elements
+from jaxfold._schedule.features import has_rounded_dot
 
-_WORTH_A_TEST = 8  # A state of this many elements is left alone, not rewritten, by a step that changes nothing.
-_GROUP = 8  # Steps that are tested together.
 _LONG_BLOCK = 64  # So many cheap steps are worth the intervals that may rule them out.
 
 
@@ -109,11 +100,12 @@ def _one_by_one(block: Block, views: Sequence[Value], state: Sequence[Place], st
         if var in ahead and block.axis in ahead[var].outer_axes:
             ahead[var] = _for_block(ahead[var], block)
 
-    tails = Tails(block, state)
+    tails, by_points = Tails(block, state), seldom.goes_by_points(site)
+    here = lambda place, now: place.substituted(now) if by_points else place
 
     def stepped(now: Rewrite) -> tuple[list[Value], list[Value], Expr]:
         """The state, the step's results and whether it runs, where `now` moves the block's axis."""
-        live, old = now(block.live), [builder.read(place) for place in state]
+        live, old = now(block.live), [builder.read(here(place, now)) for place in state]
         known = {var: value.map(tails.remembering(now)) for var, value in ahead.items()}
         with builder.within(active=live):
             return (
@@ -122,41 +114,18 @@ def _one_by_one(block: Block, views: Sequence[Value], state: Sequence[Place], st
                 live,
             )
 
-    with builder.without(block.axis), _turns(block, lambda now: _changes(*stepped(now))) as turn:
-        now = substitution({block.axis: block.nth(turn)})
+    with builder.without(block.axis), seldom.turns(block, lambda now: seldom.changes(*stepped(now))) as now:
         old, results, live = stepped(now)
         serial = [leaf for leaf in range(len(state)) if not tails.defer(leaf, old[leaf], results[leaf])]
-        writes = [(state[leaf], chosen(live, results[leaf], old[leaf])) for leaf in serial]
+        writes = [(here(state[leaf], now), chosen(live, results[leaf], old[leaf])) for leaf in serial]
         writes += [
             (place.substituted(now), chosen(live, y, zeros(y))) for place, y in zip(stacked, results[len(old) :])
         ]
         writes += tails.records(now)
-        changes = TRUE if len(writes) > len(serial) else _changes(old, results, live)
+        changes = TRUE if len(writes) > len(serial) else seldom.changes(old, results, live)
         with builder.when(changes, is_rare=True):
             patches.update(builder, writes)
     tails.catch_up()
-
-
-@contextlib.contextmanager
-def _turns(block: Block, changes: Callable[[Rewrite], Expr]) -> Iterator[Expr]:
-    """Where steps seldom change the state, threads vote once for a group of them.
-
-    If none would change the state as it is now, then none does, since each meets that same state.
-    """
-    builder, loop = block.site.builder, block.site.loop
-    is_grouped = builder.limits.lanes > 1 and block.turns > _GROUP and block.site.runs == 1 and not loop.stacked_dims
-    if not is_grouped or state_elements(loop) < _WORTH_A_TEST or not may_keep_state(loop):
-        with builder.repeat(block.count, turns=block.turns, unrolled=block.unrolled) as turn:
-            yield turn
-        return
-    with builder.repeat(div(add(block.count, _GROUP - 1), _GROUP), turns=block.turns / _GROUP) as group:
-        first, is_even = mul(group, _GROUP), isinstance(block.count, Const) and block.count.value % _GROUP == 0
-        count = Const(_GROUP, INDEX) if is_even else minimum(sub(block.count, first), _GROUP)
-        member = algebra.new_axis(_GROUP, count)
-        with builder.within([member]):
-            test = changes(substitution({block.axis: block.nth(add(first, member))}))
-        with builder.when(test, is_rare=True), builder.repeat(count, turns=_GROUP) as turn:
-            yield add(first, turn)
 
 
 def _for_block(value: Value, block: Block) -> Value:
@@ -178,16 +147,5 @@ def _for_block(value: Value, block: Block) -> Value:
     if block.site.runs > 1:
         return value.with_tile(rewriter(after=held)(value.tile)) if block.unrolled else value
     # With no lanes to fill, the steps of the block fill them.
-    return value if builder.lane in value.outer_axes else builder.kept(value, COSTLY // 2)
-
-
-def _changes(old: Sequence[Value], new: Sequence[Value], live: Expr) -> Expr:
-    """A condition without which the step leaves a sizeable state as it is; true if there is none."""
-    if sum(value.size for value in old) < _WORTH_A_TEST:
-        return TRUE
-    tests = set()
-    for before, after in zip(old, new):
-        tile = after.tile
-        keeps = is_op(tile, "select") and tile.children[2] is before.at(after.own_axes)
-        tests.add(tile.children[0] if keeps and not set(tile.children[0].axes) & set(after.own_axes) else TRUE)
-    return both(live, tests.pop() if len(tests) == 1 else None)
+    is_in_lanes = builder.lane in value.outer_axes and not seldom.goes_by_points(block.site)
+    return value if is_in_lanes else builder.kept(value, COSTLY // 2)

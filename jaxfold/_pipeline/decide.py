@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Generic, TypeVar
 
 import jax
@@ -18,7 +18,6 @@ from jaxfold._errors import UnsupportedError
 from jaxfold._ir.nodes import Program
 from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._jaxpr.equations import rebind
-from jaxfold._loop import xla
 from jaxfold._loop.decompositions.randomness import with_keys, without_keys
 from jaxfold._loop.fingerprint import fingerprint
 from jaxfold._loop.inline import flatten, loop_equations
@@ -29,6 +28,7 @@ from jaxfold._plan.planner import Plan, plan
 from jaxfold._schedule.space import Unfit
 from jaxfold._schedule.target import Client, Target
 from jaxfold._types import Arrays
+from jaxfold._xla import blocks
 
 T = TypeVar("T")
 
@@ -125,9 +125,10 @@ def compiled(planned: Plan, target: Target) -> ClosedJaxpr:
     return jax.make_jaxpr(run)(*map(aval_of, planned.function.jaxpr.invars))
 
 
-def outputs(loop: Loop, function: ClosedJaxpr | None) -> Arrays:
+def outputs(loop: Loop, function: ClosedJaxpr | None, platforms: Collection[str]) -> Arrays:
     """By the function that `compiled` made, or else by plain XLA."""
     if function is not None:
         return jaxpr_as_fun(function)(*loop.values)
     nests = any("loop" in eqn.params for eqn in loop_equations(loop))
-    return xla.run(flatten(loop.replace(implementation="xla")) if nests else loop)
+    plain = flatten(loop.replace(implementation="xla")) if nests else loop
+    return blocks.run(plain, scatters_in_order={"cpu", "tpu"}.issuperset(platforms))  # A GPU's are atomic.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from jaxfold._cpu.groups import group_rows
 from jaxfold._cpu.maths import expand_maths
 from jaxfold._cpu.matrices import arrange_matrices
 from jaxfold._cpu.seams import cut_at_seams
@@ -35,6 +36,6 @@ class Passes(NamedTuple):
 _PRODUCTS = cut_strips, use_tensor_cores, stage_lookups, accumulate_in_place, fold_scales
 _THREADS = stage_rows, hold_rereads, place, prefetch, add_barriers, use_warpgroups
 PASSES: dict[type, Passes] = {
-    Cpu: Passes([cut_at_seams, arrange_matrices], [unmask, vectorise, expand_maths]),
+    Cpu: Passes([group_rows, cut_at_seams, arrange_matrices], [unmask, vectorise, expand_maths]),
     Cuda: Passes([approximate, mask_gathers, *_PRODUCTS, *_THREADS]),
 }

@@ -5,12 +5,15 @@ points, and one that took a part of the row would compute every logit again. So 
 few hundred points, and a second is a plain matrix product, whose tiles fit in registers.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfold._loop.dims import COUNT, index_dtype, leading
+from jaxfold._loop.dims import leading
 from jaxfold._loop.operands import Operand, Views
+from jaxfold._loop.rewrite import by_panels
 from jaxfold._loop.spec import no_state
 from jaxfold._plan.calls import repeated
 from jaxfold._schedule.planned import Planned
@@ -19,26 +22,8 @@ from jaxfold._types import Arrays
 
 
 def in_panels(loop: Planned, points: int) -> Arrays:
-    """The last panel overlaps the one before it, and writes the same values again."""
-    axis = panel_axis(loop)
-    if points >= (extent := loop.grid[axis]):
-        return _by_table(loop, axis)
-
-    def part(operand: Operand, start: jax.Array) -> Operand:
-        if (dim := operand.dims[axis]) == COUNT:
-            return operand.holding(operand.array + start.astype(operand.value.dtype))
-        return operand if dim is None else operand.holding(lax.dynamic_slice_in_dim(operand.array, start, points, dim))
-
-    def fill(number: jax.Array, outputs: Arrays) -> Arrays:
-        start = jnp.minimum(number.astype(index_dtype(extent + points)) * points, extent - points)
-        grid = (*loop.grid[:axis], points, *loop.grid[axis + 1 :])
-        panel = loop.replace(grid=grid, operands=tuple(part(operand, start) for operand in loop.operands))
-        return [
-            own if (dim := dims[axis]) is None else lax.dynamic_update_slice_in_dim(whole, own, start, dim)
-            for whole, own, dims in zip(outputs, _by_table(panel, axis), loop.out_dims)
-        ]
-
-    return repeated(-(-extent // points), fill, [jnp.zeros(aval.shape, aval.dtype) for aval in loop.out_avals])
+    run = functools.partial(_by_table, axis=(axis := panel_axis(loop)))
+    return run(loop) if points >= loop.grid[axis] else by_panels(loop, axis, points, run, repeated)
 
 
 def _by_table(loop: Planned, axis: int) -> Arrays:

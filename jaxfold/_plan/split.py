@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxfold._loop.blocks import step_operations
 from jaxfold._loop.dims import leading
 from jaxfold._loop.merging import merging
 from jaxfold._loop.operands import Operand, Views
@@ -22,11 +23,13 @@ def in_chunks(loop: Planned, chunk: int) -> Planned:
 def partial_states(pieces: Loop, *, stacks: bool = False) -> list[jax.Array]:
     """The state that each point reaches from the identity, with the last grid axis leading.
 
-    If steps may be skipped, a last leaf tells whether any ran: an empty piece must not be combined.
+    If steps may be skipped, a last leaf tells whether any ran: an empty piece may be unfit to combine.
     The stacked outputs come after that, if it `stacks`.
     """
     count, last = len(pieces.state_avals), len(pieces.grid) - 1
-    flags = range(bool(pieces.bounds or pieces.guard or pieces.key))
+    # An empty piece of a plain sum or extreme changes nothing, but for the sign of a zero that it was entered with.
+    is_harmless = pieces.key and step_operations(pieces) and not pieces.part("enter").uses
+    flags = range(bool(pieces.bounds or pieces.guard or pieces.key) and not is_harmless)
     step, identity, combine = map(pieces.part, ("step", "identity", "combine"))
 
     def empty(views: Views) -> list[jax.Array]:

@@ -35,7 +35,7 @@ def _lower(
             fall_back(decision.reason, loop.implementation)
         elif platform and loop.implementation != "xla" and (observe := observer.get()):
             observe(given, platform)
-        return outputs(given, decision.made)
+        return outputs(given, decision.made, module.platforms)
 
     return meshless.lower_fun(run)(context, *operands)
 

@@ -1,5 +1,6 @@
 """How a loop goes through memory, which is what every target's schedule depends on."""
 
+import itertools
 import math
 from collections.abc import Collection, Iterable
 
@@ -10,14 +11,15 @@ from jaxfold._ir.nodes import HALVES
 from jaxfold._jaxpr.atoms import Atom, aval_of
 from jaxfold._jaxpr.copies import producer, relabels, source
 from jaxfold._jaxpr.dependencies import NO_SOURCES, Dependencies
-from jaxfold._jaxpr.equations import allows_tf32
-from jaxfold._loop.blocks import is_costly, looked_up
+from jaxfold._jaxpr.equations import MATRIX_SIDE, allows_tf32
+from jaxfold._loop.blocks import is_costly, looked_up, pivots, step_operations
 from jaxfold._loop.dims import leading, mapped
 from jaxfold._loop.inline import equations, loop_equations
 from jaxfold._loop.operands import Operand
 from jaxfold._loop.spec import Loop, Part
 from jaxfold._schedule.planned import Planned
 
+LONG_LIST = 24  # Elements of a state that `may_keep_state`. So many are best updated one point at a time.
 _SHORTEST_DOT = 16  # Elements. Fewer are unrolled, and are no more than elementwise work.
 _INDEXED_READS = ("gather", "dynamic_slice")
 _PLACES_PER_STEP = 4  # With more, visiting every place costs more than walking the runs of equal keys.
@@ -52,6 +54,30 @@ def gathered(loop: Loop) -> list[Operand]:
             shape = (*(loop.extents[axis] for axis in order), *rows.shape)
             found.append(Operand(ShapedArray(shape, rows.dtype), leading(order, len(axes))))
     return found
+
+
+def looked_up_matrices(loop: Loop) -> set[int]:
+    """The operands in which the steps look up matrices, whose sides may be axes of the loop."""
+    step, found = loop.part("step"), set()
+    for number, var in zip(step.uses, step.jaxpr.invars):
+        reads = (eqn for eqn in step.jaxpr.eqns if eqn.primitive.name in _INDEXED_READS)
+        operand = loop.operands[number]
+        for read in (eqn for eqn in reads if source(step.jaxpr, eqn.invars[0]) is var):
+            sides = [*read.params["slice_sizes"], *(operand.value.shape[dim] for dim in mapped(operand.dims))]
+            found |= {number} if sum(side >= MATRIX_SIDE for side in sides) > 1 else set()
+    return found & looked_up(step)
+
+
+def sums_outer_products(loop: Planned) -> bool:
+    """Whether each step of a loop with a key only adds the product of a column and a row to its place."""
+    if not loop.key or loop.repeats or loop.stacked_dims or step_operations(loop) != ["add"]:
+        return False
+    where = {axis for name, part in loop.functions() if name in ("bounds", "guard") for axis in loop.axes_of(part)}
+    if not where <= {*loop.axes_of(loop.part("key"))} == {len(loop.grid)} or is_costly(loop.part("step")):
+        return False
+    long = [axis for axis, extent in enumerate(loop.grid) if axis not in loop.keyed and extent >= MATRIX_SIDE]
+    is_product = any(crosses(read_by_step(loop), *pair) for pair in itertools.combinations(long, 2))
+    return is_product and loop.state_avals[0].dtype in ("float32", "float64")
 
 
 def is_walked(array: Operand) -> bool:
@@ -149,6 +175,26 @@ def may_keep_state(loop: Loop) -> bool:
         return last is not None and last.primitive is lax.select_n_p and source(step.jaxpr, last.invars[1]) is old
 
     return all(map(may_keep, step.jaxpr.invars[len(step.uses) :], step.jaxpr.outvars))
+
+
+def rewrites_state(loop: Loop) -> bool:
+    """Whether a step makes all its state anew, with no indexed update, whose cost is only what it touches."""
+    names = {eqn.primitive.name for eqn in equations(loop.part("step").jaxpr)}
+    return not any(name == "dynamic_update_slice" or "scatter" in name for name in names)
+
+
+def is_plain_product(loop: Loop, side: int) -> bool:
+    """Whether the loop only sums the products of two arrays of floats, with so many rows and columns at least."""
+    if not loop.share or loop.key or loop.guard or loop.bounds or pivots(loop):
+        return False
+    lift, long = loop.part("lift"), [axis for axis, extent in enumerate(loop.grid) if extent >= side]
+    read = [loop.operands[number] for number in lift.uses]
+    varying = Dependencies(lift.jaxpr, [frozenset(axis for axis in long if o.dims[axis] is not None) for o in read])
+    pairs = [eqn for eqn in lift.jaxpr.eqns if len(varying[eqn.outvars[0]]) > 1 and not relabels(eqn)]
+    are_floats = all(o.view.size == 1 and o.value.dtype in ("float32", "float64") for o in read)
+    if not are_floats or len(pairs) != 1 or pairs[0].primitive not in (lax.mul_p, lax.dot_general_p):
+        return False
+    return all(len(varying[factor]) == 1 for factor in pairs[0].invars)
 
 
 def has_ranges(loop: Loop) -> bool:

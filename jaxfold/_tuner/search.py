@@ -36,7 +36,7 @@ _RESIDUE_UNITS = 4  # In the last place of the largest result of the same type.
 
 class Search:
     def __init__(self, recording: Recording, device: jax.Device, clock: Clock) -> None:
-        self.loop, self.clock, self.runs = recording.loop, clock, recording.runs
+        self.loop, self.clock, self.runs, self.platform = recording.loop, clock, recording.runs, recording.platform
         self.target, self.arrays = TARGETS[recording.platform](device.client), jax.device_put(recording.arrays, device)
         self.device = device
         function = scheduled(self.loop, self.target, None, compiled).made
@@ -83,7 +83,7 @@ class Search:
 
     def _executable(self, loop: Loop, function: ClosedJaxpr | None) -> Callable[[], Arrays]:
         def run(*arrays: jax.Array) -> Arrays:
-            return without_keys(outputs(loop.with_values(with_keys(arrays, loop.values)), function))
+            return without_keys(outputs(loop.with_values(with_keys(arrays, loop.values)), function, [self.platform]))
 
         with jax.default_device(self.device):  # For a call without operands.
             return functools.partial(jax.jit(run).lower(*self.arrays).compile(), *self.arrays)

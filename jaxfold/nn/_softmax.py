@@ -1,13 +1,14 @@
 """Softmax along axes and within segments."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxfold import Reducer, reduce, reducers, segment_reduce
-from jaxfold._types import Implementation
+from jaxfold._types import Arrays, Implementation
 from jaxfold.nn._arrays import as_array, at_least_float32, clamped, floats, vmap_over, with_rank_of
 
 _State = tuple[jax.Array, jax.Array]
@@ -31,6 +32,10 @@ _PEAK_AND_MASS = Reducer(
     commutative=True,
     share=lambda part, total: (jnp.zeros_like(part[0]), part[1] * _weight(part[0], total[0])),
 )
+
+
+_SUM = Reducer(jnp.add, 0, commutative=True, share=lambda part, total: part)
+_Term = Callable[..., jax.Array]
 
 
 def softmax(
@@ -84,34 +89,43 @@ def segment_softmax(
     logits = floats("logits", logits)
     if logits.ndim == 0:
         raise ValueError("logits must have one entry for each of segment_ids along axis 0, got a scalar")
-    peak, mass = segment_reduce(
-        _PEAK_AND_MASS,
-        logits,
-        segment_ids,
-        num_segments,
-        where=where,
-        indices_are_sorted=indices_are_sorted,
-        implementation=implementation,
+    by_segment = functools.partial(
+        segment_reduce, num_segments=num_segments, indices_are_sorted=indices_are_sorted, implementation=implementation
     )
+    # With the peaks known, the weights need no table that changes, and so are computed in vectors.
+    peak = by_segment(reducers.max, jax.lax.stop_gradient(logits), segment_ids, where=where)
     if num_segments == 0:
         return jnp.zeros_like(logits)
     ids = clamped("segment_ids", segment_ids, logits.shape[:1], num_segments)
-    live = (ids >= 0) & (ids < num_segments)
-    if where is not None:
-        live &= jax.vmap(where)(logits) if callable(where) else _boolean(where)
+    kept = None if where is None else jax.vmap(where)(logits) if callable(where) else _boolean(where)
+
+    def is_live(ids: jax.Array, kept: jax.Array | None) -> jax.Array:
+        return (ids >= 0) & (ids < num_segments) & (True if kept is None else kept)
+
+    def summed(term: _Term, ids: jax.Array, kept: jax.Array | None, *arrays: jax.Array) -> jax.Array:
+        return by_segment(_SUM, (ids, *arrays), ids, prologue=lambda x: term(*x), where=kept)
 
     # A sum over one element or none. Unlike that of a plain gather, its gradient is repeatable on a GPU.
-    def normalise(logit: jax.Array, segment: jax.Array, is_live: jax.Array) -> jax.Array:
-        return reduce(
-            reducers.sum,
-            (logit[None], segment[None]),
-            prologue=lambda x: _weight(x[0], peak[x[1]]) / mass[x[1]],
-            where=is_live[None],
-            epilogue=lambda probability: probability.astype(logits.dtype),
-            implementation=implementation,
-        )
+    def spread(term: _Term, ids: jax.Array, kept: jax.Array | None, *arrays: jax.Array) -> jax.Array:
+        where = lambda x: is_live(x[0][0], x[1])
+        at = functools.partial(reduce, _SUM, prologue=lambda x: term(*x[0]), where=where, implementation=implementation)
+        return jax.vmap(at)(jax.tree.map(lambda leaf: leaf[:, None], ((ids, *arrays), kept)))
 
-    return jax.vmap(normalise)(logits, ids, live)
+    @jax.custom_jvp
+    def normalised(logits: jax.Array, peak: jax.Array, ids: jax.Array, kept: jax.Array | None) -> jax.Array:
+        weight = lambda segment, logit: _weight(logit, _row(peak, segment))
+        mass = jnp.where(peak == -jnp.inf, 1, summed(weight, ids, kept, logits))
+        return spread(lambda segment, logit: weight(segment, logit) / _row(mass, segment), ids, kept, logits)
+
+    @normalised.defjvp
+    def from_the_result(primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
+        p, (_, _, ids, kept) = normalised(*primals), primals
+        # Spelled so, the transpose stores one array, and XLA does the rest in one pass.
+        weighted = p * jnp.where(jnp.expand_dims(is_live(ids, kept), range(1, p.ndim)), tangents[0], 0)
+        total = summed(lambda _, term: term, ids, kept, weighted)
+        return p, weighted - spread(lambda segment, p: p * _row(total, segment), ids, kept, p)
+
+    return normalised(logits, peak.astype(at_least_float32(logits)), ids, kept).astype(logits.dtype)
 
 
 def _boolean(where: object) -> jax.Array:
@@ -119,3 +133,7 @@ def _boolean(where: object) -> jax.Array:
     if array.dtype != bool:
         raise TypeError(f"where must be boolean, got {array.dtype}; compare first, as in `where != 0`")
     return array
+
+
+def _row(table: jax.Array, index: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)

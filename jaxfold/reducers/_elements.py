@@ -36,15 +36,16 @@ def leafwise(
         assert update is not None
         return over_states(lambda old, x: update(old, jnp.asarray(x), *position))(state, element)
 
+    # These capture nothing that changes, so an eager call need not trace them again.
     return Reducer(
-        over_states(combine),
+        jax.jit(over_states(combine)),
         over_states(identity),
-        lift_all,
-        over_states(finish),
+        jax.jit(lift_all),
+        jax.jit(over_states(finish)),
         commutative=True,
         positional=positional,
-        update=None if update is None else update_all,
-        share=None if share is None else over_states(share),
+        update=None if update is None else jax.jit(update_all),
+        share=None if share is None else jax.jit(over_states(share)),
     )
 
 

@@ -14,6 +14,8 @@ from jaxfold.reducers import _ties as ties
 from jaxfold.reducers._checks import real, static_int
 from jaxfold.reducers._elements import leafwise
 
+_SHORT_LIST = 32  # Up to this length, comparing with every entry is quicker than a search.
+
 
 def _extreme(largest: bool) -> Reducer:
     combine = functools.partial(ties.combine, largest=largest)
@@ -34,6 +36,9 @@ class _Ranked(NamedTuple):
 
     def map(self, function: Callable[..., jax.Array], *others: "_Ranked") -> "_Ranked":
         return _Ranked(*map(function, self, *others))
+
+    def at(self, slots: jax.Array) -> "_Ranked":
+        return self.map(lambda leaf: jnp.take_along_axis(leaf, slots, -1, mode="clip", wrap_negative_indices=False))
 
     def beats(self, other: "_Ranked", largest: bool = True) -> jax.Array:
         """A NaN beats all numbers, and the lower position wins a tie."""
@@ -100,7 +105,8 @@ def _top_k(k: int) -> Reducer:
         return first.map(pad, _unranked(first)) if k > 1 else first.map(lambda leaf: leaf[..., None])
 
     finish = lambda state: TopK(*state)
-    return leafwise(_Ranked, _merge_top, _unranked, lift, finish, positional=True, update=_insert, share=_share_top)
+    merge = _merge_short if k <= _SHORT_LIST else _merge_long
+    return leafwise(_Ranked, merge, _unranked, lift, finish, positional=True, update=_insert, share=_share_top)
 
 
 def _insert(top: _Ranked, x: jax.Array, position: jax.Array) -> _Ranked:
@@ -111,14 +117,39 @@ def _insert(top: _Ranked, x: jax.Array, position: jax.Array) -> _Ranked:
     # Every leaf hangs on this one cheap test, which most elements fail, so a kernel can branch around the rest.
     may_enter = ~(x < lax.index_in_dim(top.value, k - 1, -1, keepdims=False))
     above = new.map(lambda first, leaf: jnp.concatenate([first, lax.slice_in_dim(leaf, 0, k - 1, axis=-1)], -1), top)
-    inserted = _choose(new.beats(top), _choose(new.beats(above), above, new), top)
+    if k <= _SHORT_LIST:
+        inserted = _choose(new.beats(top), _choose(new.beats(above), above, new), top)
+    else:
+        slots, rank = _slots(top), _count(k, lambda slot: ~new.beats(top.at(slot)), new.value.shape)
+        inserted = top.map(lambda old, x, up: jnp.where(slots < rank, old, jnp.where(slots == rank, x, up)), new, above)
     return _choose(may_enter[..., None], inserted, top)
 
 
-def _merge_top(a: _Ranked, b: _Ranked) -> _Ranked:
+def _slots(top: _Ranked) -> jax.Array:
+    return lax.broadcasted_iota(np.int32, top.value.shape, top.value.ndim - 1)
+
+
+def _count(size: int, holds: Callable[[jax.Array], jax.Array], shape: tuple[int, ...]) -> jax.Array:
+    """A binary search for how many of `range(size)` hold, if all those come first."""
+    count = jnp.zeros(shape, np.int32)
+    for bit in reversed(range(size.bit_length())):
+        further = count + (1 << bit)
+        count = jnp.where((further <= size) & holds(further - 1), further, count)
+    return count
+
+
+def _merge_long(a: _Ranked, b: _Ranked) -> _Ranked:
+    """Each slot searches for how many of the slots before it are filled from `a`."""
+    slots = _slots(a)
+    taken = _count(slots.shape[-1], lambda n: (n < slots) & ~b.at(slots - 1 - n).beats(a.at(n)), slots.shape)
+    first, second = a.at(taken), b.at(slots - taken)
+    return _choose(second.beats(first), second, first)
+
+
+def _merge_short(a: _Ranked, b: _Ranked) -> _Ranked:
     """Each entry moves down by the number of entries in the other list that beat it."""
     overtakes = b.map(lambda leaf: leaf[..., None, :]).beats(a.map(lambda leaf: leaf[..., :, None]))
-    slots = lax.broadcasted_iota(np.int32, a.value.shape, a.value.ndim - 1)
+    slots = _slots(a)
     ranks = jnp.concatenate([slots + overtakes.sum(-1, np.int32), slots + (~overtakes).sum(-2, np.int32)], -1)
     lands = ranks[..., None, :] == slots[..., :, None]
     return a.map(lambda first, second: _pick(lands, jnp.concatenate([first, second], -1)), b)
@@ -126,6 +157,9 @@ def _merge_top(a: _Ranked, b: _Ranked) -> _Ranked:
 
 def _share_top(part: _Ranked, total: _Ranked) -> _Ranked:
     value = _pick(part.position[..., None, :] == total.position[..., :, None], part.value)
+    if total.value.shape[-1] > 1:  # For one element this test is a constant, which spares comparing all the pairs.
+        first = jnp.where(part.position[..., :1] == total.position, part.value[..., :1], jnp.zeros_like(value))
+        value = jnp.where(part.position[..., 1:2] < 0, first, value)
     return _Ranked(jnp.where(total.position < 0, total.value, value), total.position)
 
 

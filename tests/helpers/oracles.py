@@ -84,6 +84,21 @@ def assert_gradients_close(function, reference, *arguments, tolerance=1e-4):
     assert_close(actual, quick_jit(functools.partial(pulled_back, reference))(*arguments), tolerance)
 
 
+def assert_gradients_right(function, reference, *arguments, tolerance=1e-4):
+    """`assert_gradients_close`, with the reference in float64. Errors count against each array's largest entry."""
+
+    def pulled_back(f, *arguments):
+        result, pull = jax.vjp(f, *arguments)
+        return result, pull(jax.tree.map(lambda leaf: normal(99, leaf.shape).astype(leaf.dtype), result))
+
+    actual = wide(jax.jit(functools.partial(pulled_back, function))(*arguments))
+    with jax.enable_x64():
+        expected = wide(quick_jit(functools.partial(pulled_back, reference))(*wide(arguments)))
+    for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert np.isfinite(wanted).all()
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * max(abs(wanted).max(), 1), strict=True)
+
+
 def primitives(function, *arguments):
     """The names of the operations that `function` runs outside its kernels."""
 

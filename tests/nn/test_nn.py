@@ -174,6 +174,21 @@ def test_segment_softmax_and_its_gradients():
     )
 
 
+@pytest.mark.cpu_only
+def test_segment_softmax_under_other_transformations():
+    ids, (logits, tangent) = integers(9, 0, 4, 21), normal(9, (2, 21), (2, 21))
+    logits[0, ids == 2] = -np.inf
+    ours = lambda logits, ids: jf.nn.segment_softmax(logits, ids, 5, **KERNEL)
+    seen = lambda logits, ids, segment: (ids == segment) & (logits > -np.inf)
+    plain = lambda logits, ids: sum(jax.nn.softmax(logits, where=seen(logits, ids, n)) for n in range(4))
+
+    def transformed(softmax):
+        rows = lambda logits: jax.jit(jax.vmap(softmax))(logits, np.stack([ids, ids[::-1]]))
+        return jax.jvp(jax.value_and_grad(lambda logits: (rows(logits) ** 2).sum()), (logits,), (tangent,))
+
+    assert_close(jax.jit(lambda: transformed(ours))(), transformed(plain))
+
+
 @pytest.mark.usefixtures("default_precision")
 def test_cross_entropy():
     hidden, weight = normal(9, (2, 9, 16), (131, 16), dtype=jnp.bfloat16)

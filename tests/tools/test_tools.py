@@ -59,6 +59,7 @@ def test_explain_prints_the_ir_after_each_pass():
     stages = dict(itertools.pairwise(re.split(r"after (\w+):", report.ir)))
     assert re.findall(r"after (\w+):", report.ir) == [
         "lower",
+        "group_rows",
         "cut_at_seams",
         "arrange_matrices",
         "unmask",

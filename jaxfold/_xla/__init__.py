@@ -1,0 +1,1 @@
+"""Loops as plain XLA operations that take many steps at once."""
