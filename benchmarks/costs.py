@@ -1,7 +1,9 @@
-"""Costs other than the speed of a row: memory, growth, donation, first calls and small calls."""
+"""Costs other than the speed of a row: memory, growth, donation, first, small and eager calls, and plain XLA."""
 
 import functools
+import itertools
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -10,19 +12,25 @@ import jax
 import jax.numpy as jnp
 
 import jaxfold as jf
-from benchmarks import measure, pairwise, streaming
-from benchmarks.case import ROWS, integers, normal, with_gradients
+from benchmarks import measure, pairwise, streaming, table
+from benchmarks.case import ROWS, installed, integers, normal, with_gradients
 
 _FIRST_CALL = """
 import time, jax, jax.numpy as jnp, jaxfold as jf
-x = jnp.ones((1, 2048, 8, 64)).block_until_ready()
+x = jnp.ones((1, 2048, 8, 64), "{dtype}").block_until_ready()
+attend = lambda *qkv: jf.nn.dot_product_attention(*qkv, is_causal=True, implementation="kernel")
 start = time.perf_counter()
-jax.jit(lambda x: {call}).lower(x).compile()
+lowered = jax.jit(lambda x: {call}).trace(x).lower(lowering_platforms=("{platform}",))
+if "{platform}" == jax.export.default_export_platform():
+    lowered.compile()
 print(time.perf_counter() - start)
 """
+_GRADIENT = "jax.grad(lambda *qkv: attend(*qkv).astype(float).sum(), (0, 1, 2))(x, x, x)"
 _CALLS = {
-    "a simple reducer": 'jf.reduce(jf.reducers.logsumexp, x, axis=3, implementation="kernel")',
-    "attention": 'jf.nn.dot_product_attention(x, x, x, is_causal=True, implementation="kernel")',
+    "a simple reducer": ('jf.reduce(jf.reducers.logsumexp, x, axis=3, implementation="kernel")', "cpu", "float32"),
+    "attention": ("attend(x, x, x)", "cpu", "float32"),
+    "its gradient": (_GRADIENT, "cpu", "float32"),
+    "that in bfloat16 for CUDA": (_GRADIENT, "cuda", "bfloat16"),
 }
 # For each row, small sizes, then sizes with about ten times the elements, then how much more work that is.
 _GROWTH = {
@@ -32,6 +40,16 @@ _GROWTH = {
     "softmax": ((4096, 4096), (4096, 40960), 10),
     "scatter_add": ((500_000, 100_000, 64), (5_000_000, 1_000_000, 64), 10),
     "message_passing": ((1_000_000, 100_000, 64), (10_000_000, 1_000_000, 64), 10),
+    "attention_learned_bias_grad": ((1, 512, 2, 64, 32), (1, 5120, 2, 64, 32), 100),
+    "attention_dropout_grad": ((1, 512, 2, 64), (1, 5120, 2, 64), 100),
+    "attention_documents": ((4096, 128, 8, 64), (40960, 128, 8, 64), 10),
+    "linear_attention_grad": ((1, 2048, 8, 64), (1, 20480, 8, 64), 10),
+    "fused_sinkhorn_grad": ((2000, 2000), (20000, 20000), 100),
+    "segment_softmax": ((500_000, 50_000), (5_000_000, 500_000), 10),
+    "neighbour_forces": ((20_000, 64), (200_000, 64), 10),
+    "grouped_matmul_grad": ((2048, 16, 256, 256), (20480, 160, 256, 256), 10),
+    "top_256": ((8, 32768, 256), (8, 327_680, 2560), 10),
+    "deposit": ((500_000, 64), (5_000_000, 64), 10),
 }
 
 
@@ -53,6 +71,8 @@ def memory_cases():
         ),
         "Sinkhorn, 30,000 x 30,000": lambda: case("sinkhorn_grad", 30_000, 30_000),
         "cross-entropy": lambda: case("cross_entropy_grad", 2048, 32768, 256),
+        "attention with a learned bias, 8192 tokens": lambda: case("attention_learned_bias_grad", 1, 8192, 8, 64, 32),
+        "a contrastive loss, 8192 pairs": lambda: case("contrastive_two_folds", 8192, 256),
         "message passing": lambda: (with_gradients(streaming.pass_messages, 2), (*graph(), normal(100_000, 64))),
     }
 
@@ -102,9 +122,11 @@ def donation():
 
 
 def first_calls():
-    for name, call in _CALLS.items():
+    for name, (call, platform, dtype) in _CALLS.items():
+        if platform == "cuda" and not installed("numba_cuda"):
+            continue
         with tempfile.TemporaryDirectory() as directory:
-            command = [sys.executable, "-c", _FIRST_CALL.format(call=call)]
+            command = [sys.executable, "-c", _FIRST_CALL.format(call=call, platform=platform, dtype=dtype)]
             environment = os.environ | {"JAXFOLD_CACHE_DIR": directory}
             cold, warm = (float(subprocess.check_output(command, env=environment)) for _ in range(2))
         print(f"tracing and compiling {name} in a new process: {cold:.2f} s, or {warm:.2f} s with a warm disk cache")
@@ -120,4 +142,34 @@ def small_call():
     print(f"a small call under jit: {(times['ours'] - times['xla']) / repeats * 1e6:+.1f} µs over XLA's own sum")
 
 
-PARTS = {part.__name__: part for part in (memory, first_example, growth, donation, first_calls, small_call)}
+def eager_calls():
+    x, reducers = normal(64, 64), jf.reducers
+    calls = {
+        "fold": lambda: jf.fold(lambda h, row: jnp.tanh(h + row), x[0], x),
+        "reduce with sum": lambda: jf.reduce(reducers.sum, x, prologue=lambda row: 2 * jnp.tanh(row)),
+        "with logsumexp": lambda: jf.reduce(reducers.logsumexp, x, prologue=lambda row: 2 * jnp.tanh(row)),
+        "with moments": lambda: jf.reduce(reducers.moments, x, prologue=lambda row: 2 * jnp.tanh(row)),
+        "attention": lambda: jf.nn.dot_product_attention(*[x[:, None]] * 3, score_mod=lambda score, *_: 2 * score),
+    }
+    times = {name: statistics.median(measure.seconds(call) for _ in range(51)) for name, call in calls.items()}
+    print("a repeated eager call with a fresh lambda:", ", ".join(f"{n} {t * 1e3:.1f} ms" for n, t in times.items()))
+
+
+def plain_xla():
+    """What a fallback runs, and every call on a TPU."""
+    for tokens, is_causal, grad in itertools.product((512, 2048), (False, True), (False, True)):
+        case = pairwise.self_attention(
+            1, tokens, 8, 64, is_causal=is_causal, grad=grad, options={"implementation": "xla"}
+        )
+        compiled = jax.jit(case.ours).lower(*case.arguments).compile()
+        calls = {"ours": functools.partial(compiled, *case.arguments), **table.plain_rivals(case)}
+        table.check_values("jax", *[call() for call in calls.values()][:2], case.tolerance)
+        own, *plain = measure.interleaved(calls, 7).values()
+        print(
+            f'attention with "xla", {tokens} tokens{", causal" * is_causal}{", gradient" * grad}: '
+            f"{min(plain) / own:.2f}x jax, {compiled.memory_analysis().temp_size_in_bytes / 1e6:.0f} MB of temporaries"
+        )
+
+
+_PARTS = memory, first_example, growth, donation, first_calls, small_call, eager_calls, plain_xla
+PARTS = {part.__name__: part for part in _PARTS}

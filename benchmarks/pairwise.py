@@ -27,7 +27,9 @@ def torch_attention(q, k, v, *, is_causal):
     return attend(q, k, v, is_causal=is_causal, enable_gqa=q.shape[1] != k.shape[1]).transpose(1, 2)
 
 
-def attention_case(batch, queries, keys, heads, kv_heads, size, *, is_causal=False, grad=False, dtype=jnp.float32):
+def attention_case(
+    batch, queries, keys, heads, kv_heads, size, *, is_causal=False, grad=False, dtype=jnp.float32, options=KERNEL
+):
     arguments = [normal(batch, n, h, size, dtype=dtype) for n, h in [(queries, heads), *[(keys, kv_heads)] * 2]]
     wrap = functools.partial(with_gradients, count=3) if grad else lambda function: function
 
@@ -37,7 +39,7 @@ def attention_case(batch, queries, keys, heads, kv_heads, size, *, is_causal=Fal
     torch = functools.partial(torch_attention, is_causal=is_causal)
     return Case(
         (*arguments, *[normal(*arguments[0].shape, dtype=dtype)] * grad),
-        variant(jf.nn.dot_product_attention, **KERNEL),
+        variant(jf.nn.dot_product_attention, **options),
         [variant(jax.nn.dot_product_attention), variant(heads_first_attention)],
         torch=with_torch_gradients(torch, 3) if grad and installed("torch") else torch,
         on_gpu={"cudnn": variant(jax.nn.dot_product_attention, implementation="cudnn")}

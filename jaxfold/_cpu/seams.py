@@ -37,7 +37,7 @@ def _pieces(statement: Assign, width: int) -> Sequence[Statement]:
             # Otherwise the next does, if that aligns a long one after it.
             aligned = min(seams) // width * width or width * (axis.extent > _LONG_ROW * width)
             edges = sorted({0, aligned, *seams, axis.extent})
-            return [_between(statement, axis, *pair) for pair in itertools.pairwise(edges)]
+            return [between(statement, axis, *pair) for pair in itertools.pairwise(edges)]
     return [statement]
 
 
@@ -57,7 +57,8 @@ def _seam(test: Expr) -> int:
     return 0
 
 
-def _between(statement: Assign, axis: Axis, start: int, stop: int) -> Assign:
+def between(statement: Assign, axis: Axis, start: int, stop: int) -> Assign:
+    """The statement for a part of an axis, with the tests and clamps that are decided there."""
     part = new_axis(stop - start)
     there = substitution({axis: add(part, start)})
 

@@ -23,6 +23,7 @@ from jax.extend.backend import register_backend_cache
 from jaxfold._cuda import llvm
 from jaxfold._cuda.routine import Routine
 from jaxfold._errors import UnsupportedError
+from jaxfold._runtime import collector
 
 if TYPE_CHECKING:
     from numba.cuda.target import CUDATargetContext
@@ -183,7 +184,7 @@ def _tools(what: str) -> Iterator[None]:
 
 @functools.cache
 def _numba_cuda() -> ModuleType:
-    with _import_lock, warnings.catch_warnings():
+    with _import_lock, collector.paused(), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # About numba-cuda's own use of NumPy.
         # numba-cuda 0.30 overloads np.row_stack, which NumPy 2.5 removed, when it first loads its registries.
         missing = "row_stack" not in vars(np)

@@ -15,6 +15,7 @@ from jaxfold._fuse.scatters import Scatter
 from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._loop.inline import equations
 from jaxfold._plan.simplify import simplified
+from jaxfold._schedule.features import step_size
 from jaxfold._terms.graph import Operation
 from jaxfold._terms.indexing import VIEWS, summed_shape
 from jaxfold._terms.term import PLAIN, Term, points_of, subterms
@@ -23,6 +24,7 @@ LEAST_SIZE = 2**15  # Elements. Below it a call takes microseconds, and compilin
 HUGE_BYTES = 2**28
 _CACHED_BYTES = 2**25  # A larger temporary is fresh memory in each call, and page faults add to its price.
 _LARGEST_STATE, _LARGEST_STEP = 256, 2**14  # Elements at one point of a scan that a kernel runs faster.
+_LONG_STEP = 32  # Operations of a running total, as in a product that keeps its exponent apart.
 _CHEAP = {*PLAIN, "convert", "integer_pow", "square"} - {"exp", "log"}
 _HASH = 8  # A random draw costs as much as so many exponentials.
 
@@ -78,10 +80,12 @@ def objection(parts: Sequence[Fused]) -> str | None:
 
 
 def scan_objection(part: Fused) -> str | None:
-    """The same for a `lax.scan` that has a kernel. What counts is how little there is to do at each of its points."""
-    if part.node.name != "scan" or (part.saved and part.saved.nbytes >= HUGE_BYTES):
+    """The same for a scan that has a kernel. What counts is how little there is to do at each of its points."""
+    if not isinstance(part, Scan) or (part.saved and part.saved.nbytes >= HUGE_BYTES):
         return None
     loop = simplified(part.call.loop.abstract)
+    if part.node.name != "scan":
+        return "XLA is faster for the gradient of so long a step" if step_size(loop) > _LONG_STEP else None
     made = (aval_of(atom) for eqn in equations(loop.part("step").jaxpr) for atom in (*eqn.invars, *eqn.outvars))
     largest = max((getattr(aval, "size", 0) for aval in made), default=0)
     is_slow = sum(aval.size for aval in loop.state_avals) > _LARGEST_STATE or largest > _LARGEST_STEP

@@ -1,7 +1,6 @@
 """Builds a custom call's program. For each kernel: list the candidates, take each through the passes, and select."""
 
 import contextlib
-import gc
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -19,6 +18,7 @@ from jaxfold._lower.float8 import expand_float8
 from jaxfold._pipeline.passes import PASSES, Pass
 from jaxfold._plan.calls import CustomCall, Phase
 from jaxfold._plan.planner import Plan
+from jaxfold._runtime import collector
 from jaxfold._schedule.planned import Planned
 from jaxfold._schedule.space import Unfit
 from jaxfold._schedule.target import Target
@@ -113,13 +113,9 @@ def _latest(history: History) -> Kernel:
 
 @contextlib.contextmanager
 def room_to_build() -> Iterator[None]:
-    """Expressions are interned, so one thread builds at a time; and they are as deep as the user's functions.
-
-    Nearly all that is made stays in use to the end, so searching it for cycles would only add a third to the time.
-    """
-    with _building:
-        before, collects = sys.getrecursionlimit(), gc.isenabled()
-        gc.disable()
+    """Expressions are interned, so one thread builds at a time; and they are as deep as the user's functions."""
+    with _building, collector.paused():
+        before = sys.getrecursionlimit()
         sys.setrecursionlimit(max(before, _DEEPEST_RECURSION))
         try:
             yield
@@ -127,5 +123,3 @@ def room_to_build() -> Iterator[None]:
             raise UnsupportedError("its functions hold too long a chain of operations") from None
         finally:
             sys.setrecursionlimit(before)
-            if collects:
-                gc.enable()

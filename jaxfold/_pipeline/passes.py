@@ -7,6 +7,7 @@ from jaxfold._cpu.groups import group_rows
 from jaxfold._cpu.maths import expand_maths
 from jaxfold._cpu.matrices import arrange_matrices
 from jaxfold._cpu.seams import cut_at_seams
+from jaxfold._cpu.shifts import shift_in_place
 from jaxfold._cpu.target import Cpu
 from jaxfold._cpu.unmask import unmask
 from jaxfold._cpu.vectorise import vectorise
@@ -36,6 +37,6 @@ class Passes(NamedTuple):
 _PRODUCTS = cut_strips, use_tensor_cores, stage_lookups, accumulate_in_place, fold_scales
 _THREADS = stage_rows, hold_rereads, place, prefetch, add_barriers, use_warpgroups
 PASSES: dict[type, Passes] = {
-    Cpu: Passes([group_rows, cut_at_seams, arrange_matrices], [unmask, vectorise, expand_maths]),
+    Cpu: Passes([group_rows, shift_in_place, cut_at_seams, arrange_matrices], [unmask, vectorise, expand_maths]),
     Cuda: Passes([approximate, mask_gathers, *_PRODUCTS, *_THREADS]),
 }

@@ -96,14 +96,19 @@ def segment_softmax(
     peak = by_segment(reducers.max, jax.lax.stop_gradient(logits), segment_ids, where=where)
     if num_segments == 0:
         return jnp.zeros_like(logits)
-    ids = clamped("segment_ids", segment_ids, logits.shape[:1], num_segments)
+    if isinstance(segment_ids, jax.Array) and segment_ids.dtype == jax.dtypes.canonicalize_dtype(int):
+        ids = segment_ids
+    else:
+        ids = clamped("segment_ids", segment_ids, logits.shape[:1], num_segments)
     kept = None if where is None else jax.vmap(where)(logits) if callable(where) else _boolean(where)
 
     def is_live(ids: jax.Array, kept: jax.Array | None) -> jax.Array:
         return (ids >= 0) & (ids < num_segments) & (True if kept is None else kept)
 
-    def summed(term: _Term, ids: jax.Array, kept: jax.Array | None, *arrays: jax.Array) -> jax.Array:
-        return by_segment(_SUM, (ids, *arrays), ids, prologue=lambda x: term(*x), where=kept)
+    def summed(
+        term: _Term, ids: jax.Array, kept: jax.Array | None, array: jax.Array, epilogue: _Term | None = None
+    ) -> jax.Array:
+        return by_segment(_SUM, (ids, array), ids, prologue=lambda x: term(*x), where=kept, epilogue=epilogue)
 
     # A sum over one element or none. Unlike that of a plain gather, its gradient is repeatable on a GPU.
     def spread(term: _Term, ids: jax.Array, kept: jax.Array | None, *arrays: jax.Array) -> jax.Array:
@@ -114,7 +119,7 @@ def segment_softmax(
     @jax.custom_jvp
     def normalised(logits: jax.Array, peak: jax.Array, ids: jax.Array, kept: jax.Array | None) -> jax.Array:
         weight = lambda segment, logit: _weight(logit, _row(peak, segment))
-        mass = jnp.where(peak == -jnp.inf, 1, summed(weight, ids, kept, logits))
+        mass = summed(weight, ids, kept, logits, epilogue=lambda mass: jnp.where(mass == 0, 1, mass))
         return spread(lambda segment, logit: weight(segment, logit) / _row(mass, segment), ids, kept, logits)
 
     @normalised.defjvp

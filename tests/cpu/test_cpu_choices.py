@@ -90,3 +90,17 @@ def test_shifts_along_short_and_long_rows(shape):
     u = normal(3, shape)
     expected = functools.reduce(lambda u, _: step(np.roll, u, None)[0], range(3), wide(u))
     assert_close(jf.scan(functools.partial(step, jnp.roll), u, length=3, **KERNEL)[0], expected)
+
+
+@pytest.mark.parametrize("shift", [1, 3, 70, -1])
+def test_a_long_row_that_rotates(shift):
+    u, xs = normal(4, (323,), (5,))
+    ours = lambda u, xs: jf.fold(lambda u, x: jnp.roll(u, shift) * x + u, u, xs, **KERNEL)
+    assert ("shift_in_place: the same" in jf.explain(ours, u, xs).ir) == (shift not in (1, 3))
+    assert_close(ours(u, xs), functools.reduce(lambda u, x: np.roll(u, shift) * x + u, wide(xs), wide(u)))
+
+
+@pytest.mark.parametrize("running", [jax.lax.cumsum, jax.lax.cumlogsumexp, jax.lax.cumprod])
+def test_fuse_leaves_a_running_product_to_xla(running):
+    report = str(jf.explain(jf.fuse(lambda x: running(x + 1)), *types((300, 301))))
+    assert ("jaxfold_fold" not in report) == ("so long a step" in report) == (running is jax.lax.cumprod)

@@ -33,6 +33,15 @@ def test_rows_and_columns(k, axis):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.parametrize("k", [255, 256, 257, 301])
+def test_lists_that_are_shifted_in_place(k):
+    xs = np.stack([with_ties(k, 1003), normal(k, (1003,)), *np.float32([1, -1])[:, None] * np.arange(1003, dtype="f")])
+    ours = lambda xs: jf.reduce(top_k(k), xs, axis=1, **KERNEL)
+    assert ("shift_in_place: the same" in jf.explain(ours, xs).ir) == (k < 256)
+    assert_close(ours(xs), best(xs, k))
+
+
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("length", [60_001, 200_003])
 def test_one_long_row_in_pieces_or_whole(length):
     xs = normal(0, (length,)).round(1)

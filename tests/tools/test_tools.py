@@ -60,6 +60,7 @@ def test_explain_prints_the_ir_after_each_pass():
     assert re.findall(r"after (\w+):", report.ir) == [
         "lower",
         "group_rows",
+        "shift_in_place",
         "cut_at_seams",
         "arrange_matrices",
         "unmask",

@@ -11,7 +11,7 @@ from oracles import assert_close, assert_gradients_right, coins, integers, norma
 
 import jaxfold as jf
 from jaxfold import reducers
-from jaxfold._xla import blocks, places
+from jaxfold._xla import blocks, places, rounding
 
 pytestmark = pytest.mark.cpu_only
 XLA = dict(implementation="xla")
@@ -49,8 +49,12 @@ def test_a_masked_nan_reaches_no_result_and_no_gradient(small_tiles):
 
 
 @pytest.mark.parametrize("spelling", ["large factors", "a large scale", "a large bias"])
-def test_gradients_at_large_logits_sum_to_one(spelling):
-    """Recomputed weights must still be a softmax, however the logits were rounded."""
+def test_gradients_at_large_logits_sum_to_one(monkeypatch, spelling):
+    """Recomputed weights must still be a softmax, if each loop's matrix product adds its terms in another order."""
+    loops, run, dot = [], blocks.run, rounding._shifted_dot
+    rolled = lambda eqn, inputs, shift: dot(eqn, [jnp.roll(factor, 77 * len(loops)) for factor in inputs], shift)
+    monkeypatch.setattr(blocks, "run", lambda loop, **options: (loops.append(loop), run(loop, **options))[1])
+    monkeypatch.setattr(rounding, "_shifted_dot", rolled)
     x, y = normal(2, (300, 300), (131, 300))
     logit = {
         "large factors": lambda p, q, shift: (1e4 * p) @ (1e3 * q) + shift,
