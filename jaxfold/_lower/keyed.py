@@ -63,7 +63,8 @@ def local_tables(site: Site, leaves: Sequence[Value], owned: Owned) -> list[Plac
     for numbers in records.values():
         leaf, record = leaves[numbers[0]], [len(numbers)] * (len(numbers) > 1)
         shape = (*sizes, *leaf.shape, *record)
-        whole = site.builder.allocate(shape, leaf.dtype, free[numbers[0]], not record, not goes_by_points(site))
+        is_padded = not (are_scattered and leaf.size <= site.builder.limits.unroll)  # Those go element by element.
+        whole = site.builder.allocate(shape, leaf.dtype, free[numbers[0]], is_padded, not goes_by_points(site))
         for slot, number in enumerate(numbers):
             within = (Const(slot, INDEX),) * len(record)
             tables[number] = Place((*extents, *leaf.shape), leaf.dtype, functools.partial(locate, whole, within))

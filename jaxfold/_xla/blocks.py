@@ -51,7 +51,7 @@ def _sizes(loop: Loop, shares: Shares) -> tuple[int | None, int, int]:
     bounded = loop.axes_of(loop.part("bounds")) if loop.bounds else []
     axis = max(range(len(loop.grid)), key=lambda a: (a in bounded and loop.grid[a] > 1, loop.grid[a]), default=None)
     least, grid = _PRODUCT_SIDE if shares.has_products else 1, list(loop.grid)
-    if not loop.bounds and shares.elements(grid) * loop.length <= 2 * sum(array.size for array in loop.array_types):
+    if not loop.bounds and shares.elements(grid) * loop.length <= max(array.size for array in loop.array_types):
         return None, 0, min(loop.length, _LONGEST)
     while axis is not None and grid[axis] >= 2 * _PRODUCT_SIDE:
         if axis not in bounded and shares.elements(grid) * min(loop.length, 4 * _PRODUCT_SIDE) <= _TILE:
