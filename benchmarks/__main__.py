@@ -15,7 +15,7 @@ def main():
     parser.add_argument("--sweep", action="store_true", help="instead: the default against JAX on many shapes")
     parser.add_argument("--seed", type=int, help="that the sweep draws its sizes from; by default a fresh one")
     parser.add_argument("--cases", type=int, default=4, help="that the sweep draws from each family")
-    parser.add_argument("--costs", action="store_true", help="instead: memory, growth, donation, first and small calls")
+    parser.add_argument("--costs", action="store_true", help="instead: memory, growth, first, small and eager calls")
     parser.add_argument("--tune", type=float, metavar="SECONDS", help="instead: what jf.autotune gains on each row")
     parser.add_argument("--loops", action="store_true", help="instead: attention's CUDA instructions against Triton's")
     options = parser.parse_args()

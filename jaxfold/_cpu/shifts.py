@@ -10,6 +10,7 @@ pieces before `rank` can be left out.
 import dataclasses
 from collections.abc import Sequence
 
+from jaxfold._cpu.costs import machine_for
 from jaxfold._cpu.seams import between
 from jaxfold._ir.algebra import FALSE, ZERO, add, cast, clamped, div, is_op, maximum, minimum, mul, offset_terms, sub
 from jaxfold._ir.nodes import (
@@ -28,8 +29,8 @@ from jaxfold._ir.nodes import (
 )
 from jaxfold._ir.rewrite import rewriter, substitution, with_stores
 
-_PIECE = 64  # Elements. Those of a few rows fit in registers.
-_LONG_ROW = 4 * _PIECE
+_PIECE = 4  # Vectors. Those of a few rows fit in registers.
+_LONG_ROW = 256
 
 
 def shift_in_place(kernel: Kernel) -> Kernel:
@@ -42,7 +43,7 @@ def _shifted(body: Sequence[Statement], kernel: Kernel) -> list[Statement]:
         if isinstance(statement, Control):
             statement = dataclasses.replace(statement, body=_shifted(statement.body, kernel))
         update = _without_copy(result[-1], statement, kernel) if result else None
-        pieces = update and _in_pieces(update)
+        pieces = update and _in_pieces(update, _PIECE * machine_for(kernel).width)
         result = [*result[:-1], *pieces] if pieces else [*result, statement]
     return result
 
@@ -67,10 +68,10 @@ def _without_copy(first: Statement, second: Statement, kernel: Kernel) -> Assign
     return Assign(tuple(merged)) if readers == copied else None
 
 
-def _in_pieces(update: Assign) -> list[Statement] | None:
+def _in_pieces(update: Assign, size: int) -> list[Statement] | None:
     (axis,) = update.axes
-    count = (axis.extent - 1) // _PIECE
-    head = axis.extent - count * _PIECE
+    count = (axis.extent - 1) // size
+    head = axis.extent - count * size
     rest = between(update, axis, head, axis.extent)
     if not _reads_no_later(rest):
         return None
@@ -86,14 +87,14 @@ def _in_pieces(update: Assign) -> list[Statement] | None:
     def pieces(statement: Assign, skipped: Expr, stop: Expr, turns: float) -> For:
         turn, part = Var(0), between(statement, axis, head, axis.extent)
         there = substitution(
-            {along: add(mul(sub(count - 1, add(skipped, turn)), _PIECE), Axis(_PIECE)) for along in part.axes}
+            {along: add(mul(sub(count - 1, add(skipped, turn)), size), Axis(size)) for along in part.axes}
         )
-        return For(turn, sub(stop, skipped), _through_copies(with_stores(part, there)), turns)
+        return For(turn, sub(stop, skipped), _through_copies(with_stores(part, there), size), turns)
 
     above = sub(axis.extent, clamped(limit, axis.extent))
-    plain, reached = (minimum(div(maximum(add(above, more), 0), _PIECE), count) for more in (-1, _PIECE - 1))
+    plain, reached = (minimum(div(maximum(add(above, more), 0), size), count) for more in (-1, size - 1))
     # The head may read any element, as a rotation does.
-    fill_head, store_head = _through_copies(between(update, axis, 0, head))
+    fill_head, store_head = _through_copies(between(update, axis, 0, head), size)
     moves = pieces(with_stores(update, rewriter(past_limit)), ZERO, plain, count / 2)
     return [fill_head, moves, pieces(update, plain, reached, 1), store_head]
 
@@ -123,8 +124,8 @@ def _unchanged_before(store: Store, axis: Axis) -> Expr:
     return ZERO
 
 
-def _through_copies(update: Assign) -> list[Statement]:
-    copies = [Load(Buffer((_PIECE,), store.value.dtype, "local"), update.axes or (ZERO,)) for store in update.stores]
+def _through_copies(update: Assign, size: int) -> list[Statement]:
+    copies = [Load(Buffer((size,), store.value.dtype, "local"), update.axes or (ZERO,)) for store in update.stores]
     filling = (Store(copy.buffer, copy.index, store.value) for copy, store in zip(copies, update.stores))
     emptying = (dataclasses.replace(store, value=copy) for copy, store in zip(copies, update.stores))
     return [Assign(tuple(filling)), Assign(tuple(emptying))]

@@ -39,7 +39,7 @@ def reduce(
         reducer: A `Reducer`, or a pytree of them, which run in one pass and give that pytree of results.
         xs: A pytree of arrays. An element is `xs` with `axis` removed.
         axis: An axis, a tuple of axes (walked in row-major order), or None for all.
-        prologue: A function of the element. What it computes is never stored for all elements at once.
+        prologue: A function of the element. What it computes is not stored, but for small arrays of wide dots.
         where: Which elements count: booleans shaped like the folded axes, or a function of the element. Without a
             prologue it may also have the rank of the lowest-rank leaf of `xs`, which masks each row separately.
         start: The first position that counts; a scalar, traced or not.

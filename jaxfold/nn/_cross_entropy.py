@@ -22,7 +22,7 @@ def linear_cross_entropy(
     return_residual: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
-    """The cross-entropy of the logits `hidden @ weight.T + bias`, which are never stored; one loss for each label.
+    """The cross-entropy of the logits `hidden @ weight.T + bias`, stored only if small; one loss for each label.
 
     Args:
         hidden: `[..., width]`.

@@ -10,3 +10,4 @@ ROWS = importlib.import_module("benchmarks.table").ROWS
 bounds = importlib.import_module("benchmarks.bounds")
 inner_loops = importlib.import_module("benchmarks.inner_loops")
 without_data = importlib.import_module("benchmarks.case").without_data
+sweep = importlib.import_module("benchmarks.sweep")
