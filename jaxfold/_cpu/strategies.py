@@ -16,7 +16,7 @@ from jaxfold._schedule.features import (
     has_ranges,
     is_in_place,
     is_scan,
-    may_keep_state,
+    keeps_lists,
     state_elements,
     step_elements,
     sums_outer_products,
@@ -61,7 +61,7 @@ def _piece(loop: Planned, host: Host) -> int | None:
     points, width, state = math.prod(loop.grid), width_for(loop, host), state_elements(loop)
     if work(loop) < PARALLEL_WORK // 4:
         return None
-    if state >= LONG_LIST and may_keep_state(loop):  # Each piece would spend long on filling a list of its own.
+    if state >= LONG_LIST and keeps_lists(loop):  # Each piece would spend long on filling a list of its own.
         piece = max(-(-loop.length * points // ENOUGH_TASKS), _STEPS_PER_ENTRY * state)
         return None if points >= ENOUGH_TASKS // 2 else piece
     if state >= _LARGE_STATE and not is_scan(loop):

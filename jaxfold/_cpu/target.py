@@ -63,10 +63,8 @@ class Cpu:
         dots = (eqn for eqn in equations(loop.part("step").jaxpr) if eqn.primitive.name == "dot_general")
         if max((aval_of(atom).size * 4 for eqn in dots for atom in eqn.invars), default=0) > 2 * self.host.l2_bytes:
             return "each step multiplies by a matrix that outgrows the cache, and XLA spreads that over all threads"
-        is_large = (
-            max((aval.size * aval.dtype.itemsize for aval in loop.state_avals), default=0) > 2 * self.host.l2_bytes
-        )
-        if is_large and math.prod(loop.grid) < _USUAL_THREADS and rewrites_state(loop):
+        largest = max((aval.size * aval.dtype.itemsize for aval in loop.state_avals), default=0)
+        if largest > 2 * self.host.l2_bytes and math.prod(loop.grid) < _USUAL_THREADS and rewrites_state(loop):
             return "each step rewrites a state that outgrows the cache, and XLA spreads that over all threads"
         return None
 

@@ -34,6 +34,11 @@ def keeps_elements(eqn: JaxprEqn) -> bool:
     return list(order) == sorted(order) and [n for n in before.shape if n != 1] == [n for n in after.shape if n != 1]
 
 
+def spreads(eqn: JaxprEqn) -> bool:
+    """Whether the equation `keeps_elements`, or broadcasts a single one."""
+    return keeps_elements(eqn) or (eqn.primitive.name == "broadcast_in_dim" and aval_of(eqn.invars[0]).size == 1)
+
+
 def source(jaxpr: Jaxpr, atom: Atom, through: Callable[[JaxprEqn], bool] = relabels) -> Atom:
     """What `atom` is made from by such equations alone."""
     while (eqn := producer(jaxpr, atom)) is not None and through(eqn):

@@ -93,10 +93,11 @@ def lower(
 
 def _narrowed(limits: Limits, loop: Planned, config: Config) -> Limits:
     """Where steps go one by one along a few scalars, shorter vectors need no masks, and their tables no padding."""
-    if limits.lanes > 1 or config.lane is None or step_elements(loop) > 1 or not (loop.key or loop.length <= 1):
+    is_serial = not loop.repeats and (loop.key or loop.length <= 1)
+    if limits.lanes > 1 or config.lane is None or step_elements(loop) > 1 or not is_serial:
         return limits
-    itemsize = max(array.dtype.itemsize for array in loop.array_types if math.prod(array.shape) > 1)
-    size = min(limits.vector_bytes, max(_SHORTEST_VECTOR, at_least(config.tile[config.lane]) * max(4, itemsize)))
+    itemsize = max([4, *(array.dtype.itemsize for array in loop.array_types if math.prod(array.shape) > 1)])
+    size = min(limits.vector_bytes, max(_SHORTEST_VECTOR, at_least(config.tile[config.lane]) * itemsize))
     return dataclasses.replace(limits, vector_bytes=size, padding=size // 4)
 
 

@@ -11,11 +11,10 @@ from jaxfold._ir import algebra
 from jaxfold._ir.algebra import TRUE, add, both, div, is_op, minimum, mul, sub
 from jaxfold._ir.nodes import INDEX, Const, Expr
 from jaxfold._ir.rewrite import Rewrite, substitution
-from jaxfold._loop.blocks import nested_steps
 from jaxfold._lower.site import Site
 from jaxfold._lower.values import Value
 from jaxfold._lower.walk import Block
-from jaxfold._schedule.features import LONG_LIST, may_keep_state, state_elements
+from jaxfold._schedule.features import LONG_LIST, keeps_lists, may_keep_state, state_elements
 
 _WORTH_A_TEST = 8  # A state of this many elements is left alone, not rewritten, by a step that changes nothing.
 _GROUP = 8  # Steps that threads test together.
@@ -34,8 +33,7 @@ def goes_by_points(site: Site) -> bool:
     if builder.limits.lanes > 1 or loop.key or loop.until or loop.share or not _is_seldom(site):
         return False
     is_large = builder.lane is None or state_elements(loop) >= LONG_LIST
-    is_apart = all(len(axes) == len(site.axes) for axes in site.state_axes())
-    return is_large and is_apart and nested_steps(loop.part("step")) == 1
+    return is_large and keeps_lists(loop) and all(len(axes) == len(site.axes) for axes in site.state_axes())
 
 
 @contextlib.contextmanager

@@ -1,17 +1,11 @@
 """Takes the steps of one block."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from jaxfold._ir import algebra
-from jaxfold._ir.algebra import (
-    FALSE,
-    TRUE,
-    both,
-    eq,
-    op,
-    reduce_all,
-)
+from jaxfold._ir.algebra import FALSE, TRUE, both, eq, op, reduce_all
 from jaxfold._ir.intervals import Interval, interval_of
 from jaxfold._ir.nodes import Axis, Const, Expr, Kept, Load
 from jaxfold._ir.rewrite import Rewrite, on_loads, rewriter
@@ -101,11 +95,12 @@ def _one_by_one(block: Block, views: Sequence[Value], state: Sequence[Place], st
             ahead[var] = _for_block(ahead[var], block)
 
     tails, by_points = Tails(block, state), seldom.goes_by_points(site)
-    here = lambda place, now: place.substituted(now) if by_points else place
+    # A patch is known by its place, so that is made once.
+    places = functools.cache(lambda now: [place.substituted(now) for place in state] if by_points else state)
 
     def stepped(now: Rewrite) -> tuple[list[Value], list[Value], Expr]:
         """The state, the step's results and whether it runs, where `now` moves the block's axis."""
-        live, old = now(block.live), [builder.read(here(place, now)) for place in state]
+        live, old = now(block.live), [builder.read(place) for place in places(now)]
         known = {var: value.map(tails.remembering(now)) for var, value in ahead.items()}
         with builder.within(active=live):
             return (
@@ -116,8 +111,8 @@ def _one_by_one(block: Block, views: Sequence[Value], state: Sequence[Place], st
 
     with builder.without(block.axis), seldom.turns(block, lambda now: seldom.changes(*stepped(now))) as now:
         old, results, live = stepped(now)
-        serial = [leaf for leaf in range(len(state)) if not tails.defer(leaf, old[leaf], results[leaf])]
-        writes = [(here(state[leaf], now), chosen(live, results[leaf], old[leaf])) for leaf in serial]
+        serial = [leaf for leaf in range(len(state)) if by_points or not tails.defer(leaf, old[leaf], results[leaf])]
+        writes = [(places(now)[leaf], chosen(live, results[leaf], old[leaf])) for leaf in serial]
         writes += [
             (place.substituted(now), chosen(live, y, zeros(y))) for place, y in zip(stacked, results[len(old) :])
         ]

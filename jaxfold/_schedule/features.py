@@ -9,17 +9,17 @@ from jax.core import ShapedArray
 
 from jaxfold._ir.nodes import HALVES
 from jaxfold._jaxpr.atoms import Atom, aval_of
-from jaxfold._jaxpr.copies import producer, relabels, source
+from jaxfold._jaxpr.copies import producer, relabels, source, spreads
 from jaxfold._jaxpr.dependencies import NO_SOURCES, Dependencies
 from jaxfold._jaxpr.equations import MATRIX_SIDE, allows_tf32
-from jaxfold._loop.blocks import is_costly, looked_up, pivots, step_operations
+from jaxfold._loop.blocks import has_control, is_costly, looked_up, pivots, step_operations
 from jaxfold._loop.dims import leading, mapped
 from jaxfold._loop.inline import equations, loop_equations
 from jaxfold._loop.operands import Operand
 from jaxfold._loop.spec import Loop, Part
 from jaxfold._schedule.planned import Planned
 
-LONG_LIST = 24  # Elements of a state that `may_keep_state`. So many are best updated one point at a time.
+LONG_LIST = 24  # Elements of a state that `keeps_lists`. So many are best updated one point at a time.
 _SHORTEST_DOT = 16  # Elements. Fewer are unrolled, and are no more than elementwise work.
 _INDEXED_READS = ("gather", "dynamic_slice")
 _PLACES_PER_STEP = 4  # With more, visiting every place costs more than walking the runs of equal keys.
@@ -175,6 +175,18 @@ def may_keep_state(loop: Loop) -> bool:
         return last is not None and last.primitive is lax.select_n_p and source(step.jaxpr, last.invars[1]) is old
 
     return all(map(may_keep, step.jaxpr.invars[len(step.uses) :], step.jaxpr.outvars))
+
+
+def keeps_lists(loop: Loop) -> bool:
+    """Whether the state is some rows, which one scalar test against them lets a step change, and no matrix algebra."""
+    step = loop.part("step")
+    if loop.stacked_dims or not may_keep_state(loop) or has_control(step):
+        return False
+    choices = filter(None, (producer(step.jaxpr, source(step.jaxpr, leaf)) for leaf in step.jaxpr.outvars))
+    tests = [source(step.jaxpr, choice.invars[0], spreads) for choice in choices]
+    are_rows = all(max(aval.shape, default=1) == aval.size for aval in loop.state_avals)
+    has_algebra = any(eqn.primitive is lax.dot_general_p and step.stateful.reach(eqn.invars) for eqn in step.jaxpr.eqns)
+    return are_rows and not has_algebra and all(aval_of(test).size == 1 and test in step.stateful for test in tests)
 
 
 def rewrites_state(loop: Loop) -> bool:

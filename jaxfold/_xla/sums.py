@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxfold._jaxpr.atoms import Atom, aval_of
-from jaxfold._jaxpr.copies import keeps_elements, producer, source
+from jaxfold._jaxpr.copies import keeps_elements, producer, source, spreads
 from jaxfold._jaxpr.dependencies import NO_SOURCES, Dependencies
 from jaxfold._jaxpr.equations import reduced_size
 from jaxfold._loop.blocks import pivots
@@ -103,7 +103,7 @@ class Shares:
         eqn = _last_operation(jaxpr, result)
         if eqn is None or not _multiplies(eqn) or aval.dtype not in (jnp.float32, jnp.float64):
             return None
-        weight, array = sorted((source(jaxpr, atom, _spreads) for atom in eqn.invars), key=lambda a: aval_of(a).size)
+        weight, array = sorted((source(jaxpr, atom, spreads) for atom in eqn.invars), key=lambda a: aval_of(a).size)
         along = [self._axes[atom] | ({_OWN} if aval_of(atom).size > 1 else NO_SOURCES) for atom in (weight, array)]
         crosses = along[0] - along[1] and along[1] - along[0] and len(self.loop.grid) in along[0] & along[1]
         fits = aval_of(weight).size == 1 and aval_of(array).size == aval.size
@@ -138,14 +138,10 @@ def _last_operation(jaxpr: Jaxpr, atom: Atom) -> JaxprEqn | None:
     eqn = producer(jaxpr, source(jaxpr, atom, keeps_elements))
     if eqn is not None and eqn.primitive is lax.add_p:
         for term, other in eqn.invars, eqn.invars[::-1]:
-            if isinstance(zero := source(jaxpr, other, _spreads), Literal) and zero.val == 0:
+            if isinstance(zero := source(jaxpr, other, spreads), Literal) and zero.val == 0:
                 return _last_operation(jaxpr, term)
     return eqn
 
 
 def _multiplies(eqn: JaxprEqn) -> bool:
     return eqn.primitive is lax.mul_p or (eqn.primitive is lax.dot_general_p and reduced_size(eqn) == 1)
-
-
-def _spreads(eqn: JaxprEqn) -> bool:
-    return keeps_elements(eqn) or (eqn.primitive is lax.broadcast_in_dim_p and aval_of(eqn.invars[0]).size == 1)

@@ -77,3 +77,20 @@ def test_gradients_of_data_and_after_a_dot(k):
 @pytest.mark.cpu_only
 def test_a_long_list_obeys_the_laws():
     jf.check_reducer(top_k(33), np.zeros(2, np.float32))
+
+
+STEPS = {
+    "replaces its least": lambda s, x: jnp.where(x[0] > s.min(), s.at[s.argmin()].set(x[0]), s),
+    "blends": lambda s, x: jnp.where(x[0] > s[0], s * x[1] / 4 + x[2] * x, s),
+    "tests each element": lambda s, x: jnp.where(x > s[::-1], x, s),
+}
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("size", [23, 37])
+def test_a_users_own_list(name, size):
+    (start, xs), keep = normal(size, (21, size), (21, 150, size)), coins(size, 150)
+    ours = jax.vmap(lambda start, xs: jf.fold(STEPS[name], start, xs, where=keep, **KERNEL))
+    plain = jax.vmap(lambda start, xs: jax.lax.scan(lambda s, x: (STEPS[name](s, x), None), start, xs[keep])[0])
+    assert_close(ours(start, xs), plain(start, xs))
