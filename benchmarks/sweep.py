@@ -53,13 +53,14 @@ def _timed(label, case):
     for rounds in (_ROUNDS, _ROUNDS_IF_CLOSE):
         times = measure.interleaved(calls, rounds, awake_below=measure.SHORT_CALL)
         own = times.pop("ours")
-        if not LEAST_RATIO / 2 < (ratio := min(times.values()) / own) < 1.1 * LEAST_RATIO:
+        if (ratio := min(times.values()) / own) > 1.1 * LEAST_RATIO:
             break
     return own, ratio
 
 
 def run(names, seed, count):
     """Prints each case, and returns the ratios of those that take long enough to count."""
+    print(f"python -m benchmarks --sweep --seed {seed} --cases {count}", *names)
     ratios = {}
     for label, case in cases(names, seed, count):
         seconds, ratio = _timed(label, case)

@@ -70,6 +70,7 @@ def signed(name: str, value: object, shape: Shape) -> jax.Array:
 
 def plus(a: jax.Array, b: jax.Array | int) -> jax.Array:
     """A sum that stops at the limits of `signed` where it would wrap."""
+    a = jnp.asarray(a, int)  # The index along a `vmap` has 32 bits even where the default has 64.
     return a + jnp.clip(b, -largest_int() - jnp.minimum(a, 0), largest_int() - jnp.maximum(a, 0))
 
 

@@ -22,16 +22,11 @@ FORWARD = {"attention_causal", "attention_bf16_causal", "recurrence"}
 # Linear attention has one block for each head, which docs/cuda.md lists as a limit.
 NARROW = {"linear_attention_grad", "linear_attention_delta_grad"}
 # These have targets only for CPUs, and at those sizes too few blocks for a GPU.
-SMALL = {
-    "contrastive_grad",
-    "contrastive_two_folds",
-    "gated_recurrence_grad",
-    "grouped_matmul_grad",
-    "top_256",
-    "top_2048",
-}
+SMALL = {"contrastive_two_folds", "gated_recurrence_grad", "grouped_matmul_grad", "top_256", "top_2048"}
+# The state of its gradient is a whole matrix, which docs/cuda.md lists as a limit too.
+SPILLING = {"contrastive_grad"}
 LIKE_OTHERS = {"attention_grad_other", "segment_softmax_heads", *SMALL}
-FITTED = [name for name in ROWS if name not in FORWARD | NARROW and not name.startswith("gpu_")]
+FITTED = [name for name in ROWS if name not in FORWARD | NARROW | SPILLING and not name.startswith("gpu_")]
 
 
 def assert_fit(kernels, blocks=2 * 132):

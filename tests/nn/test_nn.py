@@ -175,6 +175,22 @@ def test_segment_softmax_and_its_gradients():
 
 
 @pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("options", "left", "right", "offset"),
+    [
+        (dict(is_causal=True), 99, 0, 0),
+        (dict(local_window_size=(3, 2)), 3, 2, 0),
+        (dict(is_causal=True, local_window_size=4, query_offset=2), 4, 0, 2),
+    ],
+)
+def test_bounded_attention_with_64_bit_integers(options, left, right, offset):
+    qkv, ahead = normal(12, *[(1, 13, 2, 5)] * 3, dtype=np.float64), np.arange(13) - np.arange(13)[:, None] - offset
+    with jax.enable_x64():
+        actual = jf.nn.dot_product_attention(*qkv, **options, **KERNEL)
+    assert_close(actual, oracles.attention(*qkv, seen=(-left <= ahead) & (ahead <= right))[0], 1e-12)
+
+
+@pytest.mark.cpu_only
 def test_segment_softmax_under_other_transformations():
     ids, (logits, tangent) = integers(9, 0, 4, 21), normal(9, (2, 21), (2, 21))
     logits[0, ids == 2] = -np.inf

@@ -14,5 +14,5 @@ def test_a_case_follows_from_its_seed_its_family_and_its_number():
 
 def test_it_reports_each_case_and_the_seed(capsys):
     sweep.run(["rnn/0"], 1, 1)
-    case, summary = capsys.readouterr().out.splitlines()
+    _, case, summary = capsys.readouterr().out.splitlines()
     assert case.startswith("rnn/0 float32 2 x 43 ") and "x jax" in case and summary.startswith("seed 1: ")
