@@ -182,7 +182,7 @@ def _beside_lanes(loop: Planned, axis: int, lane: int | None, host: Host) -> tup
 
     They join if they share it, or if it lies between two steps in memory.
     """
-    if loop.chunk and axis == len(loop.grid) - 1 and lane is None:  # Pieces share no steps.
+    if loop.chunk and axis == len(loop.grid) - 1:  # Pieces share no steps, and uneven ones would mask every load.
         return 1, False
     through = streamed(loop)
     large = [operand for operand in read_by_step(loop) if operand.view.size >= SMALL_VIEW and has_dot(loop)]
