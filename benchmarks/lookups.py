@@ -12,9 +12,12 @@ KERNEL = dict(implementation="kernel")
 
 
 def bucket(distance, count):
-    """As in T5: half the buckets for each side, exact nearby and logarithmic far away."""
+    """As in T5: half the buckets for each side, exact nearby and logarithmic far away.
+
+    No distance lies on an edge, where the rounding of the logarithm would choose the bucket.
+    """
     side, exact = count // 2, count // 4
-    far = exact + (jnp.log(jnp.maximum(abs(distance), 1) / (exact - 0.5)) * (side - exact) / np.log(16)).astype(int)
+    far = exact + (jnp.log(jnp.maximum(abs(distance), 1) / (exact - 0.37)) * (side - exact) / np.log(16)).astype(int)
     return side * (distance < 0) + jnp.where(abs(distance) < exact, abs(distance), jnp.minimum(far, side - 1))
 
 
