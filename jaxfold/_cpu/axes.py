@@ -30,7 +30,7 @@ _FEW = 4  # So many points, or scalars of state, fit in registers beside anythin
 def width_for(loop: Planned, host: Host) -> int:
     """The lanes of a vector."""
     doubles = any(array.value.dtype.name in ("float64", "complex128") for array in arrays(loop) if array.value.size > 1)
-    return host.vector_bytes // (8 if doubles else 4)
+    return host.vector_bytes // (8 if doubles or loop.widened else 4)
 
 
 def free_axes(loop: Planned) -> list[int]:

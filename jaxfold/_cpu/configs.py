@@ -55,6 +55,8 @@ _SCALAR_BLOCK = 1024  # The lanes share out a block of scalars, so it may be lon
 _PRODUCT_VECTORS, _PRODUCT_ROWS, _FEWEST_ROWS = 8, 128, 8  # The tile of a product of two grid axes.
 _SHARING_POINTS = 4  # So many that share each load are worth having fewer tasks.
 _POINTS_WITHOUT_LANES = 16
+_NARROW_ROWS = 64
+_SHORT_ROW = 512  # Elements.
 _LONG_STEP, _LARGE_STATE, _SMALL_STATE = 100, 32, 3  # Operations and elements, at which fewer vectors fit in registers.
 _SHARED_STEP_POINTS = 64
 _GUARDED_STATE = 16  # Elements. Updating fewer is so cheap that a wider tile wins.
@@ -187,11 +189,28 @@ def _beside_lanes(loop: Planned, axis: int, lane: int | None, host: Host) -> tup
     through = streamed(loop)
     large = [operand for operand in read_by_step(loop) if operand.view.size >= SMALL_VIEW and has_dot(loop)]
     shares = is_shared([*large, *(array for array in through if 4 * array.view.size >= step_elements(loop))], axis)
+    if lane is not None and not loop.key and not has_dot(loop) and (rows := _narrow_rows(loop, axis, lane, host)):
+        return min(loop.grid[axis], rows), shares
     along = -1 if loop.length > 1 else lane or 0
     between = any(0 < stride_along(array, axis) < stride_along(array, along) for array in through)
     size = min(loop.grid[axis], _POINTS_WITHOUT_LANES if lane is None else _SHARING_POINTS)
-    joins = (between or shares) if lane is None else size == loop.grid[axis] and (shares or not has_dot(loop))
+    # One short row would leave the core waiting for each of its reductions in turn.
+    is_short = bool(loop.share) and not loop.key and not loop.ragged and loop.length * step_elements(loop) <= _SHORT_ROW
+    joins = (
+        (between or shares or is_short) if lane is None else size == loop.grid[axis] and (shares or not has_dot(loop))
+    )
     return size if joins and state_elements(loop) <= host.l2_bytes // 32 else 1, shares
+
+
+def _narrow_rows(loop: Planned, axis: int, lane: int, host: Host) -> int:
+    """A tile takes narrow rows whole, so that it uses all of each cache line. Without steps it takes many of them."""
+    contiguous, width = contiguous_axis(loop), width_for(loop, host)
+    if contiguous is None or loop.grid[contiguous] * step_elements(loop) >= width or loop.ragged:
+        return 0
+    if lane != contiguous:
+        return width * (axis == contiguous)
+    is_next = any(stride_along(array, axis) == loop.grid[lane] for array in streamed(loop))
+    return _NARROW_ROWS * (is_next and loop.length <= 1)
 
 
 def _owned_axis(loop: Planned) -> int | None:
@@ -218,7 +237,7 @@ def _table_bytes(loop: Planned, tile: Sequence[int], lane: int | None, host: Hos
     """Of the local tables of one tile."""
     padding = host.vector_bytes // 4
     places = math.prod(-(-size // padding) * padding if axis == lane else size for axis, size in enumerate(tile))
-    return places * sum(aval.size * aval.dtype.itemsize for aval in loop.state_avals)
+    return places * sum(aval.size * aval.dtype.itemsize for aval in loop.state_avals) * (1 + loop.widened)
 
 
 def tables_fit(loop: Planned, host: Host) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxfold._cpu.maths import has_formula
-from jaxfold._ir.algebra import MATHS, as_contraction, div, is_op, mul, rem, stride
+from jaxfold._ir.algebra import MATHS, as_contraction, div, is_op, mul, offset_terms, rem, stride
 from jaxfold._ir.nodes import (
     INDEX,
     LIST,
@@ -15,12 +15,14 @@ from jaxfold._ir.nodes import (
     Axis,
     Expr,
     For,
+    Intrinsic,
     Kernel,
     Load,
     Map,
     Reduce,
     Statement,
     Store,
+    Var,
     body_of,
     nodes,
     points,
@@ -106,6 +108,31 @@ def transposition(statement: Assign, width: int) -> Transposition | None:
     return Transposition(source, target, None) if 2 * min(source.extent, target.extent) > width else None
 
 
+def is_known(expr: Expr) -> bool:
+    """Whether it is a formula in axes alone."""
+    return not any(isinstance(node, Load | Var | Intrinsic) for node in nodes([expr]))
+
+
+def most_windows(width: int) -> int:
+    """So many vectors are loaded and shuffled faster than one is gathered."""
+    return width // 2
+
+
+def is_permuted(access: Load, axis: Axis, width: int) -> bool:
+    """Whether it goes through a short row in an irregular order that is known beforehand."""
+    terms = [term for term in offset_terms(access.buffer, access.index) if term and axis in term.axes]
+    is_short = axis.count is None and axis.extent <= _CHAINS * width
+    return is_short and set(terms) > {axis} & set(terms) and all(t.axes == (axis,) and is_known(t) for t in terms)
+
+
+def _access(access: Load, vector: Axis, width: int) -> float:
+    step = abs(stride(access.buffer, access.index, vector) or 0)
+    if step == 1:
+        return _SIMPLE
+    windows = 2 if is_permuted(access, vector, width) else step
+    return 2 * _SIMPLE * windows if 0 < windows <= most_windows(width) else _GATHERED * width
+
+
 def _evaluation(roots: Sequence[Expr], vector: Axis | None, width: int) -> float:
     """The cycles for one point, or for one vector of points."""
     total = 0.0
@@ -114,9 +141,7 @@ def _evaluation(roots: Sequence[Expr], vector: Axis | None, width: int) -> float
         if isinstance(node, Reduce):
             total += min(_reduction(node, along, width).values())
         elif isinstance(node, Load):
-            total += (
-                _SIMPLE if along is None or stride(node.buffer, node.index, along) in (1, -1) else _GATHERED * width
-            )
+            total += _SIMPLE if along is None else _access(node, along, width)
         elif isinstance(node, Map) and node.op in MATHS:
             total += _FORMULA if has_formula(node) else _LIBRARY_CALL * (width if along else 1)
         elif isinstance(node, Map) and node.dtype != INDEX:
@@ -190,7 +215,10 @@ def copies(statement: Assign, vector: Axis | None, machine: Machine) -> dict[Axi
     if not reductions:
         # A short axis is unrolled whole: constant indices let small local arrays live in registers.
         usual = min(_CHAINS if size(roots) >= _FORMULA_INSTRUCTIONS else 2, most)
-        return {} if vector is None else {vector: units[vector] if units[vector] <= min(_CHAINS, most) else usual}
+        if vector is None:
+            return {}
+        permutes = any(isinstance(node, Load) and is_permuted(node, vector, machine.width) for node in nodes(roots))
+        return {vector: units[vector] if permutes or units[vector] <= min(_CHAINS, most) else usual}
 
     fused = {node.body.children[1] if pair.mask else node.body for node in reductions if (pair := as_contraction(node))}
     inner = {node.axis for node in reductions}

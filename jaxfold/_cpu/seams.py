@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from jaxfold._cpu.costs import machine_for
 from jaxfold._ir.algebra import FALSE, TRUE, add, is_op, new_axis, stride
-from jaxfold._ir.nodes import INDEX, Assign, Axis, Const, Expr, Kernel, Map, Statement, nodes
+from jaxfold._ir.nodes import INDEX, Assign, Axis, Const, Expr, Kernel, Map, Statement, nodes, reduces
 from jaxfold._ir.rewrite import rewriter, substitution, with_assignments, with_stores
 
 _MOST_PIECES = 12
@@ -25,13 +25,15 @@ def cut_at_seams(kernel: Kernel) -> Kernel:
 def _pieces(statement: Assign, width: int) -> Sequence[Statement]:
     if any(store.mode != "set" for store in statement.stores):
         return [statement]
-    tests = [node for node in nodes(statement.expressions) if is_op(node, "lt") or is_op(node, "le")]
+    roots = statement.expressions
+    tests = [node for node in nodes(roots) if is_op(node, "lt") or is_op(node, "le")]
     store = statement.stores[0]
     is_innermost = lambda axis: stride(store.buffer, store.index, axis) == 1
     for axis in sorted((axis for axis in statement.axes if axis.count is None), key=is_innermost, reverse=True):
         seams = {seam for test in tests if test.axes == (axis,) and 0 < (seam := _seam(test)) < axis.extent}
         # A shift by a few places leaves pieces that fill no vector, but spares the rest of the row its gathers.
-        is_shifted = is_innermost(axis) and axis.extent > _SHORT_ROW
+        # A short row that is unrolled has none anyway, as it is shuffled.
+        is_shifted = is_innermost(axis) and axis.extent > (_SHORT_ROW if reduces(roots) else _LONG_ROW * width)
         if seams and (min(seams) >= width or is_shifted) and len(seams) < _MOST_PIECES:
             # The first piece ends with a whole vector if it can, since what follows it in a local array is no padding.
             # Otherwise the next does, if that aligns a long one after it.

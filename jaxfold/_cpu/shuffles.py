@@ -23,14 +23,17 @@ def true_lanes(flags: Expr) -> Expr:
     return Intrinsic("true_lanes", (flags,), "int32")
 
 
-def across(name: str, vector: Expr, width: int) -> Expr:
-    """Reduces the lanes of a vector to a scalar."""
-    if vector.dtype == "bool" and name in ("or", "and"):
-        return op("ne", lane_bits(vector), 0) if name == "or" else op("eq", lane_bits(vector), 2**width - 1)
-    distance = width
+def across(name: str, vectors: Sequence[Expr], width: int) -> list[Expr]:
+    """Reduces the lanes of each vector to a scalar. Two whose lanes have just been halved go on as one."""
+    if vectors[0].dtype == "bool" and name in ("or", "and"):
+        return [op("ne", bits, 0) if name == "or" else op("eq", bits, 2**width - 1) for bits in map(lane_bits, vectors)]
+    places, distance = [(number, 0) for number in range(len(vectors))], width
     while distance := distance // 2:
-        vector = op(name, vector, shuffle(vector, vector, [lane ^ distance for lane in range(width)]))
-    return shuffle(vector, vector, [0])
+        low = [width + lane - distance if lane & distance else lane for lane in range(width)]
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]])
+        vectors = [op(name, shuffle(*pair, low), shuffle(*pair, [lane + distance for lane in low])) for pair in pairs]
+        places = [(number // 2, lane + number % 2 * distance) for number, lane in places]
+    return [shuffle(vectors[number], vectors[number], [lane]) for number, lane in places]
 
 
 def picked(vectors: Sequence[Expr], places: Sequence[int]) -> Expr:

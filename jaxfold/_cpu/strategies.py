@@ -7,7 +7,7 @@ from jaxfold._config.schedule import KERNEL, Strategy
 from jaxfold._cpu.axes import contiguous_axis, width_for
 from jaxfold._cpu.configs import ENOUGH_TASKS, PARALLEL_WORK, lane_tile, tables_fit
 from jaxfold._cpu.toolchain import Host
-from jaxfold._loop.blocks import nested_steps
+from jaxfold._loop.blocks import nested_steps, step_operations, sums_shares
 from jaxfold._loop.rewrite import without_dead_state
 from jaxfold._schedule.adding import SCATTERS, Traffic, private_states, traffic
 from jaxfold._schedule.features import (
@@ -20,6 +20,7 @@ from jaxfold._schedule.features import (
     state_elements,
     step_elements,
     sums_outer_products,
+    walked,
     work,
 )
 from jaxfold._schedule.pieces import PARTIAL_ELEMENTS, can_split, crowds, pieces_near, splits_near
@@ -32,15 +33,17 @@ _GRAIN = 64  # Pieces are multiples of this, so that their blocks are whole.
 _HOT_RANGE = 2**14  # A place with more steps than this would keep one thread busy while the others wait.
 _LONGEST_SUM = 4096  # A longer one in order would drift.
 _RANGE_COST = 32  # In elements. Very short ranges of small elements do not repay it.
+_WIDE_ROW = 48  # Elements. Adding fewer to a table costs less than the branch that ends a range.
 _VECTOR_STEPS = 16  # Fewer leave a block's vectors partly empty.
 _FEW_UPDATES = 16  # With more, computing all of them for each visit costs what vectors gain.
 _VECTOR_POINTS, _VECTOR_STATE = 64, 16  # So many points, each with so few places, are best updated side by side.
-_BLOCK_SCATTERS = Strategy("block_scatters")
-_GUARDED_VECTORS = 2  # The places fill at most so many vectors where each goes through all the steps.
+_BLOCK_SCATTERS, _WIDE_TABLES = Strategy("block_scatters"), Strategy("wide_tables")
+_GUARDED_PLACES = 6  # So few may each go through all the steps.
 
 
 def strategies(loop: Planned, host: Host) -> Iterator[Strategy]:
     if loop.chunk is not None:
+        yield from [_WIDE_TABLES] * _may_widen(loop)
         yield KERNEL  # With a key, each piece's tables are in its thread's own scratch.
     elif loop.key:
         options = list(_keyed(loop, host))
@@ -62,8 +65,13 @@ def _piece(loop: Planned, host: Host) -> int | None:
     if work(loop) < PARALLEL_WORK // 4:
         return None
     if state >= LONG_LIST and keeps_lists(loop):  # Each piece would spend long on filling a list of its own.
-        piece = max(-(-loop.length * points // ENOUGH_TASKS), _STEPS_PER_ENTRY * state)
-        return None if points >= ENOUGH_TASKS // 2 else piece
+        tiles, row = (
+            (-(-points // (2 * width)), max([1, *(array.view.size for array in walked(loop))]))
+            if has_dot(loop)
+            else (points, 1)
+        )
+        piece = max(-(-loop.length * tiles // ENOUGH_TASKS), _STEPS_PER_ENTRY * state // -(-row // width))
+        return None if tiles >= ENOUGH_TASKS // 2 else piece
     if state >= _LARGE_STATE and not is_scan(loop):
         pieces = min(-(-ENOUGH_TASKS // points), max(2, PARTIAL_ELEMENTS // (points * state)))
         return max(-(-loop.length // pieces), -(-_GRAIN // nested_steps(loop.part("step"))))
@@ -102,14 +110,14 @@ def _keyed(loop: Planned, host: Host) -> Iterator[tuple[Strategy, bool]]:
     """The strategies that need more than a key, each with whether the model favours it over a plain walk."""
     places, piece = loop.places, max(-(-loop.length // ENOUGH_TASKS), _VECTOR_STEPS if loop.repeats else 1)
     is_parallel = work(loop) >= PARALLEL_WORK and piece > 1
-    vectors = math.prod(loop.grid) * step_elements(loop) / width_for(loop, host)
-    is_narrow = places == 1 or bool(loop.share and vectors <= _GUARDED_VECTORS and not loop.sorted)
-    if not (loop.stacked_dims or loop.repeats) and (
-        is_narrow or places <= min(loop.length, 2 * _GUARDED_VECTORS * host.vector_bytes // 4)
-    ):
+    row, width = loop.walkers * step_elements(loop), width_for(loop, host)
+    fills_a_vector = places <= _GUARDED_PLACES and places * row <= width
+    is_narrow = places == 1 or bool(loop.share and fills_a_vector and not loop.sorted)
+    if not (loop.stacked_dims or loop.repeats) and (is_narrow or places <= min(loop.length, host.vector_bytes)):
         yield Strategy("guard"), is_narrow
     if has_ranges(loop):
-        is_long = work(loop) >= _RANGE_COST * places
+        is_light = row < _WIDE_ROW and (_may_widen(loop) or step_operations(loop))
+        is_long = (loop.length if is_light else work(loop)) >= _RANGE_COST * places
         cut = _HOT_RANGE if loop.length >= 4 * _HOT_RANGE else None
         yield from [(Strategy("ranges", cut), is_long)] * (is_long or places <= loop.length)
     if loop.unique or not loop.state_avals:
@@ -124,7 +132,7 @@ def _crowded_pieces(loop: Planned, piece: int, host: Host) -> Iterator[int]:
     """A visit that fills no vector costs more than merging a place does, so fewer and emptier pieces still pay."""
     if crowds(loop, piece):
         yield piece
-    elif can_split(loop) and step_elements(loop) * loop.walkers < width_for(loop, host):
+    elif can_split(loop) and not loop.sorted and step_elements(loop) * loop.walkers < width_for(loop, host):
         fits = math.prod(loop.grid) * state_elements(loop) * 4 <= host.l2_bytes
         lengths = (-(-loop.length // count) for count in (ENOUGH_TASKS, 4, 2))
         yield from (length for length in lengths if fits and length >= 2 * loop.places)
@@ -134,5 +142,13 @@ def _walks(loop: Planned, host: Host) -> Iterator[Strategy]:
     """Tables that the caller does not supply are best kept in the cache of the task that owns them."""
     if not (loop.stacked_dims or loop.covers or is_in_place(loop)):
         local = without_dead_state(loop.without_combine()).pruned()
-        yield from [Strategy("local_tables")] * tables_fit(local, host)
+        if tables_fit(local, host):
+            yield from [_WIDE_TABLES] * _may_widen(loop)
+            yield Strategy("local_tables")
     yield Strategy("tables")
+
+
+def _may_widen(loop: Planned) -> bool:
+    """Plain sums need not, and sums of float64 cannot."""
+    are_narrow = all(aval.dtype == "float32" or aval.dtype.kind in "iu" for aval in loop.state_avals)
+    return bool(loop.key) and are_narrow and not loop.repeats and sums_shares(loop) and not step_operations(loop)

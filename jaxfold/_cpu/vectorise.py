@@ -281,12 +281,13 @@ class _Vectoriser:
             held = [partial for row in partials for partial in row]
             updates = zip(held, [node.op for node in group] * copies, self._without_reductions(terms))
             self._store([expr for partial, name, term in updates for expr in (partial, _absorbed(name, partial, term))])
-        results = []
-        for node, column in zip(group, zip(*partials)):
-            results.append(functools.reduce(functools.partial(op, node.op), column))
-            if along_axis:
-                total, results[-1] = results[-1], self._register(node.dtype, False)
-                self._store([results[-1], across(node.op, total, self.width)])
+        results = [functools.reduce(functools.partial(op, n.op), column) for n, column in zip(group, zip(*partials))]
+        for kind in dict.fromkeys((node.op, node.dtype) for node in group if along_axis):
+            alike = [number for number, node in enumerate(group) if (node.op, node.dtype) == kind]
+            totals = across(kind[0], [results[number] for number in alike], self.width)
+            for number in alike:
+                results[number] = self._register(kind[1], False)
+            self._store([expr for number, total in zip(alike, totals) for expr in (results[number], total)])
         return results
 
 

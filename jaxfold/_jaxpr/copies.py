@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax.extend.backend import register_backend_cache
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxfold._jaxpr.atoms import Atom, aval_of
 
@@ -44,6 +44,10 @@ def source(jaxpr: Jaxpr, atom: Atom, through: Callable[[JaxprEqn], bool] = relab
     while (eqn := producer(jaxpr, atom)) is not None and through(eqn):
         atom = eqn.invars[0]
     return atom
+
+
+def is_zero(jaxpr: Jaxpr, atom: Atom) -> bool:
+    return isinstance(found := source(jaxpr, atom, spreads), Literal) and bool(found.val == 0)
 
 
 def copy_among(jaxpr: Jaxpr, atom: Atom, candidates: Sequence[Atom]) -> int | None:

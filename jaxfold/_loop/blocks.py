@@ -7,7 +7,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxfold._jaxpr.atoms import Atom, aval_of
-from jaxfold._jaxpr.copies import producer, relabels, source
+from jaxfold._jaxpr.copies import is_zero, producer, relabels, source
 from jaxfold._jaxpr.equations import reduced_size
 from jaxfold._loop.inline import equations
 from jaxfold._loop.spec import L, Loop, Part, fold_p, scatter_p
@@ -95,6 +95,14 @@ def pivots(loop: Loop) -> dict[int, str | None] | None:
             return None
         found |= dict.fromkeys(ready)
     return found
+
+
+def sums_shares(loop: Loop) -> bool:
+    """Whether the final state is just the sum of the steps' shares, as that of a compensated sum from zero is."""
+    if not loop.share or loop.stacked_dims or pivots(loop) != {}:
+        return False
+    starts = (loop.part(name).jaxpr for name in ("enter", "identity"))
+    return all(is_zero(jaxpr, leaf) for jaxpr in starts for leaf in jaxpr.outvars)
 
 
 def with_block_form(loop: L) -> L:

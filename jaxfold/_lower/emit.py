@@ -96,7 +96,9 @@ def _narrowed(limits: Limits, loop: Planned, config: Config) -> Limits:
     is_serial = not loop.repeats and (loop.key or loop.length <= 1)
     if limits.lanes > 1 or config.lane is None or step_elements(loop) > 1 or not is_serial:
         return limits
-    itemsize = max([4, *(array.dtype.itemsize for array in loop.array_types if math.prod(array.shape) > 1)])
+    itemsize = max(
+        [8 if loop.widened else 4, *(array.dtype.itemsize for array in loop.array_types if math.prod(array.shape) > 1)]
+    )
     size = min(limits.vector_bytes, max(_SHORTEST_VECTOR, at_least(config.tile[config.lane]) * itemsize))
     return dataclasses.replace(limits, vector_bytes=size, padding=size // 4)
 
@@ -134,7 +136,8 @@ def _run(site: Site, stacked: Sequence[Place], owned: Owned, takes_over: Collect
     entered = site.translator.call(loop.part("enter"), views)
     if not loop.length or not (entered or stacked):
         return site.call("leave", entered)
-    outputs = list(zip(stacked, loop.stacked_dims or ()))
+    outputs, dtypes = list(zip(stacked, loop.stacked_dims or ())), [leaf.dtype for leaf in entered]
+    entered = [leaf.astype("float64") if loop.widened and leaf.dtype == "float32" else leaf for leaf in entered]
     tables = local_tables(site, entered, owned)
     dims = leading(loop.keyed, len(loop.extents))
     state, ends = patches.entered(builder, [site.place(table, dims) for table in tables], entered, takes_over)
@@ -145,7 +148,7 @@ def _run(site: Site, stacked: Sequence[Place], owned: Owned, takes_over: Collect
     else:
         with blocks(site) as block:
             take_steps(block, state, [block.site.place(*output) for output in outputs])
-    return site.call("leave", [builder.read(place) for place in ends])
+    return site.call("leave", [builder.read(place).astype(dtype) for place, dtype in zip(ends, dtypes)])
 
 
 def _nested(

@@ -264,8 +264,11 @@ def _update(site: Site, tables: Sequence[Place], stacked: Sequence[Place], live:
         for name, table, term in zip(names, tables, site.call("step", neutral)):
             builder.assign([(table.masked(each_point), term)], mode=name)
         return
-    old = [zeros(table) if site.loop.covers else builder.read(table) for table in tables]
+    is_fresh = site.loop.covers or site.loop.widened
+    old = list(map(zeros, site.loop.state_avals) if is_fresh else map(builder.read, tables))
     arguments = dict(zip(step.jaxpr.invars, step.arguments(site.views("step"), old)))
     results = site.translator.finish(step.jaxpr, arguments | dict(ahead.known))
+    if site.loop.widened:
+        results = [_sum(builder.read(table), term.astype(table.dtype)) for table, term in zip(tables, results)]
     shown = [(place, chosen(live, y, zeros(y))) for place, y in zip(stacked, results[len(tables) :])]
     patches.update(builder, [*zip(tables, results), *shown])

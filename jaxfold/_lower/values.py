@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jaxfold._ir.algebra import both, constant, joined, new_axis, parts
+from jaxfold._ir.algebra import both, cast, constant, joined, new_axis, parts
 from jaxfold._ir.nodes import Axis, Buffer, Expr, Index, Load, Store, Var
 from jaxfold._ir.rewrite import substitution
 
@@ -69,6 +69,9 @@ class Value:
     def with_tile(self, tile: Expr) -> Value:
         """The array whose elements are those of `tile`, an expression over `own_axes`."""
         return Value(self.shape, tile.dtype, lambda index: substitution(dict(zip(self.own_axes, index)))(tile))
+
+    def astype(self, dtype: str) -> Value:
+        return self if dtype == self.dtype else Value(self.shape, dtype, lambda index: cast(self.at(index), dtype))
 
     def map(self, function: Callable[[Expr], Expr]) -> Value:
         mapped = Value(self.shape, self.dtype, lambda index: function(self.at(index)))

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from jaxfold._cpu.groups import group_rows
 from jaxfold._cpu.maths import expand_maths
 from jaxfold._cpu.matrices import arrange_matrices
+from jaxfold._cpu.near import shuffle_near_lanes
+from jaxfold._cpu.row_results import store_row_results
 from jaxfold._cpu.seams import cut_at_seams
 from jaxfold._cpu.shifts import shift_in_place
 from jaxfold._cpu.target import Cpu
@@ -34,9 +36,10 @@ class Passes(NamedTuple):
     of_winner: Sequence[Pass] = ()
 
 
+_TILES = group_rows, shift_in_place, cut_at_seams, arrange_matrices, store_row_results
 _PRODUCTS = cut_strips, use_tensor_cores, stage_lookups, accumulate_in_place, fold_scales
 _THREADS = stage_rows, hold_rereads, place, prefetch, add_barriers, use_warpgroups
 PASSES: dict[type, Passes] = {
-    Cpu: Passes([group_rows, shift_in_place, cut_at_seams, arrange_matrices], [unmask, vectorise, expand_maths]),
+    Cpu: Passes(_TILES, [unmask, vectorise, shuffle_near_lanes, expand_maths]),
     Cuda: Passes([approximate, mask_gathers, *_PRODUCTS, *_THREADS]),
 }

@@ -43,6 +43,7 @@ STRATEGIES: Mapping[str, Callable[..., Arrays]] = {
     "private_states": adding.in_private_states,
     "guard": tables.as_guard,
     "local_tables": tables.in_local_tables,
+    "wide_tables": tables.in_wide_tables,
     "tables": tables.in_tables,
     "shared_tables": tables.in_shared_tables,
     "atomics": lambda loop, piece: tables.in_shared_tables(loop.replace(atomic=True), piece),

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfold._loop.blocks import step_operations
+from jaxfold._loop.blocks import step_operations, sums_shares
 from jaxfold._loop.dims import leading
 from jaxfold._loop.merging import merging
 from jaxfold._loop.operands import Operand, Views
@@ -28,7 +28,7 @@ def partial_states(pieces: Loop, *, stacks: bool = False) -> list[jax.Array]:
     """
     count, last = len(pieces.state_avals), len(pieces.grid) - 1
     # An empty piece of a plain sum or extreme changes nothing, but for the sign of a zero that it was entered with.
-    is_harmless = pieces.key and step_operations(pieces) and not pieces.part("enter").uses
+    is_harmless = pieces.key and (sums_shares(pieces) or (step_operations(pieces) and not pieces.part("enter").uses))
     flags = range(bool(pieces.bounds or pieces.guard or pieces.key) and not is_harmless)
     step, identity, combine = map(pieces.part, ("step", "identity", "combine"))
 

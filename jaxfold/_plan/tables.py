@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
+from jaxfold._jaxpr.copies import is_zero
 from jaxfold._loop.dims import Dims, in_range, leading, mapped
 from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.rewrite import like, resumed, with_guard, without_dead_state
@@ -14,6 +15,7 @@ from jaxfold._plan.calls import as_kernel
 from jaxfold._plan.split import in_chunks
 from jaxfold._schedule.features import passed_on, table_operand
 from jaxfold._schedule.planned import Planned
+from jaxfold._types import Arrays
 
 
 def in_tables(loop: Planned, spread: Callable[[Planned], Planned] | None = None) -> list[jax.Array]:
@@ -38,6 +40,28 @@ def in_shared_tables(loop: Planned, chunk: int) -> list[jax.Array]:
 def in_local_tables(loop: Planned) -> list[jax.Array]:
     """Each task owns some places, and keeps their tables in its own memory."""
     return as_kernel(without_dead_state(loop.without_combine()))
+
+
+def in_wide_tables(loop: Planned) -> list[jax.Array]:
+    """The same for a loop that `sums_shares`. One addition in float64 is faster than a compensated one, and as good."""
+    share, lift, enter, leave = map(loop.part, ("share", "lift", "enter", "leave"))
+    terms = loop.replace(step=lambda views, state: share(views, lift(views), state)).traced().part("step")
+    summed = [leaf for leaf, term in enumerate(terms.jaxpr.outvars) if not is_zero(terms.jaxpr, term)] or [0]
+
+    def whole(views: Views, sums: Arrays) -> list[jax.Array]:
+        return [dict(zip(summed, sums)).get(leaf, zero) for leaf, zero in enumerate(enter(views))]
+
+    def step(views: Views, sums: Arrays) -> list[jax.Array]:
+        own = terms(views, enter(views))
+        return [total + own[leaf] for leaf, total in zip(summed, sums)]
+
+    plain = loop.without_combine().replace(
+        enter=lambda views: [enter(views)[leaf] for leaf in summed],
+        step=step,
+        leave=lambda views, sums: leave(views, whole(views, sums)),
+        widened=True,
+    )
+    return as_kernel(plain.traced())
 
 
 def as_guard(loop: Loop) -> list[jax.Array]:

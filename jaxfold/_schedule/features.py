@@ -70,7 +70,7 @@ def looked_up_matrices(loop: Loop) -> set[int]:
 
 def sums_outer_products(loop: Planned) -> bool:
     """Whether each step of a loop with a key only adds the product of a column and a row to its place."""
-    if not loop.key or loop.repeats or loop.stacked_dims or step_operations(loop) != ["add"]:
+    if not loop.key or loop.repeats or loop.widened or loop.stacked_dims or step_operations(loop) != ["add"]:
         return False
     where = {axis for name, part in loop.functions() if name in ("bounds", "guard") for axis in loop.axes_of(part)}
     if not where <= {*loop.axes_of(loop.part("key"))} == {len(loop.grid)} or is_costly(loop.part("step")):

@@ -32,6 +32,7 @@ class Planned(Loop):
     typical: int | None = None  # The steps that a point takes on average, if the bounds do not tell.
     in_place: bool = False  # The finals are the state's tables, already entered and updated where they lie.
     atomic: bool = False  # Several points may visit one keyed place at once.
+    widened: bool = False  # Each step only adds to its place, whose local tables hold float32 as float64.
     in_runs: bool = False  # The threads of a task share each block of steps, and `combine` their states.
     repeats: Repeats | None = None
 

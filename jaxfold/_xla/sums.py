@@ -8,10 +8,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxfold._jaxpr.atoms import Atom, aval_of
-from jaxfold._jaxpr.copies import keeps_elements, producer, source, spreads
+from jaxfold._jaxpr.copies import is_zero, keeps_elements, producer, source, spreads
 from jaxfold._jaxpr.dependencies import NO_SOURCES, Dependencies
 from jaxfold._jaxpr.equations import reduced_size
 from jaxfold._loop.blocks import pivots
@@ -138,7 +138,7 @@ def _last_operation(jaxpr: Jaxpr, atom: Atom) -> JaxprEqn | None:
     eqn = producer(jaxpr, source(jaxpr, atom, keeps_elements))
     if eqn is not None and eqn.primitive is lax.add_p:
         for term, other in eqn.invars, eqn.invars[::-1]:
-            if isinstance(zero := source(jaxpr, other, spreads), Literal) and zero.val == 0:
+            if is_zero(jaxpr, other):
                 return _last_operation(jaxpr, term)
     return eqn
 
