@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jaxfold._cpu.costs import is_known, most_windows, target_of
 from jaxfold._cpu.shuffles import picked, shuffle
-from jaxfold._ir.algebra import TRUE, add, both, cast, is_op, lt, offset_terms, op, select, stride
+from jaxfold._ir.algebra import TRUE, add, both, cast, div, is_op, lt, offset_terms, op, rem, select, stride
 from jaxfold._ir.nodes import INDEX, Assign, Axis, Const, Expr, Kernel, Load, Store
 from jaxfold._ir.rewrite import substitution, with_assignments, with_expressions
 
@@ -60,10 +60,13 @@ class _Near:
         return starts
 
     def _window(self, access: Load, offsets: Mapping[int, int], start: int, lanes: Expr) -> Load:
-        *outer, last = map(self._at[min(offsets, key=offsets.__getitem__)], access.index)
+        """The vector that begins `start` past the lowest lane. It may run on into later rows."""
+        first, *rest = map(self._at[min(offsets, key=offsets.__getitem__)], access.index)
+        carry, index = add(self._lane, start), list[Expr]()
+        for own, size in zip(rest[::-1], access.buffer.shape[::-1]):
+            carry, index = div(add(own, carry), size), [rem(add(own, carry), size), *index]
         mask = both(lanes, *(test for test in _tests(access.mask) if not test.axes))
-        index = (*outer, add(last, add(self._lane, start)))
-        return Load(access.buffer, index, None if mask is TRUE else mask, access.version)
+        return Load(access.buffer, (add(first, carry), *index), None if mask is TRUE else mask, access.version)
 
     def load(self, access: Load) -> Expr:
         """Whatever lies between two elements of an array may be read too."""

@@ -33,6 +33,7 @@ _GRAIN = 64  # Pieces are multiples of this, so that their blocks are whole.
 _HOT_RANGE = 2**14  # A place with more steps than this would keep one thread busy while the others wait.
 _LONGEST_SUM = 4096  # A longer one in order would drift.
 _RANGE_COST = 32  # In elements. Very short ranges of small elements do not repay it.
+_SHORTEST_RANGE, _LIGHT_RANGE = 8, 20  # Steps that repay it in any case, and if each is one addition.
 _WIDE_ROW = 48  # Elements. Adding fewer to a table costs less than the branch that ends a range.
 _VECTOR_STEPS = 16  # Fewer leave a block's vectors partly empty.
 _FEW_UPDATES = 16  # With more, computing all of them for each visit costs what vectors gain.
@@ -117,7 +118,7 @@ def _keyed(loop: Planned, host: Host) -> Iterator[tuple[Strategy, bool]]:
         yield Strategy("guard"), is_narrow
     if has_ranges(loop):
         is_light = row < _WIDE_ROW and (_may_widen(loop) or step_operations(loop))
-        is_long = (loop.length if is_light else work(loop)) >= _RANGE_COST * places
+        is_long = loop.length >= (_LIGHT_RANGE if is_light else min(_RANGE_COST / row, _SHORTEST_RANGE)) * places
         cut = _HOT_RANGE if loop.length >= 4 * _HOT_RANGE else None
         yield from [(Strategy("ranges", cut), is_long)] * (is_long or places <= loop.length)
     if loop.unique or not loop.state_avals:

@@ -1,7 +1,8 @@
 """Cutting a flat function of a loop in two at some of its variables."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
@@ -24,8 +25,8 @@ def downstream(part: Part, cut: Sequence[Var]) -> Part:
     return part.rebuilt([*part.jaxpr.invars, *given.values()], _renamed(part.jaxpr.outvars, given), eqns)
 
 
-def tapped(part: Part, cut: Sequence[Var]) -> Part:
-    """`part` with one more state, which is added to `cut`. So that state's cotangents are those of `cut`.
+def tapped(part: Part, cut: Sequence[Var], join: Callable[[jax.Array, jax.Array], jax.Array] = lax.add) -> Part:
+    """`part` with one more state, which is joined to `cut`. If it is added, its cotangents are those of `cut`.
 
     What does not depend on the state reads them as they were, so no path is counted twice.
     """
@@ -33,7 +34,7 @@ def tapped(part: Part, cut: Sequence[Var]) -> Part:
 
     def additions(defined: Sequence[Var]) -> Iterator[JaxprEqn]:
         for var in (var for var in defined if var in taps):
-            (eqn,) = meshless.trace(lax.add, plain(aval_of(var)), plain(aval_of(var)))[0].eqns
+            (eqn,) = meshless.trace(join, plain(aval_of(var)), plain(aval_of(var)))[0].eqns
             yield eqn.replace(invars=[var, taps[var]], outvars=[sums[var]])
 
     eqns = list(additions(part.jaxpr.invars))

@@ -37,7 +37,7 @@ from jaxfold._derivatives.hoisting import (
 from jaxfold._derivatives.linear import Linear
 from jaxfold._derivatives.prepare import can_use_share, splits_ties, with_forward_rules
 from jaxfold._derivatives.recomputed import recomputed_sums
-from jaxfold._derivatives.storing import dots_worth_storing, with_dots_stored
+from jaxfold._derivatives.storing import dots_worth_stacking, dots_worth_storing, recalling, stacking, with_dots_stored
 from jaxfold._derivatives.tangent import output_tangents
 from jaxfold._derivatives.transpose import operand_terms
 from jaxfold._jaxpr.copies import copy_among
@@ -114,12 +114,15 @@ def _linearize(loop: Loop, moving: Sequence[int], results: Sequence[int]) -> tup
             if (output := copy_among(step.jaxpr, var, step.jaxpr.outvars[len(avals) :])) is not None:
                 history[leaf] = finals + len(extra) + output
 
-    primal = with_forward_rules(loop, moving)
+    dots = dots_worth_stacking(loop) if results else []
+    primal = with_forward_rules(stacking(loop, dots) if dots else loop, moving)
     wider = primal.replace(
         leave=lambda views, state: [*primal.leave(views, state), *pick(state, extra)],
         final_dims=(*loop.out_dims[:finals], *[loop.grid_dims] * len(extra)),
     )
     outputs = dispatch(wider)
+    if dots:
+        outputs, kept = outputs[: -len(dots)], recalling(kept, dots, outputs[-len(dots) :])
     saved = list(dict.fromkeys(output for output in (*totals.values(), *history.values()) if output is not None))
     kept, handles = kept.with_operands(Operand(outputs[output], wider.out_dims[output]) for output in saved)
     handle_of: dict[int | None, Handle] = dict(zip(saved, handles))

@@ -11,6 +11,7 @@ from jaxfold._derivatives.bounds import with_level_bounds
 from jaxfold._derivatives.calculus import pick, replaced, size_in_bytes, widen, zeros
 from jaxfold._derivatives.windows import in_any_order
 from jaxfold._errors import UnsupportedError
+from jaxfold._loop import meshless
 from jaxfold._loop.dims import COUNT, Dims, index_dtype, mapped, unravel, view_dimensions
 from jaxfold._loop.dispatch import dispatch
 from jaxfold._loop.operands import Operand, Views
@@ -22,6 +23,7 @@ from jaxfold._types import Arrays, DType, Shape, Shaped
 Level = tuple[int, ...]
 # The points along an axis get private sums, which are added up afterwards, while those take at most this many bytes.
 _PRIVATE_BYTES = 2**22
+_WORTH_A_KERNEL = 2**14  # Elements.
 _LEAST_HELD, _MOST_HELD, _LEAST_WALKED = 128, 2**13, 64  # Elements and steps.
 
 
@@ -87,7 +89,18 @@ def _summed(
         return (*pick(dims, kept), *range(len(private)), *dims[count:], None)
 
     results = _nest(loop, kept, private, levels, tuple(map(placed, layouts)), key, table)
-    return [result.sum(range(len(private))) if private else result for result in results]
+    for _ in private:
+        results = [_summed_along_first(loop, result) for result in results]
+    return results
+
+
+def _summed_along_first(loop: Loop, array: jax.Array) -> jax.Array:
+    """XLA's own sum along a leading dimension can be ten times slower than reading the array."""
+    if array.size < _WORTH_A_KERNEL or meshless.in_body() or meshless.is_split(array):
+        return array.sum(0)
+    parts = Operand(array, (*range(1, array.ndim), 0))
+    walk = derived(loop, grid=array.shape[1:], length=len(array), operands=(parts,))
+    return dispatch(as_sum(walk, lambda views: [views[parts.handle]], [parts.view]))[0]
 
 
 def _nest(

@@ -16,6 +16,7 @@ from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.rewrite import by_panels, leave_of, panel_of, resumed, without_leave
 from jaxfold._loop.spec import Loop, wide
 from jaxfold._plan.simplify import is_ragged, simplified
+from jaxfold._schedule.features import is_shared, is_walked
 from jaxfold._schedule.space import at_most
 from jaxfold._types import Arrays
 from jaxfold._xla import places
@@ -53,6 +54,9 @@ def _sizes(loop: Loop, shares: Shares) -> tuple[int | None, int, int]:
     least, grid = _PRODUCT_SIDE if shares.has_products else 1, list(loop.grid)
     if not loop.bounds and shares.elements(grid) * loop.length <= max(array.size for array in loop.array_types):
         return None, 0, min(loop.length, _LONGEST)
+    is_short = loop.length <= (4 * _PRODUCT_SIDE if bounded else _LONGEST)
+    if shares.has_products and is_short and (whole := _whole_problems(loop, shares)):
+        return *whole, loop.length
     while axis is not None and grid[axis] >= 2 * _PRODUCT_SIDE:
         if axis not in bounded and shares.elements(grid) * min(loop.length, 4 * _PRODUCT_SIDE) <= _TILE:
             break
@@ -60,6 +64,15 @@ def _sizes(loop: Loop, shares: Shares) -> tuple[int | None, int, int]:
     block = min(max(at_most(_TILE / shares.elements(grid)), least), _LONGEST, loop.length)
     block = min(block, 2 * _PRODUCT_SIDE) if bounded else -(-loop.length // -(-loop.length // block))
     return (None, 0, block) if axis is None or grid[axis] == loop.grid[axis] else (axis, grid[axis], block)
+
+
+def _whole_problems(loop: Loop, shares: Shares) -> tuple[int, int] | None:
+    """An axis whose points share nothing that the steps read, as heads do not, and how many of those fill a block."""
+    rows = [operand for operand in loop.operands if is_walked(operand) and operand.view.size > 1]
+    apart = [a for a, extent in enumerate(loop.grid) if extent > 1 and not is_shared(rows, a)]
+    axis = max(apart, key=loop.grid.__getitem__, default=None)
+    points = 0 if axis is None else _TILE * loop.grid[axis] // (shares.elements(loop.grid) * loop.length)
+    return (axis, -(-loop.grid[axis] // -(-loop.grid[axis] // points))) if axis is not None and 0 < points < loop.grid[axis] else None
 
 
 def _walk(loop: Loop, shares: Shares, block: int) -> Arrays:

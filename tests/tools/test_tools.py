@@ -63,8 +63,10 @@ def test_explain_prints_the_ir_after_each_pass():
         "shift_in_place",
         "cut_at_seams",
         "arrange_matrices",
+        "store_row_results",
         "unmask",
         "vectorise",
+        "shuffle_near_lanes",
         "expand_maths",
     ]
     assert "exp(" in stages["lower"] and "exp(" not in stages["expand_maths"] and "0x" not in report.ir
