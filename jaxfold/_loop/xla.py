@@ -1,19 +1,23 @@
 """A loop as plain XLA operations: `vmap` over the grid of a sequential walk."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxfold._loop.blocks import has_control
 from jaxfold._loop.dims import Dims, after_remove, clamp, in_range, index_dtype, leading, mapped, take
 from jaxfold._loop.grid import over_axes
-from jaxfold._loop.inline import flatten
+from jaxfold._loop.inline import equations, flatten
 from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.ordering import in_fixed_order
 from jaxfold._loop.spec import Loop, wide
 from jaxfold._types import Arrays
+
+_TILE = 2**20  # Elements in each array of the steps that are taken together.
 
 
 def run(loop: Loop, *, transformable: bool = False) -> list[jax.Array]:
@@ -56,7 +60,9 @@ def _point(loop: Loop, transformable: bool, operands: Sequence[Operand]) -> list
     visits_all = bool(stacked) or transformable
     # Under `vmap`, `cond` broadcasts all that its branches capture, so there a skipped step runs and is discarded.
     conditional = [part for name, part in loop.functions() if name in ("bounds", "guard", "key")]
-    branches = transformable or all(axis == len(loop.grid) for part in conditional for axis in loop.axes_of(part))
+    together = 1 if transformable else _steps_together(loop)
+    is_uniform = together == 1 and all(axis == len(loop.grid) for part in conditional for axis in loop.axes_of(part))
+    branches = transformable or is_uniform
 
     def visit(state: list[jax.Array], position: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
         views = [take(o.array, o.dims[-1:], [position]) for o in operands]
@@ -81,7 +87,9 @@ def _point(loop: Loop, transformable: bool, operands: Sequence[Operand]) -> list
     start, stop = (
         (clamp(bound, loop.length) for bound in loop.bounds(Views(operands))) if loop.bounds else (0, loop.length)
     )
-    if 0 not in loop.extents and visits_all:
+    if together > 1:
+        stacked = lax.map(lambda at: visit([], at)[1], jnp.arange(loop.length, dtype=dtype), batch_size=together)
+    elif 0 not in loop.extents and visits_all:
         state, stacked = lax.scan(visit, state, jnp.arange(loop.length, dtype=dtype), reverse=loop.reverse)
     elif 0 not in loop.extents:
         position = (lambda n: stop - 1 - n) if loop.reverse else (lambda n: start + n)
@@ -102,6 +110,16 @@ def _point(loop: Loop, transformable: bool, operands: Sequence[Operand]) -> list
         return loop.leave(views, views[[table.handle for table in tables]])
 
     return over_axes(leave, [*operands, *tables], loop.keyed, loop.grid) + stacked
+
+
+def _steps_together(loop: Loop) -> int:
+    """Steps without a state can be taken many at once, which makes matrix products of their dots."""
+    step = loop.part("step")
+    if loop.state_avals or not step.out_avals or loop.key or loop.effects or has_control(step) or 0 in loop.extents:
+        return 1
+    largest = max([1, *(getattr(var.aval, "size", 0) for eqn in equations(step.jaxpr) for var in eqn.outvars)])
+    most = max(1, _TILE // (largest * math.prod(loop.grid)))
+    return -(-loop.length // -(-loop.length // most))
 
 
 def _when(

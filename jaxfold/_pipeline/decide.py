@@ -131,4 +131,4 @@ def outputs(loop: Loop, function: ClosedJaxpr | None, platforms: Collection[str]
         return jaxpr_as_fun(function)(*loop.values)
     nests = any("loop" in eqn.params for eqn in loop_equations(loop))
     plain = flatten(loop.replace(implementation="xla")) if nests else loop
-    return blocks.run(plain, scatters_in_order={"cpu", "tpu"}.issuperset(platforms))  # A GPU's are atomic.
+    return blocks.run(plain, platforms=platforms)

@@ -1,7 +1,7 @@
 """Walks a loop that has a `share` in blocks of steps, a panel of points at a time, so that memory stays linear."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxfold._plan.simplify import is_ragged, simplified
 from jaxfold._schedule.features import is_shared, is_walked
 from jaxfold._schedule.space import at_most
 from jaxfold._types import Arrays
-from jaxfold._xla import places
+from jaxfold._xla import pieces, places
 from jaxfold._xla.sums import Shares
 
 _TILE = 2**20  # Elements in each array of a block. Several of those fit in a CPU's last cache.
@@ -27,18 +27,21 @@ _PRODUCT_SIDE = 128  # A matrix product with fewer rows or terms is slow.
 _SHORTEST, _LONGEST = 8, 2**14  # Steps in a block. XLA's sum of more might drift.
 
 
-def run(loop: Loop, *, scatters_in_order: bool) -> Arrays:
-    """The outputs of a traced loop. Whatever cannot be taken in blocks goes step by step."""
+def run(loop: Loop, *, platforms: Collection[str]) -> Arrays:
+    """The outputs of a traced loop."""
+    # A CPU compiles a small loop whole. On other devices each turn costs microseconds.
+    by_steps = xla.run if set(platforms) == {"cpu"} else pieces.run
     may_fit = loop.combine and loop.length >= _SHORTEST and 0 not in loop.grid
     if not may_fit or loop.effects or loop.stacked_dims or loop.reverse or has_control(loop.part("step")):
-        return xla.run(loop)
+        return by_steps(loop)
     flat = simplified(loop)
     is_narrow = any(wide(aval.dtype) != aval.dtype for aval in flat.state_avals)
     if not flat.share or is_narrow or is_ragged(flat) or has_control(flat.part("step")):
-        return xla.run(loop)
+        return by_steps(loop)
     shares = Shares(flat)
     if flat.key:
-        may_scatter = (scatters_in_order or not flat.deterministic) and places.can_scatter(flat, shares)
+        is_in_order = {"cpu", "tpu"}.issuperset(platforms)  # A GPU's scatters are atomic.
+        may_scatter = (is_in_order or not flat.deterministic) and places.can_scatter(flat, shares)
         return places.run(flat, shares) if may_scatter else xla.run(loop)
     axis, points, block = _sizes(flat, shares)
     if block < _SHORTEST:
@@ -70,9 +73,11 @@ def _whole_problems(loop: Loop, shares: Shares) -> tuple[int, int] | None:
     """An axis whose points share nothing that the steps read, as heads do not, and how many of those fill a block."""
     rows = [operand for operand in loop.operands if is_walked(operand) and operand.view.size > 1]
     apart = [a for a, extent in enumerate(loop.grid) if extent > 1 and not is_shared(rows, a)]
-    axis = max(apart, key=loop.grid.__getitem__, default=None)
-    points = 0 if axis is None else _TILE * loop.grid[axis] // (shares.elements(loop.grid) * loop.length)
-    return (axis, -(-loop.grid[axis] // -(-loop.grid[axis] // points))) if axis is not None and 0 < points < loop.grid[axis] else None
+    if (axis := max(apart, key=loop.grid.__getitem__, default=None)) is None:
+        return None
+    extent = loop.grid[axis]
+    most = _TILE * extent // (shares.elements(loop.grid) * loop.length)
+    return (axis, -(-extent // -(-extent // most))) if 0 < most < extent else None
 
 
 def _walk(loop: Loop, shares: Shares, block: int) -> Arrays:
