@@ -133,7 +133,7 @@ def _access(access: Load, vector: Axis, width: int) -> float:
     return 2 * _SIMPLE * windows if 0 < windows <= most_windows(width) else _GATHERED * width
 
 
-def _evaluation(roots: Sequence[Expr], vector: Axis | None, width: int) -> float:
+def evaluation(roots: Sequence[Expr], vector: Axis | None, width: int) -> float:
     """The cycles for one point, or for one vector of points."""
     total = 0.0
     for node in nodes(roots, stop=Reduce):
@@ -151,10 +151,10 @@ def _evaluation(roots: Sequence[Expr], vector: Axis | None, width: int) -> float
 
 def _reduction(node: Reduce, vector: Axis | None, width: int) -> dict[bool, float]:
     """The cycles without and, if no other axis fills the vectors, with vectors along the reduced axis."""
-    options = {False: node.axis.extent * (_evaluation([node.body], vector, width) + _SIMPLE)}
+    options = {False: node.axis.extent * (evaluation([node.body], vector, width) + _SIMPLE)}
     if vector is None and not node.ordered:
         vectors = math.ceil(node.axis.extent / width)
-        options[True] = vectors * (_evaluation([node.body], node.axis, width) + _SIMPLE) + 2 * math.log2(width)
+        options[True] = vectors * (evaluation([node.body], node.axis, width) + _SIMPLE) + 2 * math.log2(width)
     return options
 
 
@@ -166,9 +166,9 @@ def reduces_in_vectors(node: Reduce, width: int) -> bool:
 def vector_axis(statement: Assign, width: int) -> tuple[Axis | None, float]:
     """The best axis to put in vectors, and the cycles that the statement then takes."""
     roots, size = accesses(statement), points(statement.axes)
-    options: dict[Axis | None, float] = {None: size * _evaluation(roots, None, width)}
+    options: dict[Axis | None, float] = {None: size * evaluation(roots, None, width)}
     for axis in statement.axes:
-        options[axis] = size / axis.extent * math.ceil(axis.extent / width) * _evaluation(roots, axis, width)
+        options[axis] = size / axis.extent * math.ceil(axis.extent / width) * evaluation(roots, axis, width)
     return min(options.items(), key=lambda option: option[1])
 
 
@@ -181,7 +181,7 @@ def cycles(body: Sequence[Statement], width: int) -> float:
             total += cycles(body_of(statement), width)
         elif (store := statement.stores[0]).mode == LIST and store.mask is not None:
             (axis,) = statement.axes
-            total += math.ceil(axis.extent / width) * (_evaluation([store.mask], axis, width) + 2)
+            total += math.ceil(axis.extent / width) * (evaluation([store.mask], axis, width) + 2)
         elif found := transposition(flattened(statement), width):
             axes = (axis for axis in (found.source, found.target) if axis is not found.short)
             padded = math.prod(math.ceil(axis.extent / width) * width / axis.extent for axis in axes)

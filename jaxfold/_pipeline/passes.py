@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from jaxfold._cpu.diagonals import share_diagonals
 from jaxfold._cpu.groups import group_rows
 from jaxfold._cpu.maths import expand_maths
 from jaxfold._cpu.matrices import arrange_matrices
@@ -40,6 +41,6 @@ _TILES = group_rows, shift_in_place, cut_at_seams, arrange_matrices, store_row_r
 _PRODUCTS = cut_strips, use_tensor_cores, stage_lookups, accumulate_in_place, fold_scales
 _THREADS = stage_rows, hold_rereads, place, prefetch, add_barriers, use_warpgroups
 PASSES: dict[type, Passes] = {
-    Cpu: Passes(_TILES, [unmask, vectorise, shuffle_near_lanes, expand_maths]),
+    Cpu: Passes(_TILES, [share_diagonals, unmask, vectorise, shuffle_near_lanes, expand_maths]),
     Cuda: Passes([approximate, mask_gathers, *_PRODUCTS, *_THREADS]),
 }

@@ -64,6 +64,7 @@ def test_explain_prints_the_ir_after_each_pass():
         "cut_at_seams",
         "arrange_matrices",
         "store_row_results",
+        "share_diagonals",
         "unmask",
         "vectorise",
         "shuffle_near_lanes",
