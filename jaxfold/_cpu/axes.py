@@ -53,7 +53,12 @@ def lane_options(loop: Planned, width: int) -> list[int | None]:
     """The axes worth trying in lanes: the contiguous one, a long one that shares its steps' operands, and none."""
 
     def promise(axis: int) -> tuple[int, bool, int]:
-        return min(loop.grid[axis], 2 * width), is_shared(walked(loop), axis), loop.grid[axis]
+        is_piece = loop.chunk is not None and axis == len(loop.grid) - 1  # Its lanes must each transpose their steps.
+        return (
+            min(loop.grid[axis], width // 2 if is_piece else 2 * width),
+            is_shared(walked(loop), axis),
+            loop.grid[axis],
+        )
 
     contiguous = contiguous_axis(loop)
     # Any other axis would use a part of each cache line, which counting instructions does not show.

@@ -153,6 +153,15 @@ def lane_tile(loop: Planned, lane: int, host: Host) -> int:
     return max(1, vectors) * width
 
 
+def product_tiles(loop: Planned, host: Host) -> int | None:
+    """How many full tiles the grid makes, if it is a matrix product's."""
+    lane, width = contiguous_axis(loop), width_for(loop, host)
+    if lane is None or (crossing := crossing_axis(loop, lane)) is None:
+        return None
+    sides = {lane: _PRODUCT_VECTORS * width, crossing: _PRODUCT_ROWS}
+    return loop.tasks([sides.get(axis, 1) for axis in range(len(loop.grid))])
+
+
 def _tile(loop: Planned, lane: int | None, host: Host) -> tuple[int, ...]:
     """The best tile, made smaller until there are enough tasks."""
     tile = [extent if axis in loop.keyed else 1 for axis, extent in enumerate(loop.grid)]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from jaxfold._config.schedule import KERNEL, Strategy
 from jaxfold._cpu.axes import contiguous_axis, width_for
-from jaxfold._cpu.configs import ENOUGH_TASKS, PARALLEL_WORK, lane_tile, tables_fit
+from jaxfold._cpu.configs import ENOUGH_TASKS, PARALLEL_WORK, lane_tile, product_tiles, tables_fit
 from jaxfold._cpu.toolchain import Host
 from jaxfold._loop.blocks import nested_steps, step_operations, sums_shares
 from jaxfold._loop.rewrite import without_dead_state
@@ -28,6 +28,7 @@ from jaxfold._schedule.planned import Planned
 
 _LARGE_STATE = 2**12  # Elements. Such a state fills the vectors by itself.
 _SHORTEST_PIECE, _SHORTEST_SERIAL_PIECE = 128, 256  # Steps that repay a piece's start and its merge.
+_SHORTEST_PRODUCT = 512
 _STEPS_PER_ENTRY = 1024  # Of a list, in each piece.
 _GRAIN = 64  # Pieces are multiples of this, so that their blocks are whole.
 _HOT_RANGE = 2**14  # A place with more steps than this would keep one thread busy while the others wait.
@@ -73,6 +74,10 @@ def _piece(loop: Planned, host: Host) -> int | None:
         )
         piece = max(-(-loop.length * tiles // ENOUGH_TASKS), _STEPS_PER_ENTRY * state // -(-row // width))
         return None if tiles >= ENOUGH_TASKS // 2 else piece
+    if loop.share and (tiles := product_tiles(loop, host)):  # Smaller tiles would each read the other factor again.
+        piece = max(-(-loop.length // -(-ENOUGH_TASKS // tiles)), _SHORTEST_PRODUCT)
+        if tiles <= ENOUGH_TASKS // 2 and 2 * piece <= loop.length:
+            return -(-piece // _GRAIN) * _GRAIN
     if state >= _LARGE_STATE and not is_scan(loop):
         pieces = min(-(-ENOUGH_TASKS // points), max(2, PARTIAL_ELEMENTS // (points * state)))
         return max(-(-loop.length // pieces), -(-_GRAIN // nested_steps(loop.part("step"))))
