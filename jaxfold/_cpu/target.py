@@ -12,6 +12,7 @@ from jaxfold._ir.nodes import Kernel, Program
 from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._jaxpr.equations import MATRIX_SIDE
 from jaxfold._loop.inline import equations
+from jaxfold._loop.spec import wide
 from jaxfold._schedule.features import is_plain_product, rewrites_state
 from jaxfold._schedule.planned import Planned
 from jaxfold._schedule.space import Space
@@ -61,7 +62,8 @@ class Cpu:
         if loop.combine or loop.key:
             return None
         dots = (eqn for eqn in equations(loop.part("step").jaxpr) if eqn.primitive.name == "dot_general")
-        if max((aval_of(atom).size * 4 for eqn in dots for atom in eqn.invars), default=0) > 2 * self.host.l2_bytes:
+        factors = (aval_of(atom) for eqn in dots for atom in eqn.invars)
+        if any(aval.size * wide(aval.dtype).itemsize > 1.5 * self.host.l2_bytes for aval in factors):
             return "each step multiplies by a matrix that outgrows the cache, and XLA spreads that over all threads"
         largest = max((aval.size * aval.dtype.itemsize for aval in loop.state_avals), default=0)
         if largest > 2 * self.host.l2_bytes and math.prod(loop.grid) < _USUAL_THREADS and rewrites_state(loop):

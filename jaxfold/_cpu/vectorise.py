@@ -221,12 +221,20 @@ class _Vectoriser:
                 def lines(
                     access: Expr, along: Axis, other: Axis, starts: dict[Axis, tuple[Expr, bool]] = starts
                 ) -> Exprs:
-                    line = self._copy([access], along, starts[along][0], True, starts[along][1])
+                    (line,) = self._copy([access], along, starts[along][0], True, starts[along][1])
                     start, overhangs = starts[other]
-                    return [self._copy(line, other, add(start, n), False, overhangs)[0] for n in range(self.width)]
+                    return [self._line(line, other, add(start, n), overhangs) for n in range(self.width)]
 
                 columns = transposed(lines(roots[1], source_axis, target_axis))
                 self._store([e for pair in zip(lines(roots[0], target_axis, source_axis), columns) for e in pair])
+
+    def _line(self, access: Expr, axis: Axis, number: Expr, overhangs: bool) -> Expr:
+        """One that lies past the end keeps the last one's address: even masked, a page that is not there is slow."""
+        if not overhangs or axis.count is None:
+            return self._copy([access], axis, number, False, overhangs)[0]
+        held = substitution({axis: algebra.minimum(number, sub(axis.count, 1))})(access)
+        assert isinstance(held, Load)
+        return Load(held.buffer, held.index, both(held.mask, substitution({axis: number})(_inside(axis))), held.version)
 
     def _overlapping(self, axis: Axis, start: Expr, overhangs: bool) -> tuple[Expr, bool]:
         """Copying some elements twice is faster than masking the last vector."""

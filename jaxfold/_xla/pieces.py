@@ -12,6 +12,7 @@ from jaxfold._jaxpr.interpreter import replay
 from jaxfold._loop import xla
 from jaxfold._loop.blocks import has_control
 from jaxfold._loop.dims import Dims, index_dtype
+from jaxfold._loop.inline import flatten
 from jaxfold._loop.rewrite import reindexed, with_guard
 from jaxfold._loop.spec import Loop
 from jaxfold._plan.split import split
@@ -26,13 +27,16 @@ _NARROW = 2**14  # Elements in one step of the whole grid. With more, a step is 
 def run(loop: Loop) -> Arrays:
     """The outputs of any traced loop. Pieces would walk all the steps that bounds skip."""
     is_long = loop.combine and loop.length >= _LEAST_STEPS and not (loop.key or loop.effects or loop.bounds)
-    if not is_long or not 0 < math.prod(loop.grid) * step_elements(loop) <= _NARROW or has_control(loop.part("step")):
+    if not is_long or not 0 < math.prod(loop.grid) * step_elements(loop) <= _NARROW:
+        return xla.run(loop)
+    flat = flatten(loop, primal=True)
+    if has_control(flat.part("step")):
         return xla.run(loop)
 
     def apply(eqn: JaxprEqn, inputs: Arrays) -> Arrays:
         return _walked(eqn.params["loop"].with_values(inputs)) if "loop" in eqn.params else rebind(eqn, inputs)
 
-    closed = jax.make_jaxpr(lambda: split(Planned.of(loop), math.isqrt(loop.length)))()
+    closed = jax.make_jaxpr(lambda: split(Planned.of(flat), math.isqrt(loop.length)))()
     return replay(closed.jaxpr, closed.consts, (), apply)
 
 

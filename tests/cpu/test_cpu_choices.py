@@ -82,14 +82,62 @@ def test_logsumexps_along_both_axes_in_one_fold(implementation):
     assert_gradients_right(ours, plain, *normal(2, (75, 99), (101, 99)))
 
 
-@pytest.mark.parametrize("shape", [(3, 7), (3, 8), (5, 19), (2, 3, 67)])
-def test_shifts_along_short_and_long_rows(shape):
-    def step(roll, u, _):
-        return u / 2 + roll(u, 1, -1) / 4 - roll(u, -2, -1) / 8 + roll(u, 1, 0), None
+@jax.custom_vjp
+def halving_gradient(x):
+    return x
 
-    u = normal(3, shape)
-    expected = functools.reduce(lambda u, _: step(np.roll, u, None)[0], range(3), wide(u))
-    assert_close(jf.scan(functools.partial(step, jnp.roll), u, length=3, **KERNEL)[0], expected)
+
+halving_gradient.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent / 2,))
+
+
+def test_custom_rules_hold_on_both_sides_of_stored_dots():
+    logit = lambda p, q: halving_gradient(jnp.tanh(halving_gradient(p) @ q / 9))
+    row = lambda p, y: jf.reduce(jf.reducers.logsumexp, y, prologue=functools.partial(logit, p))
+    ours, arrays = jax.vmap(row, (0, None)), normal(5, (37, 97), (71, 97))
+    assert_gradients_right(ours, lambda x, y: jax.nn.logsumexp(logit(x, y.T), 1), *arrays)
+    assert "are stored" in str(jf.explain(jax.grad(lambda x, y: ours(x, y).sum()), *arrays))
+
+
+def gated_layer(scan, weights, xs):
+    def step(state, x):
+        keep, new = jnp.split(halving_gradient(state[0] @ weights / 9) + x, 2, -1)
+        cell = jax.nn.sigmoid(keep) * state[1] + jnp.tanh(new)
+        return (jnp.tanh(cell), cell), jnp.tanh(cell)
+
+    return scan(step, tuple(jnp.split(xs[0], 2, -1)), xs)[1]
+
+
+@pytest.mark.parametrize(
+    ("steps", "width", "implementation", "is_stored"),
+    [(5, 96, None, True), (5, 95, None, False), (5, 96, "kernel", False), (2**15, 96, None, False)],
+)
+def test_only_small_wide_dots_of_a_recurrence_are_stored(steps, width, implementation, is_stored):
+    scan = functools.partial(jf.scan, implementation=implementation)
+    gradient = jax.grad(lambda *arrays: gated_layer(scan, *arrays).sum())
+    assert ("are stored" in str(jf.explain(gradient, *types((width, 2 * width), (steps, 3, 2 * width))))) == is_stored
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_recurrence_that_recalls_its_dots(reverse):
+    scans = (functools.partial(scan, reverse=reverse) for scan in (jf.scan, jax.lax.scan))
+    assert_gradients_right(*(functools.partial(gated_layer, s) for s in scans), *normal(6, (97, 194), (7, 3, 194)))
+
+
+def test_second_derivatives_and_skipped_steps_with_recalled_dots():
+    keep, (weights, xs) = np.array([1, 0, 1, 1, 0], bool), normal(7, (97, 97), (5, 97))
+    step = lambda weights, h, x: jnp.tanh(h @ weights / 9 + x)
+    spoil = np.where(keep, 0, np.nan).astype(np.float32)[:, None]
+    ours = lambda weights, xs: jf.fold(functools.partial(step, weights), xs[0], xs + spoil, where=keep)
+    plain = lambda weights, xs: functools.reduce(functools.partial(step, weights), xs[keep], xs[0])
+    gradient = lambda layer: jax.grad(lambda *arrays: (layer(*arrays) ** 2).sum())
+    assert_gradients_right(gradient(ours), gradient(plain), weights, xs)
+
+
+@pytest.mark.parametrize(("terms", "is_split"), [(1023, False), (2051, True)])
+def test_the_long_sum_of_a_small_product_is_split(terms, is_split):
+    x, y = normal(8, (37, terms), (terms, 131))
+    assert ("split" in str(jf.explain(functools.partial(product, **KERNEL), x, y))) == is_split
+    assert_close(product(x, y, **KERNEL), wide(x) @ wide(y), 2e-4)
 
 
 @pytest.mark.parametrize("shift", [1, 3, 70, -1])

@@ -77,6 +77,43 @@ def test_the_gradient_of_a_learned_bias_in_panels(monkeypatch, queries, stored, 
 
 
 @pytest.mark.cpu_only
+def test_a_masked_nan_reaches_no_entry_of_a_learned_bias(monkeypatch):
+    monkeypatch.setattr(cotangents, "_STORED_BYTES", 2**12)
+    keep, (q, k, v, table) = coins(5, 41), normal(5, (1, 75, 1, 9), (1, 41, 1, 9), (1, 41, 1, 9), (115,))
+    spoil = np.where(keep, 0, np.nan).astype(np.float32)[:, None, None]
+
+    def ours(table):
+        options = dict(score_mod=lambda score, b, h, i, j: score + table[i - j + 40], mask=keep[None, None, None])
+        return jf.nn.dot_product_attention(q, k + spoil, v + spoil, **options, **KERNEL)
+
+    def plain(table):
+        scores = (
+            jnp.einsum("bqhd,bkhd->bhqk", wide(q), wide(k)) / 3 + table[np.arange(75)[:, None] - np.arange(41) + 40]
+        )
+        return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores, where=keep), wide(v))
+
+    assert_gradients_right(ours, plain, table)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("rows", "gap"), [(4, 0), (203, 0), (203, 5)])
+def test_a_function_of_the_distance(rows, gap):
+    """A gap in the positions leaves some tiles with diagonals that differ along their length."""
+    left, right = (np.arange(n, dtype=np.int32) + gap * (np.arange(n) > 70).astype(np.int32) for n in (rows, 131))
+    (x, y, table), spot = normal(6, (rows, 17), (131, 17), (90,)), lambda distance: abs(distance + 3) // 3
+
+    def ours(x, left, right):
+        logit = lambda p, i, key: p @ key[0] + table_of[spot(i - key[1])] * jnp.cos(i - key[1])
+        row = lambda p, i: jf.reduce(jf.reducers.logsumexp, (y, right), prologue=lambda e: logit(p, i, e), **KERNEL)
+        return jax.vmap(row)(x, left)
+
+    table_of, distances = jnp.asarray(table), left[:, None] - right
+    assert ("after share_diagonals:\n" in jf.explain(ours, x, left, right).ir) == (rows > 4)
+    logits = wide(x) @ wide(y).T + table[spot(distances)] * np.cos(distances)
+    assert_close(jax.jit(ours)(x, left, right), np.logaddexp.reduce(logits, 1))
+
+
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("width", [(), (2,), (5,), (9,)])
 @pytest.mark.parametrize("count", [701, 30_011, 50_021])
 def test_costly_terms_summed_into_tables_that_pieces_share_or_not(count, width):

@@ -38,6 +38,13 @@ def test_causal_attention(small_tiles, tokens, window):
     assert_gradients_right(ours, functools.partial(plain_attention, seen=seen), *normal(0, *[(1, tokens, 2, 9)] * 3))
 
 
+@pytest.mark.parametrize("tokens", [15, 23])
+def test_panels_of_whole_heads(small_tiles, tokens):
+    """Two heads of 15 tokens fill a tile, and one of 23 is too large."""
+    plain = functools.partial(plain_attention, seen=np.tri(tokens, dtype=bool))
+    assert_gradients_right(functools.partial(attend, is_causal=True), plain, *normal(0, *[(1, tokens, 5, 9)] * 3))
+
+
 def test_a_masked_nan_reaches_no_result_and_no_gradient(small_tiles):
     keep = coins(1, 45)
     spoil = np.where(keep, 0, np.nan).astype(np.float32)[:, None, None]
