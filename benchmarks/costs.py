@@ -51,6 +51,11 @@ _GROWTH = {
     "top_256": ((8, 32768, 256), (8, 327_680, 2560), 10),
     "deposit": ((500_000, 64), (5_000_000, 64), 10),
 }
+# The small tables of two rows fit a last cache of 32 MB. These start from tables that do not.
+_GROWTH_PAST_THE_CACHE = {
+    "scatter_add": ((800_000, 300_000, 64), (8_000_000, 3_000_000, 64), 10),
+    "message_passing": ((3_000_000, 300_000, 64), (30_000_000, 3_000_000, 64), 10),
+}
 
 
 def _bound(function, arguments):
@@ -102,10 +107,11 @@ def first_example():
 
 
 def growth():
-    for name, (*sizes, work) in _GROWTH.items():
+    for name, (*sizes, work) in (*_GROWTH.items(), *_GROWTH_PAST_THE_CACHE.items()):
         cases = [ROWS[name].make(*size) for size in sizes]
         times = measure.interleaved({n: _bound(case.ours, case.arguments) for n, case in enumerate(cases)}, 5)
-        print(f"time for a unit of work at ten times the size, {name}: {times[1] / times[0] / work:.2f}x", flush=True)
+        ratio = times[1] / times[0] / work
+        print(f"time for a unit of work at ten times the size, {name} from {sizes[0]}: {ratio:.2f}x", flush=True)
 
 
 def donation():

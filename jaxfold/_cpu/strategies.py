@@ -66,18 +66,10 @@ def _piece(loop: Planned, host: Host) -> int | None:
     points, width, state = math.prod(loop.grid), width_for(loop, host), state_elements(loop)
     if work(loop) < PARALLEL_WORK // 4:
         return None
-    if state >= LONG_LIST and keeps_lists(loop):  # Each piece would spend long on filling a list of its own.
-        tiles, row = (
-            (-(-points // (2 * width)), max([1, *(array.view.size for array in walked(loop))]))
-            if has_dot(loop)
-            else (points, 1)
-        )
-        piece = max(-(-loop.length * tiles // ENOUGH_TASKS), _STEPS_PER_ENTRY * state // -(-row // width))
-        return None if tiles >= ENOUGH_TASKS // 2 else piece
-    if loop.share and (tiles := product_tiles(loop, host)):  # Smaller tiles would each read the other factor again.
-        piece = max(-(-loop.length // -(-ENOUGH_TASKS // tiles)), _SHORTEST_PRODUCT)
-        if tiles <= ENOUGH_TASKS // 2 and 2 * piece <= loop.length:
-            return -(-piece // _GRAIN) * _GRAIN
+    if state >= LONG_LIST and keeps_lists(loop):
+        return _list_piece(loop, width)
+    if loop.share and (terms := _product_piece(loop, host)):
+        return terms
     if state >= _LARGE_STATE and not is_scan(loop):
         pieces = min(-(-ENOUGH_TASKS // points), max(2, PARTIAL_ELEMENTS // (points * state)))
         return max(-(-loop.length // pieces), -(-_GRAIN // nested_steps(loop.part("step"))))
@@ -96,6 +88,23 @@ def _piece(loop: Planned, host: Host) -> int | None:
     pieces = -(-2 * ENOUGH_TASKS * max(tile, 2 * width * needs_lanes) // points)
     shortest = _SHORTEST_SERIAL_PIECE if needs_lanes else PARALLEL_WORK // 16 // (tile * step_elements(loop))
     return -(-max(-(-loop.length // pieces), shortest, _SHORTEST_PIECE) // _GRAIN) * _GRAIN
+
+
+def _list_piece(loop: Planned, width: int) -> int | None:
+    """Each piece must first fill a list of its own, which counts for less beside wide dots. Points share those."""
+    tiles, vectors = math.prod(loop.grid), 1
+    if has_dot(loop):
+        tiles, vectors = -(-tiles // (2 * width)), -(-max([1, *(row.view.size for row in walked(loop))]) // width)
+    piece = max(-(-loop.length * tiles // ENOUGH_TASKS), _STEPS_PER_ENTRY * state_elements(loop) // vectors)
+    return None if tiles >= ENOUGH_TASKS // 2 else piece
+
+
+def _product_piece(loop: Planned, host: Host) -> int | None:
+    """For a matrix product of few tiles. Smaller tiles would each read the other factor again."""
+    if (tiles := product_tiles(loop, host)) is None or tiles > ENOUGH_TASKS // 2:
+        return None
+    terms = max(-(-loop.length // -(-ENOUGH_TASKS // tiles)), _SHORTEST_PRODUCT)
+    return -(-terms // _GRAIN) * _GRAIN if 2 * terms <= loop.length else None
 
 
 def _adding(loop: Planned, step: Traffic) -> Iterator[Strategy]:

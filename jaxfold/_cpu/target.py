@@ -13,11 +13,12 @@ from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._jaxpr.equations import MATRIX_SIDE
 from jaxfold._loop.inline import equations
 from jaxfold._loop.spec import wide
-from jaxfold._schedule.features import is_plain_product, rewrites_state
+from jaxfold._schedule.features import rewrites_state
 from jaxfold._schedule.planned import Planned
 from jaxfold._schedule.space import Space
 from jaxfold._schedule.target import Programs
 from jaxfold._types import Arrays, Shaped
+from jaxfold._xla.sums import Shares
 
 _TASK_CYCLES = 10
 _LARGE_SIDE = 128
@@ -57,7 +58,8 @@ class Cpu:
         return strategies(loop, self.host)
 
     def loses_to_xla(self, loop: Planned, kernels: Sequence[Planned], programs: Programs) -> str | None:
-        if is_plain_product(loop, _LARGE_SIDE) and loop.length >= MATRIX_SIDE:
+        is_large = loop.length >= MATRIX_SIDE and sum(extent >= _LARGE_SIDE for extent in loop.grid) > 1
+        if is_large and loop.share and Shares(loop).is_plain_product(_LARGE_SIDE):
             return "it is a plain matrix product, for which XLA stores nothing either, and is faster"
         if loop.combine or loop.key:
             return None

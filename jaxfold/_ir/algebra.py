@@ -46,6 +46,7 @@ TRUE: Expr = Const(True, "bool")
 FALSE: Expr = Const(False, "bool")
 ZERO: Expr = Const(0, INDEX)
 
+OF_BOOLEANS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
 _EXACT: dict[str, Callable[..., int]] = {
     "add": operator.add,
@@ -65,7 +66,7 @@ def op(name: str, *arguments: Expr | float) -> Expr:
         result = op(name, *[cast(argument, "float32") for argument in args])
         return result if name in COMPARISONS else cast(result, dtype)
     if dtype == "bool":
-        name = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(name, name)
+        name = OF_BOOLEANS.get(name, name)
     if (simpler := _simplified(name, args, dtype)) is not None:
         return simpler
     if name == "add" and is_float(dtype):  # The first rule of `rounding.py`.
@@ -222,7 +223,7 @@ def reduce(name: str, axis: Expr, body: Expr, mask: Expr | None = None, *, order
     if body.dtype in NARROW:
         return cast(reduce(name, axis, cast(body, "float32"), mask, ordered=ordered), body.dtype)
     if body.dtype == "bool":
-        name = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(name, name)
+        name = OF_BOOLEANS.get(name, name)
     if name == "add" and is_op(body, "neg") and is_op(product := body.children[0], "mul"):  # So that it can be fused.
         body = mul(op("neg", product.children[0]), product.children[1])
     empty = neutral(name, body.dtype)

@@ -12,7 +12,7 @@ from jaxfold._jaxpr.atoms import Atom, aval_of
 from jaxfold._jaxpr.copies import producer, relabels, source, spreads
 from jaxfold._jaxpr.dependencies import NO_SOURCES, Dependencies
 from jaxfold._jaxpr.equations import MATRIX_SIDE, allows_tf32
-from jaxfold._loop.blocks import has_control, is_costly, looked_up, pivots, step_operations
+from jaxfold._loop.blocks import has_control, is_costly, looked_up, step_operations
 from jaxfold._loop.dims import leading, mapped
 from jaxfold._loop.inline import equations, loop_equations
 from jaxfold._loop.operands import Operand
@@ -193,20 +193,6 @@ def rewrites_state(loop: Loop) -> bool:
     """Whether a step makes all its state anew, with no indexed update, whose cost is only what it touches."""
     names = {eqn.primitive.name for eqn in equations(loop.part("step").jaxpr)}
     return not any(name == "dynamic_update_slice" or "scatter" in name for name in names)
-
-
-def is_plain_product(loop: Loop, side: int) -> bool:
-    """Whether the loop only sums the products of two arrays of floats, with so many rows and columns at least."""
-    if not loop.share or loop.key or loop.guard or loop.bounds or pivots(loop):
-        return False
-    lift, long = loop.part("lift"), [axis for axis, extent in enumerate(loop.grid) if extent >= side]
-    read = [loop.operands[number] for number in lift.uses]
-    varying = Dependencies(lift.jaxpr, [frozenset(axis for axis in long if o.dims[axis] is not None) for o in read])
-    pairs = [eqn for eqn in lift.jaxpr.eqns if len(varying[eqn.outvars[0]]) > 1 and not relabels(eqn)]
-    are_floats = all(o.view.size == 1 and o.value.dtype in ("float32", "float64") for o in read)
-    if not are_floats or len(pairs) != 1 or pairs[0].primitive not in (lax.mul_p, lax.dot_general_p):
-        return False
-    return all(len(varying[factor]) == 1 for factor in pairs[0].invars)
 
 
 def has_ranges(loop: Loop) -> bool:

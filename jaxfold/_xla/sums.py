@@ -7,9 +7,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
+from jaxfold._ir import algebra
+from jaxfold._ir.nodes import Const
 from jaxfold._jaxpr.atoms import Atom, aval_of
 from jaxfold._jaxpr.copies import is_zero, keeps_elements, producer, source, spreads
 from jaxfold._jaxpr.dependencies import NO_SOURCES, Dependencies
@@ -35,12 +38,9 @@ OverSteps = Callable[[Callable[[Views], Arrays]], Arrays]
 
 
 def neutral(name: str, dtype: DType) -> jax.Array:
-    if dtype.kind == "b" or name in ("add", "or", "mul"):
-        return jnp.asarray(name in ("mul", "and", "min"), dtype)
-    if jnp.issubdtype(dtype, jnp.floating):
-        return jnp.asarray(jnp.inf if name == "min" else -jnp.inf, dtype)
-    limits = jnp.iinfo(dtype)
-    return ~jnp.zeros((), dtype) if name == "and" else jnp.asarray(limits.max if name == "min" else limits.min, dtype)
+    real = algebra.parts(algebra.neutral(name, str(dtype)))[0]
+    assert isinstance(real, Const)
+    return jnp.asarray(np.asarray(real.value, dtype))
 
 
 def _masked(live: jax.Array | None, terms: jax.Array, fill: jax.Array) -> jax.Array:
@@ -48,7 +48,7 @@ def _masked(live: jax.Array | None, terms: jax.Array, fill: jax.Array) -> jax.Ar
 
 
 def _reduced(name: str, terms: jax.Array, live: jax.Array | None) -> jax.Array:
-    name = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(name, name) if terms.dtype.kind == "b" else name
+    name = algebra.OF_BOOLEANS.get(name, name) if terms.dtype.kind == "b" else name
     empty = neutral(name, terms.dtype)
     return lax.reduce(_masked(live, terms, empty), empty, _OPERATIONS[name], (0,))
 
@@ -81,6 +81,16 @@ class Shares:
     @property
     def has_products(self) -> bool:
         return bool(self._products) or self.rounder.has_products
+
+    def is_plain_product(self, side: int) -> bool:
+        """Whether all that the loop sums is one matrix product of scalars, with so many rows and columns at least."""
+        loop, jaxpr = self.loop, self.terms.jaxpr
+        summed = [leaf for leaf, term in enumerate(jaxpr.outvars) if not is_zero(jaxpr, term)]
+        if loop.key or loop.guard or loop.bounds or self.pivots or len(summed) != 1 or summed != [*self._products]:
+            return False
+        weight, array = (self._axes[atom] for atom in self._products[summed[0]][:2])
+        are_long = (any(loop.extents[axis] >= side for axis in own) for own in (weight - array, array - weight))
+        return all(are_long) and all(loop.operands[number].view.size == 1 for number in self.terms.uses)
 
     def elements(self, grid: Sequence[int]) -> int:
         """Of the largest array that one step makes over such a grid."""
