@@ -150,7 +150,7 @@ def _crowded_pieces(loop: Planned, piece: int, host: Host) -> Iterator[int]:
     elif can_split(loop) and not loop.sorted and step_elements(loop) * loop.walkers < width_for(loop, host):
         fits = math.prod(loop.grid) * state_elements(loop) * 4 <= host.l2_bytes
         lengths = (-(-loop.length // count) for count in (ENOUGH_TASKS, 4, 2))
-        yield from (length for length in lengths if fits and length >= 2 * loop.places)
+        yield from (length for length in lengths if fits and length >= 4 * loop.places)
 
 
 def _walks(loop: Planned, host: Host) -> Iterator[Strategy]:
