@@ -22,6 +22,8 @@ from jaxfold._xla.sums import Shares
 
 _TASK_CYCLES = 10
 _LARGE_SIDE = 128
+_MANY_ROWS = 16  # So many that share a matrix hide more of the wait for it.
+_ROOM_FOR_FEW, _ROOM_FOR_MANY = 1.5, 4  # Times the L2 cache.
 _USUAL_THREADS = 4  # The real number must not choose, as the choice affects rounding.
 
 
@@ -65,7 +67,8 @@ class Cpu:
             return None
         dots = (eqn for eqn in equations(loop.part("step").jaxpr) if eqn.primitive.name == "dot_general")
         factors = (aval_of(atom) for eqn in dots for atom in eqn.invars)
-        if any(aval.size * wide(aval.dtype).itemsize > 1.5 * self.host.l2_bytes for aval in factors):
+        room = self.host.l2_bytes * (_ROOM_FOR_FEW if math.prod(loop.grid) < _MANY_ROWS else _ROOM_FOR_MANY)
+        if any(aval.size * wide(aval.dtype).itemsize > room for aval in factors):
             return "each step multiplies by a matrix that outgrows the cache, and XLA spreads that over all threads"
         largest = max((aval.size * aval.dtype.itemsize for aval in loop.state_avals), default=0)
         if largest > 2 * self.host.l2_bytes and math.prod(loop.grid) < _USUAL_THREADS and rewrites_state(loop):

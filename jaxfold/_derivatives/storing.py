@@ -23,7 +23,7 @@ from jaxfold._loop.operands import Operand
 from jaxfold._loop.spec import Loop
 from jaxfold._types import Arrays
 
-_LEAST_TERMS = 96  # A narrower dot is computed again sooner than it is read back.
+_LEAST_TERMS = 48  # A narrower dot is computed again sooner than it is read back.
 _MOST_BYTES, _MOST_GROWTH = 2**25, 8  # What is stored, and how many times its factors' bytes that may be.
 
 

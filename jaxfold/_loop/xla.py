@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jaxfold._loop.ordering import in_fixed_order
 from jaxfold._loop.spec import Loop, wide
 from jaxfold._types import Arrays
 
+Rows = Mapping[int, jax.Array]  # Some operands at one position, by their numbers.
 _TILE = 2**20  # Elements in each array of the steps that are taken together.
 
 
@@ -64,8 +65,8 @@ def _point(loop: Loop, transformable: bool, operands: Sequence[Operand]) -> list
     is_uniform = together == 1 and all(axis == len(loop.grid) for part in conditional for axis in loop.axes_of(part))
     branches = transformable or is_uniform
 
-    def visit(state: list[jax.Array], position: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
-        views = [take(o.array, o.dims[-1:], [position]) for o in operands]
+    def visit(state: list[jax.Array], position: jax.Array, rows: Rows) -> tuple[list[jax.Array], list[jax.Array]]:
+        views = [rows[n] if n in rows else take(o.array, o.dims[-1:], [position]) for n, o in enumerate(operands)]
         live = [(start <= position) & (position < stop)] if loop.bounds and visits_all else []
         live += loop.guard(views) if loop.guard else []
         live += [~loop.until(views, state)[0]] if loop.until and visits_all else []
@@ -87,14 +88,18 @@ def _point(loop: Loop, transformable: bool, operands: Sequence[Operand]) -> list
     start, stop = (
         (clamp(bound, loop.length) for bound in loop.bounds(Views(operands))) if loop.bounds else (0, loop.length)
     )
-    if together > 1:
-        stacked = lax.map(lambda at: visit([], at)[1], jnp.arange(loop.length, dtype=dtype), batch_size=together)
-    elif 0 not in loop.extents and visits_all:
-        state, stacked = lax.scan(visit, state, jnp.arange(loop.length, dtype=dtype), reverse=loop.reverse)
+    if 0 not in loop.extents and visits_all:
+        # Under `vmap`, an array that a scan only captures would be transposed.
+        rows = {n: operands[n].array for n, operand in enumerate(loop.operands) if operand.dims[-1] == 0}
+        xs = jnp.arange(loop.length, dtype=dtype), rows
+        if together > 1:
+            stacked = lax.map(lambda x: visit([], *x)[1], xs, batch_size=together)
+        else:
+            state, stacked = lax.scan(lambda state, x: visit(state, *x), state, xs, reverse=loop.reverse)
     elif 0 not in loop.extents:
         position = (lambda n: stop - 1 - n) if loop.reverse else (lambda n: start + n)
         steps = stop - start if loop.bounds else dtype.type(loop.length)
-        advance = lambda n, state: visit(state, position(n))[0]
+        advance = lambda n, state: visit(state, position(n), {})[0]
         if until := loop.until:
             goes_on = lambda pair: (pair[0] < steps) & ~until(Views(operands), pair[1])[0]
             _, state = lax.while_loop(

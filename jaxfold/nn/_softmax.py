@@ -96,7 +96,7 @@ def segment_softmax(
     peak = by_segment(reducers.max, jax.lax.stop_gradient(logits), segment_ids, where=where)
     if num_segments == 0:
         return jnp.zeros_like(logits)
-    if isinstance(segment_ids, jax.Array) and segment_ids.dtype == jax.dtypes.canonicalize_dtype(int):
+    if isinstance(segment_ids, jax.Array) and segment_ids.dtype in (jnp.int32, jnp.int64) and num_segments < 2**31:
         ids = segment_ids
     else:
         ids = clamped("segment_ids", segment_ids, logits.shape[:1], num_segments)

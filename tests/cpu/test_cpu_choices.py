@@ -33,6 +33,14 @@ def test_a_large_plain_product_is_left_to_xla():
     assert " dot(" in jax.jit(product).lower(x, y).compile().as_text()
 
 
+@pytest.mark.parametrize(("batch", "caches"), [(15, 1.5), (16, 4)])
+def test_a_recurrence_with_a_large_matrix_is_left_to_xla(batch, caches):
+    layer = lambda weights, xs: jf.fold(lambda h, x: jnp.tanh(h @ weights + x), xs[0], xs)
+    is_left = lambda width: "plain XLA" in str(jf.explain(layer, *types((width, width), (5, batch, width))))
+    largest = math.isqrt(int(caches * toolchain.host().l2_bytes / 4))
+    assert is_left(largest + 1) and not is_left(largest)
+
+
 def test_a_stencil_on_a_large_state_is_left_to_xla():
     size = 2 * toolchain.host().l2_bytes // 4
     report = lambda step, size: str(jf.explain(lambda u: jf.scan(step, u, length=3)[0], *types((size,))))
@@ -44,8 +52,8 @@ def test_a_stencil_on_a_large_state_is_left_to_xla():
 @pytest.mark.parametrize(
     ("tokens", "classes", "width", "implementation", "is_stored"),
     [
-        (50, 70, 96, None, True),
-        (50, 70, 95, None, False),
+        (50, 70, 48, None, True),
+        (50, 70, 47, None, False),
         (50, 70, 96, "kernel", False),
         (2048, 4096, 256, None, True),
         (2049, 4096, 256, None, False),  # Over 32 MB.
@@ -109,7 +117,7 @@ def gated_layer(scan, weights, xs):
 
 @pytest.mark.parametrize(
     ("steps", "width", "implementation", "is_stored"),
-    [(5, 96, None, True), (5, 95, None, False), (5, 96, "kernel", False), (2**15, 96, None, False)],
+    [(5, 48, None, True), (5, 47, None, False), (5, 96, "kernel", False), (2**15, 96, None, False)],
 )
 def test_only_small_wide_dots_of_a_recurrence_are_stored(steps, width, implementation, is_stored):
     scan = functools.partial(jf.scan, implementation=implementation)
