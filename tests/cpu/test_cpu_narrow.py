@@ -53,7 +53,7 @@ def test_a_recurrence_with_few_channels(channels):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((9001, 3), 0), ((5003, 7), 0), ((301, 41), 1), ((37, 512), 1), ((37, 513), 1)]
+    ("shape", "axis"), [((9001, 3), 0), ((5003, 7), 0), ((301, 41), 1), ((370, 96), 1), ((370, 97), 1)]
 )
 def test_softmax_of_narrow_arrays(shape, axis):
     x = normal(2, shape) * 5
