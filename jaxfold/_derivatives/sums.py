@@ -23,7 +23,7 @@ from jaxfold._types import Arrays, DType, Shape, Shaped
 Level = tuple[int, ...]
 # The points along an axis get private sums, which are added up afterwards, while those take at most this many bytes.
 _PRIVATE_BYTES = 2**22
-_WORTH_A_KERNEL = 2**14  # Elements.
+_WORTH_A_KERNEL, _FEW_PARTS = 2**14, 32  # Elements, and the most parts that XLA sums without a tree.
 _LEAST_HELD, _MOST_HELD, _LEAST_WALKED = 128, 2**13, 64  # Elements and steps.
 
 
@@ -95,8 +95,8 @@ def _summed(
 
 
 def _summed_along_first(loop: Loop, array: jax.Array) -> jax.Array:
-    """XLA's own sum along a leading dimension can be ten times slower than reading the array."""
-    if array.size < _WORTH_A_KERNEL or meshless.in_body() or meshless.is_split(array):
+    """On a CPU, XLA's own sum of a few large parts can be ten times slower than reading them."""
+    if array.size < _WORTH_A_KERNEL or len(array) > _FEW_PARTS or meshless.in_body() or meshless.is_split(array):
         return array.sum(0)
     parts = Operand(array, (*range(1, array.ndim), 0))
     walk = derived(loop, grid=array.shape[1:], length=len(array), operands=(parts,))
