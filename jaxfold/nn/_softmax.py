@@ -128,7 +128,7 @@ def segment_softmax(
         # Spelled so, the transpose stores one array, and XLA does the rest in one pass.
         weighted = p * jnp.where(jnp.expand_dims(is_live(ids, kept), range(1, p.ndim)), tangents[0], 0)
         total = summed(lambda _, term: term, ids, kept, weighted)
-        return p, weighted - spread(lambda segment, p: p * _row(total, segment), ids, kept, p)
+        return p, weighted + spread(lambda segment, p: -p * _row(total, segment), ids, kept, p)
 
     return normalised(logits, peak.astype(at_least_float32(logits)), ids, kept).astype(logits.dtype)
 
