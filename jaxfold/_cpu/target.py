@@ -21,7 +21,7 @@ from jaxfold._types import Arrays, Shaped
 from jaxfold._xla.sums import Shares
 
 _TASK_CYCLES = 10
-_LARGE_SIDE = 128
+_LARGE_SIDE = 64
 _MANY_ROWS = 16  # So many that share a matrix hide more of the wait for it.
 _ROOM_FOR_FEW, _ROOM_FOR_MANY = 1.5, 4  # Times the L2 cache.
 _USUAL_THREADS = 4  # The real number must not choose, as the choice affects rounding.

@@ -25,7 +25,7 @@ def product(x, y, term=math.prod, **options):
 
 def test_a_large_plain_product_is_left_to_xla():
     is_left = lambda function, rows: "plain matrix product" in str(jf.explain(function, *types((rows, 9), (9, 131))))
-    assert is_left(product, 128) and not is_left(product, 127)
+    assert is_left(product, 64) and not is_left(product, 63)
     assert not is_left(functools.partial(product, **KERNEL), 128)
     assert not is_left(functools.partial(product, term=lambda pair: jnp.tanh(math.prod(pair))), 128)
     x, y = normal(0, (129, 9), (9, 131))
