@@ -158,8 +158,12 @@ def product_tiles(loop: Planned, host: Host) -> int | None:
     lane, width = contiguous_axis(loop), width_for(loop, host)
     if lane is None or (crossing := crossing_axis(loop, lane)) is None:
         return None
-    sides = {lane: _PRODUCT_VECTORS * width, crossing: _PRODUCT_ROWS}
-    return loop.tasks([sides.get(axis, 1) for axis in range(len(loop.grid))])
+    return loop.tasks(_product_tile(loop, lane, crossing, width))
+
+
+def _product_tile(loop: Planned, lane: int, crossing: int, width: int) -> list[int]:
+    sides = {axis: loop.grid[axis] for axis in loop.keyed} | {lane: _PRODUCT_VECTORS * width, crossing: _PRODUCT_ROWS}
+    return [min(extent, sides.get(axis, 1)) for axis, extent in enumerate(loop.grid)]
 
 
 def _tile(loop: Planned, lane: int | None, host: Host) -> tuple[int, ...]:
@@ -168,8 +172,7 @@ def _tile(loop: Planned, lane: int | None, host: Host) -> tuple[int, ...]:
     width, crossing = width_for(loop, host), crossing_axis(loop, lane)
     wanted = 1 if loop.key or work(loop) < PARALLEL_WORK else ENOUGH_TASKS
     if lane is not None and crossing is not None:
-        tile[lane] = min(loop.grid[lane], _PRODUCT_VECTORS * width)
-        tile[crossing] = min(loop.grid[crossing], _PRODUCT_ROWS)
+        tile = _product_tile(loop, lane, crossing, width)
         while loop.tasks(tile) < wanted and tile[crossing] > _FEWEST_ROWS:
             tile[crossing] = -(-tile[crossing] // 2)
     elif lane is not None:

@@ -36,6 +36,7 @@ _GATHERED = 1.25  # For each lane.
 _DIVISION, _FORMULA, _LIBRARY_CALL = 3, 7, 30
 _FORMULA_INSTRUCTIONS = 14
 _CHAINS = 4  # Independent ones, which keep a core busy.
+SHUFFLED_ROW = 4  # Vectors. A row of up to so many is unrolled, and shuffled where it would be gathered.
 _MOST_COPIES = 8  # Along one axis.
 _SHORT = 32  # A row of fewer elements wastes too much of its last vector.
 _MOST_UNROLLED = 600  # Operations in one straight run of code.
@@ -121,8 +122,8 @@ def most_windows(width: int) -> int:
 def is_permuted(access: Load, axis: Axis, width: int) -> bool:
     """Whether it goes through a short row in an irregular order that is known beforehand."""
     terms = [term for term in offset_terms(access.buffer, access.index) if term and axis in term.axes]
-    is_short = axis.count is None and axis.extent <= _CHAINS * width
-    return is_short and set(terms) > {axis} & set(terms) and all(t.axes == (axis,) and is_known(t) for t in terms)
+    is_short = axis.count is None and axis.extent <= SHUFFLED_ROW * width
+    return is_short and any(t is not axis for t in terms) and all(t.axes == (axis,) and is_known(t) for t in terms)
 
 
 def _access(access: Load, vector: Axis, width: int) -> float:

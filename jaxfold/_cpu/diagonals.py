@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from jaxfold._cpu import costs
-from jaxfold._cpu.unmask import local_for
+from jaxfold._cpu.locals import local_for
 from jaxfold._ir.algebra import ZERO, add, both, cast, eq, is_op, op, reduce_all, sub
 from jaxfold._ir.nodes import Assign, Axis, Expr, If, Kernel, Load, Reduce, Statement, Store, nodes, points, reduces
 from jaxfold._ir.rewrite import rewriter, substitution, with_assignments, with_stores
@@ -37,11 +37,8 @@ def _functions_of(distance: Expr, roots: Sequence[Expr]) -> list[Expr]:
         varying = [child for child in node.children if child.axes]
         if varying and own.issuperset(varying) and not isinstance(node, Reduce):
             own.add(node)
-    found: dict[Expr, None] = {}
-    visit = rewriter(lambda node: found.setdefault(node) or node if node in own and not is_op(node, "mul") else None)
-    for root in roots:
-        visit(root)
-    return list(found)
+    is_part = lambda node: node in own and not is_op(node, "mul")
+    return list(filter(is_part, nodes(roots, until=is_part)))
 
 
 def _shared(statement: Assign, lane: Axis | None, width: int) -> Sequence[Statement]:

@@ -9,7 +9,7 @@ group of such rows, with that id fixed. A store of mode "add" at looked-up place
 from collections.abc import Iterator, Sequence
 
 from jaxfold._cpu import costs
-from jaxfold._cpu.unmask import local_for
+from jaxfold._cpu.locals import local_for
 from jaxfold._ir import algebra
 from jaxfold._ir.algebra import ZERO, add, as_contraction, both, eq, lt, minimum, stride, sub
 from jaxfold._ir.nodes import (
@@ -108,7 +108,7 @@ class _Group:
         self.at_each = substitution({axis: add(self._first, self.member)})
 
     def each(self, body: Sequence[Statement]) -> list[Statement]:
-        first, size, count = self._first, self._size, self._axis.count or Const(self._axis.extent, INDEX)
+        first, size, count = self._first, self._size, self._axis.stop
         at_next = substitution({self._axis: minimum(add(first, size), sub(count, 1))})
         is_same = both(*(eq(self.at_first(key), at_next(key)) for key in self._keys))
         grow = While(both(lt(size, minimum(sub(count, first), _LONGEST)), is_same), [_set(size, add(size, 1))])

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxfold._cpu import costs
+from jaxfold._cpu.locals import local_for
 from jaxfold._ir.algebra import as_contraction, stride
 from jaxfold._ir.nodes import (
     Assign,
@@ -139,7 +140,7 @@ def _through_copies(statement: Assign, kernel: Kernel, width: int) -> Sequence[S
     # A product reads its rows of vectors again and again, and those that lie far apart fall into few cache sets.
     far = [access for access in use.accesses if use.is_product and vector in access.axes and _has_gaps(access)]
     copies: dict[Expr, Load] = {
-        access: _copy_of(access, vector, width)
+        access: local_for(access, vector, width)
         for access in (*use.crosswise(vector, {}), *far)
         if len(access.axes) > 1 and points(access.axes) * itemsize(access.dtype) <= kernel.limits.keep_bytes
     }
@@ -162,8 +163,3 @@ def _has_gaps(access: Load) -> bool:
     """Whether it is a part of an input that takes less than half of the memory that it spans."""
     spans = (abs(stride(access.buffer, access.index, axis) or 0) * axis.extent for axis in access.axes)
     return access.buffer.kind == "input" and max(spans) > 2 * points(access.axes)
-
-
-def _copy_of(access: Load, vector: Axis, width: int) -> Load:
-    axes = sorted(access.axes, key=lambda axis: axis is vector)
-    return Load(_local([axis.extent for axis in axes], len(axes) - 1, access.dtype, width), tuple(axes))

@@ -8,7 +8,7 @@ fills its vectors along `k`, and so would take each `exp` alone.
 from collections.abc import Sequence
 
 from jaxfold._cpu import costs
-from jaxfold._cpu.unmask import local_for
+from jaxfold._cpu.locals import local_for
 from jaxfold._ir.nodes import Assign, Axis, Expr, Kernel, Statement, Store, points
 from jaxfold._ir.rewrite import rewriter, with_assignments, with_stores
 

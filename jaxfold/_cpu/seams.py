@@ -8,13 +8,13 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from jaxfold._cpu.costs import machine_for
+from jaxfold._cpu.costs import SHUFFLED_ROW, machine_for
 from jaxfold._ir.algebra import FALSE, TRUE, add, is_op, new_axis, stride
 from jaxfold._ir.nodes import INDEX, Assign, Axis, Const, Expr, Kernel, Map, Statement, nodes, reduces
 from jaxfold._ir.rewrite import rewriter, substitution, with_assignments, with_stores
 
 _MOST_PIECES = 12
-_SHORT_ROW, _LONG_ROW = 7, 4  # Elements and vectors.
+_SHORT_ROW = 7  # Elements.
 
 
 def cut_at_seams(kernel: Kernel) -> Kernel:
@@ -33,11 +33,11 @@ def _pieces(statement: Assign, width: int) -> Sequence[Statement]:
         seams = {seam for test in tests if test.axes == (axis,) and 0 < (seam := _seam(test)) < axis.extent}
         # A shift by a few places leaves pieces that fill no vector, but spares the rest of the row its gathers.
         # A short row that is unrolled has none anyway, as it is shuffled.
-        is_shifted = is_innermost(axis) and axis.extent > (_SHORT_ROW if reduces(roots) else _LONG_ROW * width)
+        is_shifted = is_innermost(axis) and axis.extent > (_SHORT_ROW if reduces(roots) else SHUFFLED_ROW * width)
         if seams and (min(seams) >= width or is_shifted) and len(seams) < _MOST_PIECES:
             # The first piece ends with a whole vector if it can, since what follows it in a local array is no padding.
             # Otherwise the next does, if that aligns a long one after it.
-            aligned = min(seams) // width * width or width * (axis.extent > _LONG_ROW * width)
+            aligned = min(seams) // width * width or width * (axis.extent > SHUFFLED_ROW * width)
             edges = sorted({0, aligned, *seams, axis.extent})
             return [between(statement, axis, *pair) for pair in itertools.pairwise(edges)]
     return [statement]

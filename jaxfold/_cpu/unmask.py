@@ -7,15 +7,14 @@ import math
 from collections.abc import Iterator
 
 from jaxfold._cpu.costs import machine_for, outer_reductions
+from jaxfold._cpu.locals import local_for
 from jaxfold._ir.algebra import as_contraction, both, lt, mul, op, reduce_all, select
 from jaxfold._ir.nodes import (
     Assign,
     Axis,
-    Buffer,
     Expr,
     If,
     Kernel,
-    Load,
     Reduce,
     Statement,
     Store,
@@ -56,9 +55,3 @@ def _both_ways(statement: Assign, lane: Axis | None, width: int) -> Iterator[Sta
     yield Assign((Store(is_finite.buffer, (), both(*tests)),))
     yield If(is_finite, [fast])
     yield If(op("not", is_finite), [statement])
-
-
-def local_for(tile: Expr, lane: Axis | None, width: int) -> Load:
-    axes = sorted(tile.axes, key=lambda axis: axis is lane)
-    shape = [axis.extent for axis in axes[:-1]] + [-(-axis.extent // width) * width for axis in axes[-1:]]
-    return Load(Buffer(tuple(shape), tile.dtype, "local"), tuple(axes))

@@ -112,7 +112,7 @@ class _Vectoriser:
 
         Unless `exact`, the points past the end may be computed if they only touch the padding of local arrays.
         """
-        step, count = copies * unit, axis.count or Const(axis.extent, INDEX)
+        step, count = copies * unit, axis.stop
         harmless = unit > 1 and all(self._is_padded(load, axis) for load in _loads_along(roots, axis))
         if harmless and not exact:
             whole = math.ceil(axis.extent / unit) * unit
@@ -301,7 +301,7 @@ class _Vectoriser:
 
 def _inside(axis: Axis) -> Expr:
     narrow = "int32" if axis.extent < 2**30 else INDEX
-    return lt(cast(axis, narrow), cast(axis.count or Const(axis.extent, INDEX), narrow))
+    return lt(cast(axis, narrow), cast(axis.stop, narrow))
 
 
 def _loads_along(roots: Exprs, axis: Axis) -> list[Load]:

@@ -97,7 +97,7 @@ class Factors:
         """A twin that changes no value takes its buffer's place. So do those whose buffer serves nothing else."""
         homes = {b: twin for b, twins in self._twins.items() for twin in reversed(twins) if twin.precision == b.dtype}
         needed = {load.buffer for load in loads_of(kernel.expressions)}
-        needed |= {store.buffer for store in self._survey.staged_in_loops()}  # Only a plain copy can start early.
+        needed |= self._survey.staged_in_loops()  # Only a plain copy can start early.
 
         def at_home(node: Expr) -> Expr:
             if isinstance(node, Load) and (home := homes.get(node.buffer)):

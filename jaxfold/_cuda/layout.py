@@ -174,7 +174,7 @@ class Layout:
         ]
         contexts = sorted(self._contexts(), key=lambda c: (c.is_copy, -c.turns, -points(c.axes)))
         products = [product for c in contexts if c.reduction and (product := as_product(c.reduction, survey.lane))]
-        self.has_products, self._staged = bool(products), {store.buffer for store in survey.staged_in_loops()}
+        self.has_products, self._staged = bool(products), survey.staged_in_loops()
         # A warp takes 16 rows of a product.
         wanted = (
             2 * max(product.rows.extent for product in products)

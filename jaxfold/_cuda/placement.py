@@ -45,7 +45,7 @@ def place(kernel: Kernel) -> Placed:
     layout, wide = Layout(Survey(kernel), kernel.config.threads), kernel.wide
     registers, before = busiest(layout, wide, kernel.config.registers), None
     if kernel.config.stages > (1 if layout.has_products else 2):  # Only shared memory can be filled ahead.
-        registers -= {store.buffer for store in layout.survey.staged_in_loops()}
+        registers -= layout.survey.staged_in_loops()
     sums = {own.store.buffer for statement, _ in layout.survey.statements if (own := as_accumulation(statement))}
     is_cramped = layout.has_products and not _with_rows(layout, wide) <= registers
     while registers != before:
@@ -67,7 +67,7 @@ def place(kernel: Kernel) -> Placed:
 
 def _with_rows(layout: Layout, wide: bool) -> set[Buffer]:
     """The tiles that each thread computes for its own rows of the products."""
-    uses, staged = local_uses(layout), {store.buffer for store in layout.survey.staged_in_loops()}
+    uses, staged = local_uses(layout), layout.survey.staged_in_loops()
     own = ((buffer, uses[buffer][0][0]) for buffer in could_be_registers(layout, wide) if buffer not in staged)
     return {buffer for buffer, access in own if any(access.spreads[a] == layout.rows for a in axes_of(access.index))}
 

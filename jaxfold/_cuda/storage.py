@@ -60,11 +60,8 @@ class Storage:
 def placed(layout: Layout, registers: Collection[Buffer], shared_limit: int, wide: bool) -> Storage:
     reached = (how for s, _ in layout.survey.statements for _, how in layout.reached(operands(s), layout.spreads(s)))
     crosses_warps = any(isinstance(how, Spread) and max(how.bits, default=0) >= LANE_BITS for how in reached)
-    exchange_bytes, life, memories = (
-        crosses_warps * 4 * EXCHANGE_WORDS * layout.threads,
-        lives(layout.survey),
-        dict[Buffer, Memory](),
-    )
+    exchange_bytes = crosses_warps * 4 * EXCHANGE_WORDS * layout.threads
+    life, memories = lives(layout.survey), dict[Buffer, Memory]()
     # A factor stays for one more statement, which can then run beside its product.
     life |= {buffer: range(span.start, span.stop + 1) for buffer, span in life.items() if isinstance(buffer, Factor)}
     uses = {buffer: found for buffer, found in local_uses(layout).items() if buffer not in registers}

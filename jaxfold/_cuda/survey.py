@@ -107,10 +107,10 @@ class Survey:
     def accesses(statement: Statement) -> list[Load | Store]:
         return [*loads_of(operands(statement)), *stores_of(statement)]
 
-    def staged_in_loops(self) -> list[Store]:
-        """The copies of inputs' tiles that are made again and again."""
+    def staged_in_loops(self) -> set[Buffer]:
+        """Those that hold copies of inputs' tiles, which are made again and again."""
         stores = (store for statement, turns in self.statements if turns > 1 for store in stores_of(statement))
-        return list(filter(is_staging, stores))
+        return {store.buffer for store in stores if is_staging(store)}
 
     def family(self, axis: object) -> object:
         """Axes that index the same dimension of a local buffer are one family, and should be spread alike."""

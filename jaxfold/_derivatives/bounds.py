@@ -37,7 +37,7 @@ def with_level_bounds(
     loop, position = loop.with_operand(loop.counter(along, index_dtype(loop.length)))
 
     def is_inside(views: Views) -> jax.Array:
-        start, stop = (clamp(bound, loop.length) for bound in bounds(views))
+        start, stop = loop.span(views)
         return (start <= views[position]) & (views[position] < stop)
 
     return with_guard(loop, is_inside), found

@@ -123,7 +123,7 @@ def _without_key(loop: Loop, *functions: Function) -> tuple[Loop, list[Function]
         return function(Views(index_axes(indexed(loop.operands, views, free), loop.keyed, place)))
 
     whole = loop.replace(
-        grid=tuple(1 if axis in loop.keyed else size for axis, size in enumerate(loop.grid)),
+        grid=loop.grid_without_places,
         operands=tuple(
             operand.along(tuple(dim if axis in free else None for axis, dim in enumerate(operand.dims)))
             for operand in loop.operands

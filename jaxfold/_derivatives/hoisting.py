@@ -16,11 +16,11 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxfold._derivatives.calculus import pick
 from jaxfold._derivatives.cuts import downstream, upstream
-from jaxfold._derivatives.reads import INDEXED_READS, SMALL_TABLE
+from jaxfold._derivatives.reads import SMALL_TABLE
 from jaxfold._jaxpr.atoms import aval_of, holds_floats, variables
 from jaxfold._jaxpr.copies import keeps_elements
 from jaxfold._jaxpr.dependencies import dependents
-from jaxfold._jaxpr.equations import rebind
+from jaxfold._jaxpr.equations import INDEXED_READS, rebind
 from jaxfold._jaxpr.interpreter import replay
 from jaxfold._loop.blocks import is_costly
 from jaxfold._loop.dims import leading

@@ -16,7 +16,7 @@ from jaxfold._derivatives.reverse import Backward, backward
 from jaxfold._derivatives.skipping import only_if
 from jaxfold._jaxpr.dependencies import fixed_point
 from jaxfold._loop import meshless
-from jaxfold._loop.dims import COUNT, Dims, clamp, index_dtype
+from jaxfold._loop.dims import COUNT, Dims, even_piece, index_dtype
 from jaxfold._loop.dispatch import dispatch
 from jaxfold._loop.operands import Handle, Operand, Views
 from jaxfold._loop.rewrite import like, resumed, with_guard, with_reader, without_leave
@@ -64,7 +64,7 @@ def _kept(problem: Backward) -> list[int]:
 
 def _even(extent: int, most: int) -> int:
     """The size of equal pieces, of at most `most`, that cover `extent`. Powers of two fill whole tiles."""
-    return extent if extent <= most else -(-extent // -(-extent // 2 ** (most.bit_length() - 1)))
+    return extent if extent <= most else even_piece(extent, 2 ** (most.bit_length() - 1))
 
 
 class _Piece:
@@ -115,7 +115,7 @@ class _Piece:
 
 def _own_bounds(whole: Loop, edges: Sequence[Handle], views: Views) -> list[jax.Array]:
     origin, first = views[edges]
-    return [jnp.maximum(clamp(bound, whole.length), first) - origin for bound in whole.part("bounds")(views)]
+    return [jnp.maximum(bound, first) - origin for bound in whole.span(views)]
 
 
 def _is_own(past_first: Handle, views: Views) -> jax.Array:
@@ -152,8 +152,7 @@ def _by_blocks(problem: Backward, needed: Sequence[int], block: Sequence[int], w
 
 def _overall_bounds(loop: Loop) -> list[jax.Array]:
     """A start and a stop outside which no point takes a step."""
-    clamped = lambda views, _: [clamp(bound, loop.length) for bound in loop.part("bounds")(views)]
-    start, stop = dispatch(like(loop, leave=clamped))
+    start, stop = dispatch(like(loop, leave=lambda views, _: loop.span(views)))
     return [jnp.where(start < stop, start, loop.length).min(), jnp.where(start < stop, stop, 0).max()]
 
 

@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn
 from jaxfold._derivatives.cuts import downstream, upstream
 from jaxfold._jaxpr.atoms import aval_of, variables
 from jaxfold._jaxpr.copies import keeps_elements
+from jaxfold._jaxpr.equations import INDEXED_READS
 from jaxfold._loop.dims import clamp, in_range, index_dtype
 from jaxfold._loop.operands import Views
 from jaxfold._loop.spec import Part
@@ -19,7 +20,6 @@ from jaxfold._types import Shape
 
 # Constant indices into a table of up to this many elements only unpack it, which is not worth a loop for each read.
 SMALL_TABLE = 64
-INDEXED_READS = (lax.gather_p, lax.dynamic_slice_p)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,11 +14,10 @@ from jaxfold._jaxpr.atoms import aval_of
 from jaxfold._jaxpr.equations import reduced_size
 from jaxfold._loop.decompositions import decomposition
 from jaxfold._loop.inline import equations, within
-from jaxfold._loop.spec import Loop
+from jaxfold._loop.spec import ADDITION, Loop
 
 _ORDERINGS = {"max", "min", "lt", "le", "gt", "ge"}
 _SUMS = {"dot_general", "reduce_sum", "reduce_prod"}
-_ADDITION = 2  # A sum of two terms.
 
 
 def recomputed_sums(loop: Loop) -> tuple[int, ...]:
@@ -34,7 +33,7 @@ def recomputed_sums(loop: Loop) -> tuple[int, ...]:
     if lengths - {1}:
         # Where one element has all the weight, its sum over a leaf's cotangent then cancels the total's exactly.
         lengths |= {aval.size for aval in loop.state_avals}
-    return tuple(sorted({_ADDITION, *lengths, *loop.recomputed} - {1}))
+    return tuple(sorted({ADDITION, *lengths, *loop.recomputed} - {1}))
 
 
 def _as_run(eqn: JaxprEqn) -> Iterator[JaxprEqn]:

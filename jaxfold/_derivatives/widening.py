@@ -20,7 +20,7 @@ from jaxfold._jaxpr.equations import CALLS, callee_of, rebind
 from jaxfold._jaxpr.interpreter import interpret
 from jaxfold._loop import meshless
 from jaxfold._loop.inline import equations
-from jaxfold._loop.spec import plain, wide
+from jaxfold._loop.spec import is_narrow_float, plain, wide
 from jaxfold._types import Arrays, Shaped
 
 _DTYPE_PARAMS = ("new_dtype", "preferred_element_type", "out_dtype")
@@ -30,13 +30,9 @@ def widely(transposed: Callable[[list[jax.Array]], Arrays], types: Sequence[Shap
     """`transposed(seeds)`, with all that follows from the seeds in float32 at least. They may be wider than `types`."""
     closed, _ = meshless.trace(transposed, list(map(plain, types)))
     arrays = [*types, *(aval_of(var) for eqn in equations(closed.jaxpr) for var in eqn.outvars)]
-    if not any(_is_narrow(aval) for aval in arrays if hasattr(aval, "dtype")):
+    if not any(is_narrow_float(aval.dtype) for aval in arrays if hasattr(aval, "dtype")):
         return meshless.evaluate(closed.jaxpr, closed.consts, *seeds)
     return _call(closed, [True] * len(seeds), *seeds)
-
-
-def _is_narrow(aval: Shaped) -> bool:
-    return wide(aval.dtype) != aval.dtype
 
 
 def _call(closed: ClosedJaxpr, seeded: Sequence[bool], *arguments: jax.Array) -> list[jax.Array]:

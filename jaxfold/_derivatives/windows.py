@@ -17,7 +17,7 @@ from jaxfold._derivatives.bounds import envelope
 from jaxfold._derivatives.calculus import pick
 from jaxfold._loop import meshless
 from jaxfold._loop.blocks import has_windows
-from jaxfold._loop.dims import clamp, index_dtype, leading, mapped
+from jaxfold._loop.dims import clamp, index_dtype, leading, mapped, unravel
 from jaxfold._loop.grid import tabulate
 from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.rewrite import reindexed, with_reader
@@ -81,7 +81,7 @@ def _permuted(loop: Loop, points: Sequence[int], order: Operand) -> Loop:
     sizes = pick(loop.grid, points)
 
     def coordinate(number: int, point: jax.Array) -> jax.Array:
-        return point // math.prod(sizes[number + 1 :]) % sizes[number]
+        return unravel(point, sizes)[number]
 
     for number, axis in enumerate(points):
         loop = reindexed(loop, axis, functools.partial(coordinate, number), order)

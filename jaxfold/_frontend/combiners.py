@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfold._frontend.tracing import Type, cast
+from jaxfold._loop.spec import is_narrow_float
 from jaxfold._reducer import Reducer
-from jaxfold._types import DType, Shaped, Tree
+from jaxfold._types import Shaped, Tree
 from jaxfold.reducers import _ties as ties
 from jaxfold.reducers._scaled import Gain
 
@@ -28,10 +29,6 @@ class Combiner(NamedTuple):
     reducer: Reducer  # Its elements are slices of the updates.
     enter: Callable[[jax.Array], Tree]  # From the old slice to a state.
     leave: Callable[[jax.Array, Tree], jax.Array]  # From the old slice and the final state to the new slice.
-
-
-def is_narrow_float(dtype: DType) -> bool:
-    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
 
 
 def is_float_product(name: str, leaf: Shaped) -> bool:

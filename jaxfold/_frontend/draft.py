@@ -28,7 +28,7 @@ class Draft:
     def add(self, array: jax.Array, *, grid: Sequence[int] = (), walked: Sequence[int] = ()) -> Reader:
         """Adds an array whose dimensions `grid` follow the grid and `walked` the positions.
 
-        jax.Array of them may have size 1 instead; nothing is broadcast in memory.
+        Any of them may have size 1 instead; nothing is broadcast in memory.
         """
         sizes = array.shape
         extents = dict(zip(grid, self.loop.grid)) | dict(zip(walked, self.positions))

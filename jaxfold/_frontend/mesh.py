@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
+from jaxfold._frontend.draft import check_positions
 from jaxfold._loop import meshless
 from jaxfold._loop.dims import COUNT, clamp, index_dtype
 from jaxfold._loop.dispatch import dispatch
@@ -70,10 +70,7 @@ def _in_turn(loop: Loop, gather: Callable[[jax.Array], jax.Array], index: jax.Ar
 def _at_global_positions(loop: Loop, index: jax.Array, devices: int) -> Loop:
     total = devices * loop.length
     for dtype in (operand.array.dtype for operand in loop.pruned().operands if operand.dims[-1] == COUNT):
-        if total > np.iinfo(dtype).max:
-            raise ValueError(
-                f"the unsplit axis of xs has {total} elements, more positions than {dtype} holds; enable jax_enable_x64"
-            )
+        check_positions("the unsplit axis of xs has", total, dtype)
     offset = index.astype(jax.dtypes.canonicalize_dtype(index_dtype(total))) * loop.length
     local = shifted(loop, len(loop.grid), offset)
     if loop.bounds is None:

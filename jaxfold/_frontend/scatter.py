@@ -14,7 +14,6 @@ from jaxfold._frontend.combiners import (
     OPERATIONS,
     is_associative,
     is_float_product,
-    is_narrow_float,
     named_combiner,
 )
 from jaxfold._frontend.draft import Draft, Reader, tree_reader
@@ -26,7 +25,7 @@ from jaxfold._loop import meshless
 from jaxfold._loop.dims import view_shape
 from jaxfold._loop.dispatch import dispatch
 from jaxfold._loop.operands import Views
-from jaxfold._loop.spec import Loop
+from jaxfold._loop.spec import Loop, is_narrow_float
 from jaxfold._types import Arrays, Implementation, Tree
 from jaxfold._validation import check_flags
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.interpreters import partial_eval as pe
 from jax.tree_util import PyTreeDef
 from jax.typing import DTypeLike
 
 from jaxfold._frontend.arguments import as_array_for, as_arrays, broadcasts_to, taking
+from jaxfold._jaxpr.dependencies import inputs_read
 from jaxfold._loop import meshless
 from jaxfold._types import Arrays, Shaped, Tree
 
@@ -34,7 +34,7 @@ class Traced:
     def reads(self, result: int | None = None) -> list[bool]:
         """For each leaf of the arguments, whether the result, or that one leaf of it, depends on it."""
         jaxpr = self.closed.jaxpr
-        return pe.dce_jaxpr(jaxpr, [result in (None, n) for n in range(len(jaxpr.outvars))])[1][-len(jaxpr.invars) :]
+        return inputs_read(jaxpr, [result in (None, n) for n in range(len(jaxpr.outvars))])[-len(jaxpr.invars) :]
 
 
 def applied(name: str, function: Callable[[Tree], Tree], argument: Tree) -> Tree:

@@ -46,7 +46,7 @@ class Prices:
 
 
 # The CPU's are nanoseconds, fitted to `python -m benchmarks --sweep fused`. The GPU's are picoseconds, from a few rows
-# on an H100. There a 16-bit product is no cheaper, because attention's backward pass is slow (docs/cuda.md).
+# on an H100. There a 16-bit product counts as no cheaper, until its kernels are timed (docs/cuda.md).
 PRICES = {
     "cpu": Prices(0.8, 0.7, 2, 3.5, 1.75, 0.03, 0.047, 0.1, 0.35, 14),
     "gpu": Prices(1.2, 1.5, 30, 3, 12, 0.012, 0.45, 0.5, 1.5, 100),

@@ -7,12 +7,12 @@ from jaxfold._fuse.folds import Fold
 from jaxfold._fuse.part import Fused
 from jaxfold._fuse.reads import loads_in
 from jaxfold._loop import meshless
+from jaxfold._loop.spec import ADDITION
 from jaxfold._terms.indexing import PICKS
 from jaxfold._terms.term import COMPARISONS, axes_in, containing, digits, points_of, subterms
 
 _KEEP_AN_ELEMENT = {"reduce_max", "reduce_min", "top_k", "scatter-max", "scatter-min", "cummax", "cummin", *PICKS}
 _EXACT = {"load", "const", "select_n", "neg", "abs", "max", "min", "stop_gradient", "concat"}
-_ADDITION = 2  # As in `Loop.recomputed`.
 
 
 def hazard(parts: Sequence[Fused], is_eager: bool) -> str | None:
@@ -30,7 +30,7 @@ def recomputed_lengths(parts: Sequence[Fused]) -> tuple[int, ...]:
     if not _passes_on_elements(parts):
         return ()
     sums = (term for part in parts for term in subterms(part.terms) if term.op in ("dot", "reduce"))
-    return tuple(sorted({_ADDITION, *(points_of(term.bound) for term in sums)} - {1}))
+    return tuple(sorted({ADDITION, *(points_of(term.bound) for term in sums)} - {1}))
 
 
 def _compared_with_itself(parts: Sequence[Fused]) -> str | None:

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 import jax
 from jax.extend import source_info_util
 
+from jaxfold._frontend.tracing import describe
 from jaxfold._fuse.costs import LEAST_SIZE, in_bytes
 from jaxfold._fuse.part import Fused
 from jaxfold._fuse.plan import Fusion
 from jaxfold._fuse.program import is_control, nodes_in
+from jaxfold._jaxpr.equations import CUSTOM_RULES
 from jaxfold._terms.graph import Operation, Wire
-from jaxfold._terms.indexing import RULES, can_index
+from jaxfold._terms.indexing import can_index
 
 # Part of the key of JAX's trace caches, so that a `jit` around a fused function is traced again for each listener.
 _listener = jax.make_user_context(None)
@@ -55,16 +57,12 @@ def _line(node: Operation) -> str:
     return node.line or source_info_util.summarize(source_info_util.current())
 
 
-def _described(wire: Wire) -> str:
-    return f"{wire.dtype}{list(wire.shape)}"
-
-
 def _saving(part: Fused, fusion: Fusion, counted: set[Wire]) -> str:
     what = " and ".join(dict.fromkeys(f"`{node.name}`" for node in part.nodes))
     if (largest := part.saved) is None or largest in fusion.needs:
         return f"fused {what} into {part.kind}"
-    saving = f"saves {in_bytes(largest.nbytes)}, as {_described(largest)} is not stored"
-    saving = f"computes {_described(largest)} again" if largest in counted else saving
+    saving = f"saves {in_bytes(largest.nbytes)}, as {describe(largest.aval)} is not stored"
+    saving = f"computes {describe(largest.aval)} again" if largest in counted else saving
     counted.update(part.computed)
     return f"fused {what} into {part.kind}, which {saving}"
 
@@ -79,7 +77,7 @@ def _staying(fusion: Fusion, *, with_small: bool) -> Iterator[tuple[Operation, s
         is_last = not goes_on or reader in loops or reader in fusion.declined
         if wire.node and is_notable and is_last and wire.size >= least:
             reason = _reason(reader, reader in loops, fusion)
-            yield wire.node, f"{_described(wire)} ({in_bytes(wire.nbytes)}) stays, because {reason}"
+            yield wire.node, f"{describe(wire.aval)} ({in_bytes(wire.nbytes)}) stays, because {reason}"
     for node, reason in fusion.declined.items():
         is_told = any(traits[wire].is_removable and fusion.needs.get(wire) is node for wire in node.inputs)
         if not is_told and max(wire.size for wire in (*node.inputs, *node.outputs)) >= least:
@@ -96,6 +94,6 @@ def _reason(reader: Operation | None, is_read: bool, fusion: Fusion) -> str:
         return f"the loop for {at} would compute it many times over, or cannot compute its elements one by one"
     if is_control(reader):
         return f"it goes into or comes out of {at}"
-    if reader.name in RULES and not fusion.context.elements.can_take(reader):
+    if reader.name in CUSTOM_RULES and not fusion.context.elements.can_take(reader):
         return f"the custom rule at {reader.line} does not treat each element by itself"
     return f"{at} needs it whole" if not can_index(reader) else f"{at} makes an array of it that is needed whole"

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfold._fuse.program import PlainProgram, is_checkpoint, is_control, nodes_in, own_inputs
+from jaxfold._jaxpr.equations import CUSTOM_RULES
 from jaxfold._loop.slicing import Entangled
 from jaxfold._terms.factoring import STILL, Basis, Expansion
 from jaxfold._terms.graph import Operation, Wire
-from jaxfold._terms.indexing import RULES, Position, can_index, element, over_axes, stored
+from jaxfold._terms.indexing import Position, can_index, element, stored, with_new_axes
 from jaxfold._terms.term import Term, constant, subterms
 
 _FURTHEST = 64  # Operations that are followed before giving up.
@@ -51,12 +52,12 @@ def _stands_still(wire: Wire, peak: Wire, moving: set[Wire]) -> bool:
         is_view = own.node and own.node.name in ("broadcast_in_dim", "convert_element_type") and can_index(own.node)
         if own is peak or not (own in moving or own is wire or is_view):
             return stored(own, index)
-        if own.node and own.node.name in RULES:
+        if own.node and own.node.name in CUSTOM_RULES:
             raise Entangled
         return element(own, index, at)
 
     try:
-        term = over_axes(wire, wire.shape, lambda index: at(wire, index))
+        term = with_new_axes(wire, wire.shape, lambda index: at(wire, index))
     except Entangled:
         return False
     dtype = np.dtype(np.float64 if peak.dtype == np.float64 else np.float32)

@@ -21,9 +21,10 @@ from jaxfold._fuse.scans import Scan, Stream, is_scan, latest_scans, streams_in
 from jaxfold._fuse.scatters import COMBINERS, Scatter
 from jaxfold._fuse.sinks import main_input, sink_of
 from jaxfold._fuse.traits import Traits, is_sum
+from jaxfold._jaxpr.equations import CUSTOM_RULES
 from jaxfold._loop import meshless
 from jaxfold._terms.graph import Callers, Operation, Scope, Wire
-from jaxfold._terms.indexing import RULES, can_index, summed_shape
+from jaxfold._terms.indexing import can_index, summed_shape
 from jaxfold._types import Implementation
 
 _COORDINATES = 32  # A large array of sums that are no longer is left to XLA, which takes them on the way.
@@ -36,9 +37,7 @@ class Fusion:
         self.program, self.is_eager = program, implementation == "kernel"
         self.context, self._is_peak = Context(Traits(program.root)), peak_test(program)
         self.declined: dict[Operation, str] = {}
-        self.needs: dict[
-            Wire, Operation | None
-        ] = {}  # The first that was found to need each array. None is the caller.
+        self.needs: dict[Wire, Operation | None] = {}  # The first reader that needs each. None is the caller.
         self.steps: list[Step] = []
         self._made: dict[Operation, Fused] = {}
         self._join = functools.cache(lambda *folds: Fold([fold.sinks[0] for fold in folds]))  # To trace each once.
@@ -214,7 +213,9 @@ def _clusters(parts: Sequence[Fused], traits: Traits) -> list[list[Fused]]:
     for part in parts:
         # Layers that share only a mask have nothing to do with each other.
         for wire in (
-            w for w in part.computed if traits[w].has_data or w.size >= part.size or (w.node and w.node.name in RULES)
+            w
+            for w in part.computed
+            if traits[w].has_data or w.size >= part.size or (w.node and w.node.name in CUSTOM_RULES)
         ):
             leaders[leader(part)] = leader(first.setdefault(wire, part))
     clusters = defaultdict(list)

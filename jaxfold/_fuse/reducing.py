@@ -40,7 +40,7 @@ def _merge_best(largest: bool, a: _Best, b: _Best) -> _Best:
 
 def _share_best(part: _Best, total: _Best) -> _Best:
     """Only ties are found by their value. A single extreme is found by its position, however it is rounded."""
-    (value, own), (_best, count), is_best = part.extreme, total.extreme, _is_best(part, total.extreme.value)
+    (value, own), count, is_best = part.extreme, total.extreme.ties, _is_best(part, total.extreme.value)
     assert own is not None and count is not None
     counted = jnp.where(jnp.where(count == 1, (own == 1) & (part.positions == total.positions), is_best), own, 0)
     shared = ties.Extreme(ties.fraction(value, counted, count), jnp.where(is_best, own, 0))

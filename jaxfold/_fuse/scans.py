@@ -22,7 +22,7 @@ from jaxfold._loop.operands import Views
 from jaxfold._loop.slicing import Entangled
 from jaxfold._terms.evaluation import Evaluator, Labelled
 from jaxfold._terms.graph import Operation, Scope, Wire
-from jaxfold._terms.indexing import Position, can_index, element, interleaved, over_axes, stored, without
+from jaxfold._terms.indexing import Position, can_index, element, interleaved, stored, with_new_axes, without
 from jaxfold._terms.term import Term, make, new_axis, points_of, select
 from jaxfold._types import Arrays
 
@@ -124,7 +124,7 @@ class Scan(Fused):
         dims = [None] * (self._constants + self._carries) + [node.params.get("axis", 0)] * len(node.inputs)
         self._inputs = list(map(self._slice, node.inputs, dims))
         self._slices = [self._slice(wire, streams[wire].dim) for wire in self._stacked]
-        self._summands = {w: over_axes((node, w), w.shape, functools.partial(self._summand, w)) for w in summaries}
+        self._summands = {w: with_new_axes((node, w), w.shape, functools.partial(self._summand, w)) for w in summaries}
         self.computed = {wire: None for wire in (*self._read.computed, *self._own) if wire not in needed}
         states = sum(wire.size for wire in node.outputs[: self._carries]) * length_of(node)
         self.size = max(states, *(wire.size for wire in (*node.inputs, *node.outputs)))
@@ -133,9 +133,9 @@ class Scan(Fused):
     def _slice(self, wire: Wire, dim: int | None) -> tuple[Term, Position]:
         """What one step has of an array: all of it, if there is no `dim`."""
         if dim is None:
-            return over_axes((self.node, wire), wire.shape, lambda index: (stored(wire, index), index))
+            return with_new_axes((self.node, wire), wire.shape, lambda index: (stored(wire, index), index))
         at = lambda index: (self._read(wire, interleaved(index, [dim], [self._walked])), index)
-        return over_axes((self.node, wire), without(wire.shape, [dim]), at)
+        return with_new_axes((self.node, wire), without(wire.shape, [dim]), at)
 
     def _summand(self, wire: Wire, index: Position) -> tuple[Term, Position]:
         """What one step adds to a stream that has no `dim`."""

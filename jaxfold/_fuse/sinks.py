@@ -20,9 +20,9 @@ from jaxfold._terms.indexing import (
     gather_starts,
     interleaved,
     operand_indices,
-    over_axes,
     summed_shape,
     unsplit,
+    with_new_axes,
     without,
 )
 from jaxfold._terms.term import (
@@ -73,10 +73,10 @@ def sink_of(node: Operation, context: Context, is_peak: Callable[[Operation], bo
     if node.name == "top_k":
         return sinks.best()
     if node.name in ("slice", "dynamic_slice", "gather"):
-        return over_axes(node.outputs[0], node.outputs[0].shape, sinks.picked)
+        return with_new_axes(node.outputs[0], node.outputs[0].shape, sinks.picked)
     shape, inner = node.outputs[0].shape, summed_shape(node)
     build = lambda index: sinks.reduced(index[: len(shape)], index[len(shape) :])
-    return over_axes(node.outputs[0], (*shape, *inner), build, [len(shape) + dim for dim in unsplit(node)])
+    return with_new_axes(node.outputs[0], (*shape, *inner), build, [len(shape) + dim for dim in unsplit(node)])
 
 
 def main_input(node: Operation, context: Context) -> int:
@@ -138,7 +138,7 @@ class _Sinks:
             results = [result_of(total, found.walked, wire.dtype, n) for n, wire in enumerate(node.outputs)]
             return dataclasses.replace(found, results=results)
 
-        return over_axes(node.outputs[0], source.shape, sink, [dim])
+        return with_new_axes(node.outputs[0], source.shape, sink, [dim])
 
     def picked(self, index: Position) -> Sink:
         node, source = self.node, self.node.inputs[0]

@@ -6,10 +6,10 @@ import math
 import jax.numpy as jnp
 
 from jaxfold._fuse.program import nodes_in
+from jaxfold._jaxpr.equations import CUSTOM_RULES, FEW_TERMS
 from jaxfold._terms.graph import Operation, Scope, Wire
-from jaxfold._terms.indexing import JOINS, POINTWISE, REDUCTIONS, RULES, VIEWS, can_index, summed_shape
+from jaxfold._terms.indexing import JOINS, POINTWISE, REDUCTIONS, VIEWS, can_index, summed_shape
 
-FEW_TERMS = 4  # A sum over the coordinates of a point costs no more than other arithmetic.
 _FEATURES = 512
 _MOST_JOINED = 3  # Biases and masks. With more, it is a residual stream, which no loop should compute from its start.
 
@@ -94,7 +94,7 @@ class Traits(dict[Wire, Trait]):
             return node.name != "reshape" or inputs[0].is_free or wire.size == 1
         if node.name.startswith("iota"):
             return True
-        if node.name not in (*POINTWISE, *JOINS) or node.name in ("threefry2x32", *RULES):
+        if node.name not in (*POINTWISE, *JOINS) or node.name in ("threefry2x32", *CUSTOM_RULES):
             return False
         # A large array of numbers, such as a one-hot matrix, may be stored for a dot or a sum.
         is_position = jnp.issubdtype(wire.dtype, jnp.integer) and base in (1, wire.size)

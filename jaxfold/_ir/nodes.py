@@ -131,6 +131,10 @@ class Axis(Expr):
         self.dtype, self.extent, self.count, self.number = INDEX, extent, count, next(_numbers)
         self.axes, self.depth = (self,), count.depth if count else 0
 
+    @property
+    def stop(self) -> Expr:
+        return self.count or Const(self.extent, INDEX)
+
 
 class Var(Expr):
     """A uniform counter: that of a `For`, or the number of the task."""
@@ -365,13 +369,15 @@ def operands(statement: Statement) -> list[Expr]:
     return [statement.condition] if isinstance(statement, Control) else []
 
 
-def nodes(roots: Iterable[Expr], stop: type | tuple[type, ...] = ()) -> list[Expr]:
-    """Each node below `roots` once, children first, without looking inside those of type `stop`."""
+def nodes(
+    roots: Iterable[Expr], stop: type | tuple[type, ...] = (), until: Callable[[Expr], bool] | None = None
+) -> list[Expr]:
+    """Each node below `roots` once, children first. It does not look inside a `stop`, nor where `until` holds."""
     seen: dict[Expr, None] = {}
     pending = [(root, False) for root in reversed(list(roots))]
     while pending:
         node, expanded = pending.pop()
-        if expanded or isinstance(node, stop):
+        if expanded or isinstance(node, stop) or (until and until(node)):
             seen[node] = None
         elif node not in seen:
             pending += [(node, True), *((child, False) for child in reversed(node.children))]

@@ -14,6 +14,9 @@ from jaxfold._jaxpr.draws import drawing_as
 from jaxfold._types import Arrays, Params, Shape
 
 CALLS = {"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
+CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
+INDEXED_READS = (lax.gather_p, lax.dynamic_slice_p)
+FEW_TERMS = 4  # A sum over the coordinates of a point costs no more than other arithmetic.
 MATRIX_SIDE = 8  # With fewer rows or columns, a product uses each element too seldom to be worth preparing.
 
 

@@ -8,13 +8,12 @@ from jax.extend.core import JaxprEqn
 
 from jaxfold._jaxpr.atoms import Atom, aval_of
 from jaxfold._jaxpr.copies import is_zero, producer, relabels, source
-from jaxfold._jaxpr.equations import reduced_size
+from jaxfold._jaxpr.equations import FEW_TERMS, INDEXED_READS, reduced_size
 from jaxfold._loop.inline import equations
 from jaxfold._loop.spec import L, Loop, Part, fold_p, scatter_p
 
 _NATIVE = {"add": "add", "add_any": "add", "mul": "mul", "max": "max", "min": "min", "and": "and", "or": "or"}
 _CONTROL = {"while", "cond", fold_p.name, scatter_p.name}
-_FEW_TERMS = 4  # A sum over the coordinates of a point costs no more than other arithmetic.
 
 
 def is_costly(part: Part) -> bool:
@@ -27,7 +26,7 @@ def has_control(part: Part) -> bool:
 
 
 def is_costly_equation(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in _CONTROL or reduced_size(eqn) > _FEW_TERMS
+    return eqn.primitive.name in _CONTROL or reduced_size(eqn) > FEW_TERMS
 
 
 def nested_steps(part: Part) -> int:
@@ -38,8 +37,7 @@ def nested_steps(part: Part) -> int:
 
 def has_windows(loop: Loop, axes: Collection[int]) -> bool:
     """Whether the start and the stop both differ between the points along these grid axes."""
-    bounds = (loop.part("bounds").only(kept) for kept in ([True, False], [False, True]))
-    return loop.bounds is not None and all(set(loop.axes_of(bound)) & set(axes) for bound in bounds)
+    return loop.bounds is not None and all(own & set(axes) for own in loop.bound_axes())
 
 
 def _last_operation(part: Part, leaf: int) -> tuple[str, Atom] | None:
@@ -60,7 +58,7 @@ def looked_up(part: Part) -> set[int]:
     jaxpr, whole = part.jaxpr, [*part.jaxpr.outvars]
     for eqn in jaxpr.eqns:
         if not relabels(eqn):
-            whole += eqn.invars[eqn.primitive.name in ("gather", "dynamic_slice") :]
+            whole += eqn.invars[eqn.primitive in INDEXED_READS :]
     read = {id(source(jaxpr, atom)) for atom in whole}
     return {number for number, var in zip(part.uses, jaxpr.invars) if id(var) not in read}
 
@@ -95,6 +93,16 @@ def pivots(loop: Loop) -> dict[int, str | None] | None:
             return None
         found |= dict.fromkeys(ready)
     return found
+
+
+def step_shares(loop: Loop) -> Part:
+    """From the views and the total to what one step contributes."""
+    share, lift = loop.part("share"), loop.part("lift")
+    return loop.replace(step=lambda views, total: share(views, lift(views), total)).traced().part("step")
+
+
+def nonzero_results(part: Part) -> list[int]:
+    return [number for number, result in enumerate(part.jaxpr.outvars) if not is_zero(part.jaxpr, result)]
 
 
 def sums_shares(loop: Loop) -> bool:

@@ -1,7 +1,7 @@
 """How the axes of a loop map to the dimensions of an array."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ def mapped(dims: Sequence[int | None]) -> list[int]:
     return [dim for dim in dims if dim is not None and dim != COUNT]
 
 
-def view_dimensions(rank: int, dims: Dims) -> list[int]:
+def view_dimensions(rank: int, dims: Collection[int | None]) -> list[int]:
     """The array dimensions that are left in the view, in order."""
     return [dim for dim in range(rank) if dim not in dims]
 
@@ -81,6 +81,11 @@ def unravel(position: jax.Array, shape: Sequence[int]) -> list[jax.Array]:
     number = position.dtype.type
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     return [lax.rem(lax.div(position, number(stride)), number(size)) for stride, size in zip(strides, shape)]
+
+
+def even_piece(extent: int, most: int) -> int:
+    """The size, `most` at the most, of the fewest equal pieces that cover `extent`."""
+    return -(-extent // -(-extent // most))
 
 
 def index_dtype(extent: int) -> DType:

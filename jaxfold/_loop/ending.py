@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfold._loop.dims import clamp, index_dtype
+from jaxfold._loop.dims import index_dtype
 from jaxfold._loop.dispatch import dispatch
 from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.rewrite import without_printing
@@ -34,8 +34,7 @@ def with_known_end(loop: Loop) -> Loop:
     bounded, end = loop.with_operand(Operand(dispatch(search)[0], loop.grid_dims))
 
     def bounds(views: Views) -> list[jax.Array]:
-        given = loop.bounds(views) if loop.bounds else [jnp.asarray(edge, dtype) for edge in (0, loop.length)]
-        start, stop = (clamp(bound, loop.length) for bound in given)
+        start, stop = loop.span(views)
         return [views[end], stop] if loop.reverse else [start, views[end]]
 
     return bounded.replace(until=None, bounds=bounds).traced()

@@ -10,7 +10,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, jaxprs_in_p
 
 from jaxfold._compat import scan_arity
 from jaxfold._jaxpr.atoms import aval_of
-from jaxfold._jaxpr.equations import CALLS, at_line_of, callee_of, rebind
+from jaxfold._jaxpr.equations import CALLS, CUSTOM_RULES, at_line_of, callee_of, rebind
 from jaxfold._jaxpr.interpreter import replay
 from jaxfold._loop.decompositions import decomposition
 from jaxfold._loop.decompositions.bitcasts import of_bitcast
@@ -19,7 +19,6 @@ from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.spec import Function, L, Loop, Part, fold_p, scatter_p, wide
 from jaxfold._types import Arrays, Params
 
-_CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
 _NO_OPERATION = {"stop_gradient", "copy", "name", "optimization_barrier", "stage", "device_put", "jaxfold_anywhere"}
 _RUNNING: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "cumsum": lax.add,
@@ -102,7 +101,7 @@ class _Inliner:
 
     def apply(self, eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array]:
         name, params = eqn.primitive.name, eqn.params
-        if name in CALLS or (self.primal and name in _CUSTOM_RULES):
+        if name in CALLS or (self.primal and name in CUSTOM_RULES):
             return self.call(callee_of(eqn), *inputs)
         if self.primal and name in _NO_OPERATION:
             return inputs

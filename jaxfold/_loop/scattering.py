@@ -72,8 +72,7 @@ def one_by_one(loop: Loop, count: int) -> Loop:
     moved, (at, cut) = moved.with_operands([position, piece])
 
     def bounds(views: Views) -> list[jax.Array]:
-        given = loop.bounds(views) if loop.bounds else [jnp.asarray(edge, dtype) for edge in (0, loop.length)]
-        return [clamp(clamp(bound, loop.length) - views[cut] * steps, steps) * count for bound in given]
+        return [clamp(bound - views[cut] * steps, steps) * count for bound in loop.span(views)]
 
     return moved.replace(
         length=steps * count,

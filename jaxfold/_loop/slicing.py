@@ -14,7 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jaxfold._jaxpr.atoms import Atom, aval_of
 from jaxfold._jaxpr.equations import rebind
-from jaxfold._loop.dims import COUNT
+from jaxfold._loop.dims import COUNT, view_dimensions
 from jaxfold._loop.inline import has_backward_rule, unshared
 from jaxfold._loop.rewrite import shifted
 from jaxfold._loop.spec import fold_p, scatter_p
@@ -107,10 +107,6 @@ def _only(candidates: Sequence[int]) -> int:
     return candidates[0]
 
 
-def _without(rank: int, removed: Sequence[int]) -> list[int]:
-    return [dim for dim in range(rank) if dim not in removed]
-
-
 def _input_dims(name: str, params: Params, shapes: list[Shape], out: Shape, dim: int) -> Sequence[Dim]:
     """The dimension of each leading input that feeds dimension `dim` of the output."""
     same = [dim] * len(shapes)
@@ -118,7 +114,7 @@ def _input_dims(name: str, params: Params, shapes: list[Shape], out: Shape, dim:
         case _ if name in ELEMENTWISE or (name == "bitcast_convert_type" and shapes[0] == out):
             return [dim if shape and shape[dim] != 1 else None for shape in shapes]
         case _ if name in _REDUCTIONS:
-            return [_without(len(shapes[0]), params["axes"])[dim]]
+            return [view_dimensions(len(shapes[0]), params["axes"])[dim]]
         case "random_wrap" | "random_unwrap" if dim < len(shapes[0]):
             return same
         case "iota":
@@ -150,16 +146,16 @@ def _input_dims(name: str, params: Params, shapes: list[Shape], out: Shape, dim:
             return [dim, dim]
         case "dot_general":
             (left_sum, right_sum), (left_batch, right_batch) = params["dimension_numbers"]
-            left = [(d, None) for d in _without(len(shapes[0]), [*left_sum, *left_batch])]
-            right = [(None, d) for d in _without(len(shapes[1]), [*right_sum, *right_batch])]
+            left = [(d, None) for d in view_dimensions(len(shapes[0]), [*left_sum, *left_batch])]
+            right = [(None, d) for d in view_dimensions(len(shapes[1]), [*right_sum, *right_batch])]
             return [*zip(left_batch, right_batch), *left, *right][dim]
         case "gather":
             numbers = params["dimension_numbers"]
             if dim not in numbers.offset_dims:
-                source = _without(len(out), numbers.offset_dims).index(dim)
+                source = view_dimensions(len(out), numbers.offset_dims).index(dim)
                 paired = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims))
                 return [paired.get(source), source]
-            windows = _without(len(shapes[0]), numbers.collapsed_slice_dims + numbers.operand_batching_dims)
+            windows = view_dimensions(len(shapes[0]), numbers.collapsed_slice_dims + numbers.operand_batching_dims)
             source = windows[numbers.offset_dims.index(dim)]
             if shapes[0][source] == out[dim] and source not in numbers.start_index_map:
                 return [source]

@@ -17,6 +17,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Self, TypeVar
 
@@ -32,7 +33,7 @@ from jaxfold._config.tuning import Tuning, entered
 from jaxfold._jaxpr.atoms import Atom, aval_of
 from jaxfold._jaxpr.dependencies import Dependencies, dependents, inputs_read
 from jaxfold._loop import meshless
-from jaxfold._loop.dims import COUNT, Dims, full_shape, leading
+from jaxfold._loop.dims import COUNT, Dims, clamp, full_shape, index_dtype, leading
 from jaxfold._loop.operands import ArrayId, Handle, Numbered, Operand, Views
 from jaxfold._types import Arrays, DType, Implementation, Shape, Shaped
 
@@ -46,6 +47,7 @@ Function = Callable[..., Arrays]
 
 T = TypeVar("T")
 
+ADDITION = 2  # In `Loop.recomputed`: a sum of two terms.
 _LONGEST_NAME = 80  # A title fits on a line.
 
 # How many states each function takes.
@@ -151,7 +153,7 @@ class Loop:
     share: Function | None = None
     returns_state: bool = False
 
-    # The lengths of sums that a loop and its derivatives all compute, and must round alike; 2 stands for an addition.
+    # The lengths of sums that a loop and its derivatives all compute, and must round alike.
     recomputed: tuple[int, ...] = ()
 
     # Promises about the keys of the steps that run. Breaking one may give wrong values but never a wild access.
@@ -248,6 +250,15 @@ class Loop:
         return (*self.grid, self.length)
 
     @property
+    def places(self) -> int:
+        """How many its key can name."""
+        return math.prod(self.grid[axis] for axis in self.keyed)
+
+    @property
+    def grid_without_places(self) -> Shape:
+        return tuple(1 if axis in self.keyed else extent for axis, extent in enumerate(self.grid))
+
+    @property
     def grid_dims(self) -> Dims:
         """Those of an array that has a part for each point, and whose first dimensions are the grid."""
         return leading(range(len(self.grid)), len(self.extents))
@@ -270,6 +281,15 @@ class Loop:
     @functools.cached_property
     def _combining_step(self) -> Part:
         return self.part("combine").after(self.part("lift"))
+
+    def span(self, views: Views) -> list[jax.Array]:
+        """The start and the stop, each from 0 to `length`. Without bounds they are those two."""
+        whole = [jnp.asarray(edge, index_dtype(self.length)) for edge in (0, self.length)]
+        return [clamp(bound, self.length) for bound in self.bounds(views)] if self.bounds else whole
+
+    def bound_axes(self) -> list[set[int]]:
+        """The axes along which the start varies, and those of the stop."""
+        return [set(self.axes_of(self.part("bounds").only([is_start, not is_start]))) for is_start in (True, False)]
 
     def axes_of(self, part: Part) -> list[int]:
         """The axes along which the views that `part` reads vary."""
@@ -399,9 +419,13 @@ class Loop:
 L = TypeVar("L", bound=Loop)  # A rewrite keeps the kind of loop that it is given.
 
 
+def is_narrow_float(dtype: DType) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
 def wide(dtype: DType) -> DType:
     """The dtype in which values of `dtype` are summed."""
-    return np.dtype(np.float32) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+    return np.dtype(np.float32) if is_narrow_float(dtype) else dtype
 
 
 def is_ref(value: object) -> bool:

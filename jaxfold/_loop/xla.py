@@ -9,16 +9,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxfold._loop.blocks import has_control
-from jaxfold._loop.dims import Dims, after_remove, clamp, in_range, index_dtype, leading, mapped, take
+from jaxfold._loop.dims import Dims, after_remove, clamp, even_piece, in_range, index_dtype, leading, mapped, take
 from jaxfold._loop.grid import over_axes
 from jaxfold._loop.inline import equations, flatten
 from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.ordering import in_fixed_order
-from jaxfold._loop.spec import Loop, wide
+from jaxfold._loop.spec import Loop, is_narrow_float
 from jaxfold._types import Arrays
 
 Rows = Mapping[int, jax.Array]  # Some operands at one position, by their numbers.
-_TILE = 2**20  # Elements in each array of the steps that are taken together.
+TILE = 2**20  # Elements in each array of the steps that are taken together. A CPU's last cache holds several.
 
 
 def run(loop: Loop, *, transformable: bool = False) -> list[jax.Array]:
@@ -45,7 +45,7 @@ def _point(loop: Loop, transformable: bool, operands: Sequence[Operand]) -> list
     count = len(loop.state_avals)
     state = over_axes(lambda at: loop.enter(Views(at)), operands, loop.keyed, loop.grid)
     # XLA widens narrow floats even to move them, which changes NaNs, so tables are held as bits.
-    narrow = [bool(loop.key) and not transformable and wide(leaf.dtype) != leaf.dtype for leaf in state]
+    narrow = [bool(loop.key) and not transformable and is_narrow_float(leaf.dtype) for leaf in state]
 
     def as_bits(leaves: Arrays) -> list[jax.Array]:
         return [
@@ -123,8 +123,8 @@ def _steps_together(loop: Loop) -> int:
     if loop.state_avals or not step.out_avals or loop.key or loop.effects or has_control(step) or 0 in loop.extents:
         return 1
     largest = max([1, *(getattr(var.aval, "size", 0) for eqn in equations(step.jaxpr) for var in eqn.outvars)])
-    most = max(1, _TILE // (largest * math.prod(loop.grid)))
-    return -(-loop.length // -(-loop.length // most))
+    most = max(1, TILE // (largest * math.prod(loop.grid)))
+    return even_piece(loop.length, most)
 
 
 def _when(

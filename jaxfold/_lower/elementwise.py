@@ -29,6 +29,7 @@ from jaxfold._ir.algebra import (
 )
 from jaxfold._ir.nodes import KEY, NARROW, Const, Expr, is_complex, is_float
 from jaxfold._lower import complex_rules
+from jaxfold._lower.values import Value
 from jaxfold._types import Params
 
 Rule = Callable[..., Expr]
@@ -174,6 +175,10 @@ def apply(name: str, *arguments: Expr, extra: Sequence[object] = ()) -> Expr:
     if is_complex(dtype) and name in complex_rules.RULES:
         return complex_rules.RULES[name](*(piece for argument in arguments for piece in parts(argument)))
     return (_GENERIC.get(name) or _REAL[name])(*arguments, *extra)
+
+
+def combined(name: str, first: Value, second: Value) -> Value:
+    return Value(first.shape, first.dtype, lambda index: apply(name, first.at(index), second.at(index)))
 
 
 def rule(name: str, params: Params, dtypes: list[str], result: str) -> Rule | None:

@@ -124,7 +124,7 @@ def _growing(loop: Planned) -> set[int]:
     """The axes along which only the stop varies, and so probably grows. A device should start its long tasks first."""
     if loop.bounds is None or loop.ragged:
         return set()
-    starts, stops = (set(loop.axes_of(loop.part("bounds").only([first, not first]))) for first in (True, False))
+    starts, stops = loop.bound_axes()
     return stops - starts
 
 

@@ -174,7 +174,9 @@ def _repeat_block(block: Block, outputs: Sequence[tuple[Place, Dims]], owned: Ow
 
         def visit(now: Substitution, live: Expr) -> None:
             tables = [site.at(point=tuple(map(now, found.point))).place(*output) for output in outputs]
-            sums = [_sum(builder.read(table), term.map(now)) for table, term in zip(tables, terms)]
+            sums = [
+                elementwise.combined("add", builder.read(table), term.map(now)) for table, term in zip(tables, terms)
+            ]
             with builder.when(live):
                 builder.assign([(table.masked(live if live.axes else None), new) for table, new in zip(tables, sums)])
 
@@ -190,10 +192,6 @@ def _add_block(block: Block, output: tuple[Place, Dims], owned: Owned) -> None:
     with builder.within(active=live):
         (term,) = found.call("step", list(map(zeros, site.loop.state_avals)))
     builder.assign([(found.place(*output).masked(live), term)], mode="add", unroll=False)
-
-
-def _sum(first: Value, second: Value) -> Value:
-    return Value(first.shape, first.dtype, lambda index: elementwise.apply("add", first.at(index), second.at(index)))
 
 
 def _in_turn(
@@ -269,6 +267,9 @@ def _update(site: Site, tables: Sequence[Place], stacked: Sequence[Place], live:
     arguments = dict(zip(step.jaxpr.invars, step.arguments(site.views("step"), old)))
     results = site.translator.finish(step.jaxpr, arguments | dict(ahead.known))
     if site.loop.widened:
-        results = [_sum(builder.read(table), term.astype(table.dtype)) for table, term in zip(tables, results)]
+        results = [
+            elementwise.combined("add", builder.read(table), term.astype(table.dtype))
+            for table, term in zip(tables, results)
+        ]
     shown = [(place, chosen(live, y, zeros(y))) for place, y in zip(stacked, results[len(tables) :])]
     patches.update(builder, [*zip(tables, results), *shown])

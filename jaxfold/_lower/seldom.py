@@ -67,7 +67,7 @@ def _by_points(block: Block, changes: Test) -> Iterator[Rewrite]:
     with contextlib.ExitStack() as scopes:
         for axis in block.site.axes:
             scopes.enter_context(builder.without(axis))
-            point[axis] = scopes.enter_context(builder.repeat(axis.count or Const(axis.extent, INDEX), axis.extent))
+            point[axis] = scopes.enter_context(builder.repeat(axis.stop, axis.extent))
         with builder.when(substitution(point)(some.at()), is_rare=True), builder.repeat(block.count, block.turns) as n:
             yield substitution(point | {block.axis: block.nth(n)})
 

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from jaxfold._ir import algebra
-from jaxfold._ir.algebra import TRUE, as_contraction, op
+from jaxfold._ir.algebra import TRUE, as_contraction
 from jaxfold._ir.nodes import Expr, Kept, Reduce, is_float
 from jaxfold._ir.rewrite import rewriter
 from jaxfold._loop.blocks import pivots
 from jaxfold._loop.spec import Loop
 from jaxfold._lower.builder import COSTLY, Builder
+from jaxfold._lower.elementwise import combined
 from jaxfold._lower.translate import chosen, zeros
 from jaxfold._lower.values import Place, Value
 from jaxfold._lower.walk import Block
@@ -43,7 +44,7 @@ def take_at_once(block: Block, state: Sequence[Place]) -> None:
                 own = reduced(name, parts[leaf])
             if goes_on:
                 before = old if name else site.at(position=None).call("share", old, total)
-                own = _joined(name or "add", before[leaf], own)
+                own = combined(name or "add", before[leaf], own)
             total[leaf] = builder.kept(own)
         shares = [_with_scalars_kept(share, builder) for share in site.call("share", parts, total)]
     sums = {leaf: reduced("add", share) for leaf, share in enumerate(shares) if leaf not in operations}
@@ -56,13 +57,13 @@ def take_at_once(block: Block, state: Sequence[Place]) -> None:
     products = {leaf: own for leaf, own in sums.items() if goes_on and _is_product(own.tile)}
     if goes_on:
         new = [
-            total[leaf] if leaf in operations else own if leaf in products else _joined("add", own, sums[leaf])
+            total[leaf] if leaf in operations else own if leaf in products else combined("add", own, sums[leaf])
             for leaf, own in enumerate(rescaled)
         ]
     # The weights are needed twice, and must be had before the state changes.
     builder.settle([builder.kept(factor, COSTLY) for own in products.values() for factor in _weights(own)])
     builder.assign([(place, chosen(seen, *choices)) for place, *choices in zip(state, new, old)])
-    builder.assign([(state[leaf], _joined("add", builder.read(state[leaf]), own)) for leaf, own in products.items()])
+    builder.assign([(state[leaf], combined("add", builder.read(state[leaf]), own)) for leaf, own in products.items()])
 
 
 def _adds_in_place(loop: Loop) -> bool:
@@ -72,10 +73,6 @@ def _adds_in_place(loop: Loop) -> bool:
     is_read = (combine.reads([other != leaf for other in leaves])[leaf] for leaf in sums)
     is_plain = all(aval.dtype == "float32" or aval.dtype.kind in "bi" for aval in loop.state_avals)
     return has_rounded_dot(loop) and is_plain and not any(is_read)
-
-
-def _joined(name: str, first: Value, second: Value) -> Value:
-    return Value(first.shape, first.dtype, lambda index: op(name, first.at(index), second.at(index)))
 
 
 def _is_product(tile: Expr) -> bool:

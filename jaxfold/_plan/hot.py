@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfold._loop.dims import clamp, index_dtype, leading, row_at
+from jaxfold._loop.dims import clamp, index_dtype, leading, row_at, unravel
 from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.rewrite import like, reindexed
 from jaxfold._plan.split import in_chunks, partial_states
@@ -45,9 +45,8 @@ def _tails(ranged: Planned, keyed: Sequence[int], keys: Operand, chunk: int) -> 
 
     def coordinate(axis: int, keys: jax.Array, piece: jax.Array) -> jax.Array:
         """Of the place that the chunk's first step visits."""
-        place = clamp(row_at(keys, piece * chunk), math.prod(grid[each] for each in keyed) - 1)
-        later = math.prod(grid[each] for each in keyed[keyed.index(axis) + 1 :])
-        return lax.rem(lax.div(place, place.dtype.type(later)), place.dtype.type(grid[axis]))
+        sizes = [grid[each] for each in keyed]
+        return unravel(clamp(row_at(keys, piece * chunk), math.prod(sizes) - 1), sizes)[keyed.index(axis)]
 
     pieces = pieces.replace(bounds=continued, typical=min(chunk, -(-ranged.expected_steps // 2))).traced()
     for axis in keyed:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxfold._errors import UnsupportedError
-from jaxfold._loop.dims import Dims, clamp, in_range, index_dtype, leading, row_at
+from jaxfold._loop.dims import Dims, in_range, index_dtype, leading, row_at
 from jaxfold._loop.grid import tabulate
 from jaxfold._loop.inline import flatten
 from jaxfold._loop.operands import Operand, Views
@@ -83,7 +83,7 @@ def _with_stored_steps(loop: Planned) -> Planned:
     dims, count = leading(free, len(loop.extents)), len(loop.keyed)
     storing = like(
         loop,
-        grid=tuple(1 if axis in loop.keyed else extent for axis, extent in enumerate(loop.grid)),
+        grid=loop.grid_without_places,
         length=loop.length,
         bounds=loop.bounds,
         guard=loop.guard,
@@ -118,7 +118,7 @@ def _with_flat_key(loop: Planned) -> Planned:
     def flat_key(views: Views) -> list[jax.Array]:
         number, runs = jnp.zeros((), index_dtype(places + 1)), list(loop.guard(views)) if loop.guard else []
         if loop.bounds:
-            start, stop = (clamp(bound, loop.length) for bound in loop.bounds(views))
+            start, stop = loop.span(views)
             runs += [start <= views[position], views[position] < stop]
         for key, axis in zip(loop.part("key")(views), loop.keyed):
             runs.append(in_range(key, loop.grid[axis]))
@@ -162,7 +162,7 @@ def _with_ranges(loop: Planned, keys: jax.Array, axes: Sequence[int]) -> Planned
         start, stop = row_at(views[offsets], place), row_at(views[offsets], place + 1)
         if loop.bounds is None:
             return [start, stop]
-        low, high = (clamp(bound, loop.length) for bound in loop.bounds(views))
+        low, high = loop.span(views)
         return [jnp.maximum(start, low), jnp.minimum(stop, high)]
 
     return ranged.replace(bounds=bounds).traced()
@@ -186,7 +186,7 @@ def _by_runs(loop: Planned, keys: Operand, stops: jax.Array, axes: Sequence[int]
 def _unsorted(loop: Loop, stacked: Operand, rank: Operand) -> jax.Array:
     copy = like(
         loop,
-        grid=tuple(1 if axis in loop.keyed else extent for axis, extent in enumerate(loop.grid)),
+        grid=loop.grid_without_places,
         length=loop.length,
         operands=(stacked,),
         step=lambda views, _: [views[stacked.handle]],

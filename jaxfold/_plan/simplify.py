@@ -49,7 +49,7 @@ def is_ragged(loop: Loop) -> bool:
     """
     if loop.bounds is None or loop.stacked_dims or loop.key:
         return False
-    start, stop = (set(loop.axes_of(loop.part("bounds").only(kept))) for kept in ([True, False], [False, True]))
+    start, stop = loop.bound_axes()
     read = read_by_step(loop)
     walked = [operand for operand in read if operand.dims[-1] is not None]
     shared = [axis for axis in start & stop if not any(mapped([operand.dims[axis]]) for operand in walked)]

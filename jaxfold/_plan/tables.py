@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxfold._jaxpr.copies import is_zero
+from jaxfold._loop.blocks import nonzero_results, step_shares
 from jaxfold._loop.dims import Dims, in_range, leading, mapped
 from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.rewrite import like, resumed, with_guard, without_dead_state
@@ -44,9 +44,8 @@ def in_local_tables(loop: Planned) -> list[jax.Array]:
 
 def in_wide_tables(loop: Planned) -> list[jax.Array]:
     """The same for a loop that `sums_shares`. One addition in float64 is faster than a compensated one, and as good."""
-    share, lift, enter, leave = map(loop.part, ("share", "lift", "enter", "leave"))
-    terms = loop.replace(step=lambda views, state: share(views, lift(views), state)).traced().part("step")
-    summed = [leaf for leaf, term in enumerate(terms.jaxpr.outvars) if not is_zero(terms.jaxpr, term)] or [0]
+    enter, leave, terms = loop.part("enter"), loop.part("leave"), step_shares(loop)
+    summed = nonzero_results(terms) or [0]
 
     def whole(views: Views, sums: Arrays) -> list[jax.Array]:
         return [dict(zip(summed, sums)).get(leaf, zero) for leaf, zero in enumerate(enter(views))]

@@ -11,7 +11,7 @@ from jaxfold._ir.nodes import HALVES
 from jaxfold._jaxpr.atoms import Atom, aval_of
 from jaxfold._jaxpr.copies import producer, relabels, source, spreads
 from jaxfold._jaxpr.dependencies import NO_SOURCES, Dependencies
-from jaxfold._jaxpr.equations import MATRIX_SIDE, allows_tf32
+from jaxfold._jaxpr.equations import INDEXED_READS, MATRIX_SIDE, allows_tf32
 from jaxfold._loop.blocks import has_control, is_costly, looked_up, step_operations
 from jaxfold._loop.dims import leading, mapped
 from jaxfold._loop.inline import equations, loop_equations
@@ -21,7 +21,6 @@ from jaxfold._schedule.planned import Planned
 
 LONG_LIST = 24  # Elements of a state that `keeps_lists`. So many are best updated one point at a time.
 _SHORTEST_DOT = 16  # Elements. Fewer are unrolled, and are no more than elementwise work.
-_INDEXED_READS = ("gather", "dynamic_slice")
 _PLACES_PER_STEP = 4  # With more, visiting every place costs more than walking the runs of equal keys.
 
 
@@ -40,9 +39,7 @@ def read_by_step(loop: Loop) -> list[Operand]:
 def gathered(loop: Loop) -> list[Operand]:
     """The rows that each step looks up in a table, as if they lay in an array that the loop walks."""
     step, axes, found = loop.part("step"), range(len(loop.extents)), []
-    reads = [
-        eqn for eqn in step.jaxpr.eqns if eqn.primitive.name in _INDEXED_READS and eqn.outvars[0] not in step.stateful
-    ]
+    reads = [eqn for eqn in step.jaxpr.eqns if eqn.primitive in INDEXED_READS and eqn.outvars[0] not in step.stateful]
     if not (reads := [eqn for eqn in reads if math.prod(eqn.params["slice_sizes"]) >= _SHORTEST_DOT]):
         return []
     own_axes = [frozenset(axis for axis in axes if loop.operands[n].dims[axis] is not None) for n in step.uses]
@@ -60,7 +57,7 @@ def looked_up_matrices(loop: Loop) -> set[int]:
     """The operands in which the steps look up matrices, whose sides may be axes of the loop."""
     step, found = loop.part("step"), set()
     for number, var in zip(step.uses, step.jaxpr.invars):
-        reads = (eqn for eqn in step.jaxpr.eqns if eqn.primitive.name in _INDEXED_READS)
+        reads = (eqn for eqn in step.jaxpr.eqns if eqn.primitive in INDEXED_READS)
         operand = loop.operands[number]
         for read in (eqn for eqn in reads if source(step.jaxpr, eqn.invars[0]) is var):
             sides = [*read.params["slice_sizes"], *(operand.value.shape[dim] for dim in mapped(operand.dims))]
@@ -119,7 +116,7 @@ def widest_row(loop: Loop) -> int:
         shared_out = [view for view in read if view.size not in loop.recomputed]  # A sum in order is one thread's.
         return max([1, *(view.size for view in (*loop.out_views, *shared_out))])
     views = [operand.view for operand in read_by_step(loop) if is_walked(operand)]
-    reads = (eqn for eqn in equations(loop.part("step").jaxpr) if eqn.primitive.name in _INDEXED_READS)
+    reads = (eqn for eqn in equations(loop.part("step").jaxpr) if eqn.primitive in INDEXED_READS)
     views += [aval_of(eqn.outvars[0]) for eqn in reads]
     return max([1, *(aval.size for aval in (*views, *loop.state_avals, *loop.out_views[loop.final_count :]))])
 

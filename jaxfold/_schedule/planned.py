@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jaxfold._jaxpr.dependencies import dependents
 from jaxfold._loop.additions import Addition, additions
 from jaxfold._loop.inline import loop_equations
-from jaxfold._loop.spec import Loop, wide
+from jaxfold._loop.spec import Loop, is_narrow_float
 
 
 class Repeats(NamedTuple):
@@ -45,7 +45,7 @@ class Planned(Loop):
     @functools.cached_property
     def additions(self) -> list[list[Addition]] | None:
         """If its steps may be regrouped as sums. A narrow float is rounded at each step, which decides its value."""
-        is_narrow = any(wide(aval.dtype) != aval.dtype for aval in self.state_avals)
+        is_narrow = any(is_narrow_float(aval.dtype) for aval in self.state_avals)
         return None if is_narrow or not self.length else additions(self)
 
     @property
@@ -66,10 +66,6 @@ class Planned(Loop):
         if self.ragged and self.bounds:
             return -(-self.length // math.prod(self.grid[axis] for axis in self.axes_of(self.part("bounds"))))
         return self.most_steps
-
-    @property
-    def places(self) -> int:
-        return math.prod(self.grid[axis] for axis in self.keyed)
 
     @property
     def walkers(self) -> int:

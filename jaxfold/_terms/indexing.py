@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxfold._jaxpr.equations import CUSTOM_RULES
 from jaxfold._loop.dims import view_dimensions
 from jaxfold._loop.slicing import ELEMENTWISE, Entangled
 from jaxfold._terms.graph import Operation, Wire
@@ -43,8 +44,7 @@ VIEWS = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "tile"} |
 PICKS = {"slice", "dynamic_slice", "gather", "split", "unstack"}
 JOINS = {"concatenate", "stack", "pad"}
 REDUCTIONS = {"argmax", "argmin"} | {f"reduce_{op}" for op in ("and", "max", "min", "or", "prod", "sum")}
-RULES = {"custom_jvp_call", "custom_vjp_call"}
-POINTWISE = ELEMENTWISE | {"bitcast_convert_type"} | RULES
+POINTWISE = ELEMENTWISE | {"bitcast_convert_type"} | CUSTOM_RULES
 _INDEXABLE = VIEWS | PICKS | JOINS | REDUCTIONS | POINTWISE | {"dot_general", "iota"}
 
 
@@ -53,7 +53,7 @@ class _Refine(Exception):
         self.axis, self.inner = axis, inner
 
 
-def over_axes(owner: Hashable, shape: Shape, build: Callable[[Position], T], whole: Sequence[int] = ()) -> T:
+def with_new_axes(owner: Hashable, shape: Shape, build: Callable[[Position], T], whole: Sequence[int] = ()) -> T:
     """`build(index)` with new axes for each dimension, as many as its reshapes need. Those in `whole` get just one."""
     index = [[new_axis((owner, dim), size, may_split=dim not in whole)] for dim, size in enumerate(shape)]
     while True:
@@ -107,7 +107,9 @@ def element(wire: Wire, index: Position, read: Lookup, outer: Collection[Term] =
         case _ if name in POINTWISE:
             return _pointwise(node, number, [read(each, spread(each, index)) for each in node.inputs])
         case _ if name in REDUCTIONS or name == "dot_general":
-            return over_axes(node, summed_shape(node), lambda inner: reduction(node, index, inner, read), unsplit(node))
+            return with_new_axes(
+                node, summed_shape(node), lambda inner: reduction(node, index, inner, read), unsplit(node)
+            )
         case "iota":
             return converted(index[params["dimension"]], wire.dtype)
         case _ if node.spelled:

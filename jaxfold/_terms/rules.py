@@ -11,11 +11,11 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxfold._jaxpr.atoms import aval_of, holds_floats
-from jaxfold._jaxpr.equations import callee_of, rebind
+from jaxfold._jaxpr.equations import CUSTOM_RULES, callee_of, rebind
 from jaxfold._loop.slicing import Entangled
 from jaxfold._terms.evaluation import Evaluator, Labelled
 from jaxfold._terms.graph import Graph, Operation, Scope, Wire
-from jaxfold._terms.indexing import RULES, Lookup, Position, can_index, element, spread, stored
+from jaxfold._terms.indexing import Lookup, Position, can_index, element, spread, stored
 from jaxfold._terms.term import Term, new_axis, subterms
 from jaxfold._types import Arrays, Shape
 
@@ -29,7 +29,7 @@ class Elementwise:
         self._checks_rules, self._calls = checks_rules, dict[Operation, OnArrays | None]()
 
     def __call__(self, wire: Wire, index: Position, read: Lookup, outer: Collection[Term] = ()) -> Term:
-        if (node := wire.node) is None or node.name not in RULES:
+        if (node := wire.node) is None or node.name not in CUSTOM_RULES:
             return element(wire, index, read, outer)
         args = [read(each, spread(each, index)) for each in node.inputs]
         return Term("rule", args, (self._call(node), node.outputs.index(wire), node.name), wire.dtype)
@@ -45,7 +45,7 @@ class Elementwise:
     def can_take(self, node: Operation) -> bool:
         """Whether it gives the elements of this node's results."""
         try:
-            return can_index(node) and (node.name not in RULES or bool(self._call(node)))
+            return can_index(node) and (node.name not in CUSTOM_RULES or bool(self._call(node)))
         except Entangled:
             return False
 

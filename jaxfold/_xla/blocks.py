@@ -9,12 +9,12 @@ from jax import lax
 
 from jaxfold._loop import xla
 from jaxfold._loop.blocks import has_control
-from jaxfold._loop.dims import clamp, index_dtype
+from jaxfold._loop.dims import clamp, even_piece, index_dtype
 from jaxfold._loop.fingerprint import fingerprint
 from jaxfold._loop.grid import over_axes, tabulate
 from jaxfold._loop.operands import Operand, Views
 from jaxfold._loop.rewrite import by_panels, leave_of, panel_of, resumed, without_leave
-from jaxfold._loop.spec import Loop, wide
+from jaxfold._loop.spec import Loop, is_narrow_float
 from jaxfold._plan.simplify import is_ragged, simplified
 from jaxfold._schedule.features import is_shared, is_walked
 from jaxfold._schedule.space import at_most
@@ -22,7 +22,6 @@ from jaxfold._types import Arrays
 from jaxfold._xla import pieces, places
 from jaxfold._xla.sums import Shares
 
-_TILE = 2**20  # Elements in each array of a block. Several of those fit in a CPU's last cache.
 _PRODUCT_SIDE = 128  # A matrix product with fewer rows or terms is slow.
 _SHORTEST, _LONGEST = 8, 2**14  # Steps in a block. XLA's sum of more might drift.
 
@@ -35,7 +34,7 @@ def run(loop: Loop, *, platforms: Collection[str]) -> Arrays:
     if not may_fit or loop.effects or loop.stacked_dims or loop.reverse or has_control(loop.part("step")):
         return by_steps(loop)
     flat = simplified(loop)
-    is_narrow = any(wide(aval.dtype) != aval.dtype for aval in flat.state_avals)
+    is_narrow = any(is_narrow_float(aval.dtype) for aval in flat.state_avals)
     if not flat.share or is_narrow or is_ragged(flat) or has_control(flat.part("step")):
         return by_steps(loop)
     shares = Shares(flat)
@@ -61,11 +60,11 @@ def _sizes(loop: Loop, shares: Shares) -> tuple[int | None, int, int]:
     if shares.has_products and is_short and (whole := _whole_problems(loop, shares)):
         return *whole, loop.length
     while axis is not None and grid[axis] >= 2 * _PRODUCT_SIDE:
-        if axis not in bounded and shares.elements(grid) * min(loop.length, 4 * _PRODUCT_SIDE) <= _TILE:
+        if axis not in bounded and shares.elements(grid) * min(loop.length, 4 * _PRODUCT_SIDE) <= xla.TILE:
             break
         grid[axis] = -(-grid[axis] // 2)
-    block = min(max(at_most(_TILE / shares.elements(grid)), least), _LONGEST, loop.length)
-    block = min(block, 2 * _PRODUCT_SIDE) if bounded else -(-loop.length // -(-loop.length // block))
+    block = min(max(at_most(xla.TILE / shares.elements(grid)), least), _LONGEST, loop.length)
+    block = min(block, 2 * _PRODUCT_SIDE) if bounded else even_piece(loop.length, block)
     return (None, 0, block) if axis is None or grid[axis] == loop.grid[axis] else (axis, grid[axis], block)
 
 
@@ -76,8 +75,8 @@ def _whole_problems(loop: Loop, shares: Shares) -> tuple[int, int] | None:
     if (axis := max(apart, key=loop.grid.__getitem__, default=None)) is None:
         return None
     extent = loop.grid[axis]
-    most = _TILE * extent // (shares.elements(loop.grid) * loop.length)
-    return (axis, -(-extent // -(-extent // most))) if 0 < most < extent else None
+    most = xla.TILE * extent // (shares.elements(loop.grid) * loop.length)
+    return (axis, even_piece(extent, most)) if 0 < most < extent else None
 
 
 def _walk(loop: Loop, shares: Shares, block: int) -> Arrays:
@@ -109,7 +108,7 @@ def _block(loop: Loop, shares: Shares, first: jax.Array, size: int, state: Array
         over_steps = lambda function: over_axes(lambda at: function(Views(at)), operands, [along], window.extents)
         tests = [positions >= first] * bool(loop.length % size or loop.bounds)
         if loop.bounds:
-            low, high = (clamp(bound, loop.length) for bound in loop.bounds(views))
+            low, high = loop.span(views)
             tests += [low <= positions, positions < high]
         tests += over_steps(loop.guard) if loop.guard else []
         live = functools.reduce(jnp.logical_and, tests) if tests else None
@@ -123,7 +122,7 @@ def _block(loop: Loop, shares: Shares, first: jax.Array, size: int, state: Array
         )
 
         def bounds(views: Views) -> list[jax.Array]:
-            low, high = (clamp(bound, loop.length) for bound in loop.bounds(views)) if loop.bounds else (0, loop.length)
+            low, high = loop.span(views)
             return [jnp.maximum(low, views[at]), jnp.minimum(high, views[at] + size)]
 
         return xla.run(again.replace(bounds=bounds).traced())

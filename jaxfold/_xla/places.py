@@ -1,7 +1,6 @@
 """Runs a loop with a key and a `share` by XLA's own scatters: a block of steps fills tables, for `combine` to merge."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -22,22 +21,18 @@ _PLACES_PER_STEP = 4  # With more, merging whole tables costs more than taking t
 _SCATTERS = {"add": "add", "mul": "multiply", "max": "max", "min": "min"}
 
 
-def _places(loop: Loop) -> int:
-    return math.prod(loop.grid[axis] for axis in loop.keyed)
-
-
 def can_scatter(loop: Loop, shares: Shares) -> bool:
     is_apart = (
         not shares.rounder.has_products and set(loop.axes_of(shares.terms)).isdisjoint(loop.keyed) and not loop.bounds
     )
     is_native = all(name is None or name in _SCATTERS for name in shares.pivots.values())
     are_numbers = all(jnp.issubdtype(aval.dtype, jnp.number) for aval in loop.state_avals)
-    return is_apart and is_native and are_numbers and _places(loop) <= _PLACES_PER_STEP * loop.length
+    return is_apart and is_native and are_numbers and loop.places <= _PLACES_PER_STEP * loop.length
 
 
 def run(loop: Loop, shares: Shares) -> Arrays:
     along, dtype = len(loop.grid), index_dtype(2 * loop.length)
-    size, free = min(max(_LEAST_BLOCK, _places(loop)), loop.length), [a for a in range(along) if a not in loop.keyed]
+    size, free = min(max(_LEAST_BLOCK, loop.places), loop.length), [a for a in range(along) if a not in loop.keyed]
     dims = leading([*free, *loop.keyed], along + 1)
 
     def advance(number: jax.Array, state: Arrays) -> list[jax.Array]:

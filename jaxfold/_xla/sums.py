@@ -17,7 +17,7 @@ from jaxfold._jaxpr.atoms import Atom, aval_of
 from jaxfold._jaxpr.copies import is_zero, keeps_elements, producer, source, spreads
 from jaxfold._jaxpr.dependencies import NO_SOURCES, Dependencies
 from jaxfold._jaxpr.equations import reduced_size
-from jaxfold._loop.blocks import pivots
+from jaxfold._loop.blocks import nonzero_results, pivots, step_shares
 from jaxfold._loop.operands import Views
 from jaxfold._loop.spec import Loop, Part
 from jaxfold._types import Arrays, DType
@@ -66,9 +66,7 @@ class Shares:
 
     def __init__(self, loop: Loop) -> None:
         self.loop, self.pivots = loop, pivots(loop) or {}
-        count, share, lift = len(loop.state_avals), loop.part("share"), loop.part("lift")
-        # From the views and the total to the shares.
-        self.terms = loop.replace(step=lambda views, total: share(views, lift(views), total)).traced().part("step")
+        count, self.terms = len(loop.state_avals), step_shares(loop)
         self.rounder, axes = Rounder(loop.recomputed, self.terms), range(len(loop.extents))
         own = [
             {a for a in axes if loop.operands[n].dims[a] is not None and loop.extents[a] > 1} for n in self.terms.uses
@@ -84,8 +82,7 @@ class Shares:
 
     def is_plain_product(self, side: int) -> bool:
         """Whether all that the loop sums is one matrix product of scalars, with so many rows and columns at least."""
-        loop, jaxpr = self.loop, self.terms.jaxpr
-        summed = [leaf for leaf, term in enumerate(jaxpr.outvars) if not is_zero(jaxpr, term)]
+        loop, summed = self.loop, nonzero_results(self.terms)
         if loop.key or loop.guard or loop.bounds or self.pivots or len(summed) != 1 or summed != [*self._products]:
             return False
         weight, array = (self._axes[atom] for atom in self._products[summed[0]][:2])

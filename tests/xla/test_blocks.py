@@ -11,6 +11,7 @@ from oracles import assert_close, assert_gradients_right, coins, integers, norma
 
 import jaxfold as jf
 from jaxfold import reducers
+from jaxfold._loop import xla
 from jaxfold._xla import blocks, places, rounding
 
 pytestmark = pytest.mark.cpu_only
@@ -20,7 +21,7 @@ attend = functools.partial(jf.nn.dot_product_attention, **XLA)
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(blocks, "_TILE", 2**9)
+    monkeypatch.setattr(xla, "TILE", 2**9)
     monkeypatch.setattr(blocks, "_PRODUCT_SIDE", 8)
     monkeypatch.setattr(places, "_LEAST_BLOCK", 16)
 

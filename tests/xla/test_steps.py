@@ -49,7 +49,7 @@ def test_positions_and_gradients_in_pieces(longest_walk):
 
 @pytest.mark.parametrize("tile", [1, 40, 2**20])
 def test_steps_without_a_state_go_together(monkeypatch, tile):
-    monkeypatch.setattr(xla, "_TILE", tile)
+    monkeypatch.setattr(xla, "TILE", tile)
     weights, xs = normal(2, (9, 5), (37, 9))
     mapped = lambda xs: jf.scan(lambda _, x: (None, jnp.tanh(x @ weights)), None, xs, **XLA)[1]
     assert_close(jax.jit(mapped)(xs), np.tanh(wide(xs) @ weights))
