@@ -2,11 +2,10 @@
 
 import argparse
 import functools
-import statistics
-import time
 
 import jax
 import jax.numpy as jnp
+from comparing import compare
 
 import jaxfold as jf
 
@@ -42,22 +41,9 @@ def attention(queries, keys, values):
 plain_attention = functools.partial(jax.nn.dot_product_attention, is_causal=True)
 
 
-def milliseconds(function, *arguments):
-    start = time.perf_counter()
-    jax.block_until_ready(function(*arguments))
-    return 1000 * (time.perf_counter() - start)
-
-
 def main(tokens=2048):
-    qkv = tuple(jax.random.normal(jax.random.key(0), (3, tokens, 8, 64)))
-    functions = jax.jit(attention), jax.jit(plain_attention)
-    error = float(abs(functions[0](*qkv) - functions[1](*qkv)).max())
-    rounds = [[milliseconds(function, *qkv) for function in functions] for _ in range(7)]
-    ours, theirs = map(statistics.median, zip(*rounds))
-    print(f"causal attention: {tokens} tokens, 8 heads of 64, float32, on {jax.devices()[0].device_kind}")
-    print(f"largest difference from JAX: {error:.1e}")
-    print(f"jaxfold {ours:.1f} ms, JAX {theirs:.1f} ms: {theirs / ours:.1f} times the speed")
-    return error
+    qkv = jax.random.normal(jax.random.key(0), (3, tokens, 8, 64))
+    return compare(f"causal attention: {tokens} tokens, 8 heads of 64", attention, "JAX", plain_attention, *qkv)
 
 
 if __name__ == "__main__":
