@@ -3,20 +3,18 @@
 import contextlib
 import ctypes
 import functools
-import struct
-from collections.abc import Iterator
 from pathlib import Path
 
 import llvmlite.binding as llvm
 from llvmlite.utils import get_library_name
+
+from jaxfold._cpu.symbols import imports
 
 ENTRY = "jaxfold_kernel"
 
 # The engine reserves one block for a kernel, which keeps it within reach of short addresses. It leaves out the table of
 # the functions that the kernel calls, so each kernel has a writable byte, on whose page that table fits.
 PADDING = "@jaxfold_padding = global i8 0"
-
-_ELF_SYMBOL = struct.Struct("=I2xH16x")  # Its name, and its section or 0.
 
 
 @functools.cache
@@ -35,14 +33,13 @@ def load(code: bytes) -> tuple[int, llvm.ExecutionEngine]:
     machine, module = _target().create_target_machine(), llvm.parse_assembly("", llvm.create_context())
     engine = llvm.create_mcjit_compiler(module, machine, use_lmm=True)
     engine.remove_module(module)  # The engine then shares nothing with Python, and any thread may dispose of it.
-    file = llvm.ObjectFileRef.from_data(code)
     # The engine would leave an unknown symbol unresolved, or end the process.
-    if unknown := [name for name in _imports(file) if not llvm.address_of_symbol(name)]:
+    if unknown := [name for name in imports(code) if not llvm.address_of_symbol(name)]:
         raise RuntimeError(
             f"it calls {', '.join(unknown)}, which this system's libraries lack. "
             'Export it again on this system, or with implementation="xla".'
         )
-    engine.add_object_file(file)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine.get_function_address(ENTRY), engine
 
@@ -58,13 +55,3 @@ def hand_over(engine: llvm.ExecutionEngine) -> tuple[ctypes.c_void_p, ctypes.c_v
 def _dispose() -> ctypes.c_void_p:
     library = ctypes.CDLL(str(Path(llvm.__file__).with_name(get_library_name())))
     return ctypes.cast(library.LLVMPY_DisposeExecutionEngine, ctypes.c_void_p)
-
-
-def _imports(file: llvm.ObjectFileRef) -> Iterator[str]:
-    tables = {
-        section.name(): section.data() for section in file.sections() if section.name() in (b".symtab", b".strtab")
-    }
-    for start, section in _ELF_SYMBOL.iter_unpack(tables.get(b".symtab", b"")):
-        name = tables[b".strtab"][start:].partition(b"\0")[0].decode()
-        if name and not section and name != "_GLOBAL_OFFSET_TABLE_":
-            yield name

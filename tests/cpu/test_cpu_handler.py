@@ -6,6 +6,7 @@ import dataclasses
 import gc
 import re
 import resource
+import sys
 from pathlib import Path
 
 import jax
@@ -14,9 +15,9 @@ import numpy as np
 import processes
 import pytest
 from handwritten import F32, I32, I64, MUCH_WORK, halve, image, run, scaling
-from llvmlite import ir
+from llvmlite import binding, ir
 
-from jaxfold._cpu import launch, loader, processor, toolchain
+from jaxfold._cpu import launch, loader, processor, symbols, toolchain
 from jaxfold._runtime import handler
 
 pytestmark = pytest.mark.cpu_only
@@ -169,6 +170,21 @@ def test_kernels_may_call_libm_and_an_unknown_symbol_is_an_error():
         run("unknown", calling("jaxfold_no_such_function"), x)
 
 
+@pytest.mark.parametrize("system", ["unknown-linux-gnu", "apple-macosx11.0.0"])
+def test_imports_are_read_from_each_systems_object_code(system):
+    triple = f"{toolchain.host().triple.partition('-')[0]}-{system}"
+    module = binding.parse_assembly(f"""
+        target triple = "{triple}"
+        {loader.PADDING}
+        declare void @first(ptr)
+        declare void @_second()
+        declare void @unused()
+        define void @own() {{ call void @first(ptr @jaxfold_padding) call void @_second() ret void }}
+    """)
+    code = binding.Target.from_triple(triple).create_target_machine(reloc="pic", codemodel="small").emit_object(module)
+    assert sorted(symbols.imports(code)) == ["_second", "first"]
+
+
 def wide_kernel():
     kind = ir.VectorType(F32, 16)
     square = lambda builder, at, *_: builder.store(builder.fmul(*[builder.load(at(0))] * 2), at(1))
@@ -214,6 +230,7 @@ def executable_among(addresses):
     return [address for address in addresses if any(int(low, 16) <= address < int(high, 16) for low, high in spans)]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_code_is_shared_and_stays_as_long_as_an_executable_can_call_it(loads):
     first, second = (scaling(11.0).lower(X).compile() for _ in range(2))
     functions = [scaling(factor) for factor in (12.0, 13.0)]
