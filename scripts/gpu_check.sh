@@ -20,8 +20,8 @@ done
 if [[ -z ${CUDA:-} ]]; then
   "$python" -c 'import jax_cuda12_plugin' 2>/dev/null && CUDA=12 || CUDA=13
 fi
-tools=(scikit-build-core numba pytest pytest-xdist)
-compilers=("numba-cuda[cu$CUDA]")
+tools=(scikit-build-core "numba>=0.68,<0.69" pytest pytest-xdist)
+compilers=("numba-cuda[cu$CUDA]>=0.30.4,<0.31")
 example=(huggingface_hub safetensors tokenizers tqdm)
 model=distilbert/distilgpt2
 
