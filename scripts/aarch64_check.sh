@@ -11,10 +11,7 @@ cd "$(dirname "$0")/.."
 work=$(realpath -m "${WORK:-build/aarch64}")
 root=$work/root
 packages=$root/usr/local/lib/python3.11/dist-packages
-tests=(
-  tests/test_cases.py tests/cpu/test_cpu_{handler,narrow}.py tests/lower/test_{operations,special_values,float8}.py
-  tests/frontend/test_{scatter,until}.py tests/derivatives/test_gradients.py::test_gradient
-)
+tests=(@tests/platform.txt -k 'not huge_pages') # qemu drops the request for those.
 (($#)) && tests=("$@")
 
 if [[ ! -d $root ]]; then

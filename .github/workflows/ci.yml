@@ -18,6 +18,8 @@ jobs:
     timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # A test runs the released docs.
       - uses: actions/setup-python@v5
         with:
           python-version: |

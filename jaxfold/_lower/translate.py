@@ -48,7 +48,7 @@ def refusal(eqn: JaxprEqn, outer: JaxprEqn | None = None) -> UnsupportedError:
     """An equation in a library's `jit` has no line of the user's, but the `outer` one around it does."""
     place = source_info_util.summarize(eqn.source_info) or source_info_util.summarize((outer or eqn).source_info)
     why = f" for the dtype {kinds[0]}" if (kinds := _other_keys(eqn)) else excess(eqn)
-    return UnsupportedError(f"the operation `{eqn.primitive.name}` at {place} has no kernel{why}")
+    return UnsupportedError(f"the operation `{eqn.primitive.name}`{f' at {place}' if place else ''} has no kernel{why}")
 
 
 def _other_keys(eqn: JaxprEqn) -> list[str]:

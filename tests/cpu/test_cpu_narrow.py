@@ -11,6 +11,7 @@ from oracles import KERNEL, assert_close, assert_gradients_right, assert_same_bi
 
 import jaxfold as jf
 from jaxfold import reducers
+from jaxfold._cpu import toolchain
 
 pytestmark = pytest.mark.cpu_only
 
@@ -34,7 +35,8 @@ def test_shuffled_rows_of_any_type(dtype):
     xs = integers(0, 0, 2 if dtype is bool else 100, (9, 29)).astype(dtype)
     with jax.enable_x64(dtype is np.float64):
         scan = lambda xs: jf.scan(functools.partial(step, jnp), xs[0], xs, **KERNEL)
-        assert "shuffle_near_lanes: the same" not in jf.explain(scan, xs).ir
+        if toolchain.host().vector_bytes > 2 * xs.itemsize:  # Two lanes are gathered as fast.
+            assert "shuffle_near_lanes: the same" not in jf.explain(scan, xs).ir
         assert_close(scan(xs), oracles.scan(functools.partial(step, np), xs[0], xs), 0)
 
 

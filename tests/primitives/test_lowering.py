@@ -61,6 +61,11 @@ def test_an_unsupported_operation_falls_back_with_one_warning_that_names_it_and_
         sorting_fold(xs[0], **KERNEL)
 
 
+def test_a_librarys_function_has_no_line_to_name():
+    report = jf.explain(lambda x: jf.reduce(jf.reducers.sum, x, prologue=jnp.fft.fft), normal(0, (3, 5)))
+    assert re.search(r"test_lowering\.py:\d+.*the operation `fft` has no kernel", str(report))
+
+
 @pytest.mark.cpu_only
 def test_other_platforms_get_plain_xla_without_a_warning():
     def text(**options):
