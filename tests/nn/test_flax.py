@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from flax import linen, nnx
+from flax import linen
 from oracles import KERNEL, assert_close, assert_gradients_close, normal
 
 import jaxfold as jf
@@ -30,7 +30,10 @@ def with_linen(attention_fn=linen.dot_product_attention, x=X, weights=None, sow_
     return layer.init_with_output(keys, x, mask=MASK, sow_weights=sow_weights)[0]
 
 
-def with_nnx(attention_fn=nnx.dot_product_attention, x=X, weights=None, sow_weights=False, **options):
+def with_nnx(attention_fn=None, x=X, weights=None, sow_weights=False, **options):
+    # NNX imports internals of JAX, so its releases can lag: that of Flax 0.12.12 fails on jax 0.12.2.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    attention_fn = attention_fn or nnx.dot_product_attention
     init = lambda *arguments: initial(*arguments) * (1 if weights is None else weights.reshape(arguments[1]))
     options |= {"attention_fn": attention_fn, "kernel_init": init, "decode": False, "rngs": nnx.Rngs(0)}
     return nnx.MultiHeadAttention(2, 8, **options)(x, mask=MASK, sow_weights=sow_weights)
