@@ -34,7 +34,9 @@ def test_online_softmax():
 
 
 def test_flash_attention(capsys):
-    assert example("flash_attention").main(tokens=77) < 1e-5
+    flash, qkv = example("flash_attention"), jax.random.normal(jax.random.key(0), (3, 77, 8, 64))
+    assert abs(jax.jit(flash.attention)(*qkv) - jax.jit(flash.plain_attention)(*qkv)).max() < 1e-5
+    assert flash.main(tokens=77) < 1e-5  # Relative to the largest result.
     assert "times the speed" in capsys.readouterr().out
 
 
