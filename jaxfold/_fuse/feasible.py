@@ -10,7 +10,7 @@ from jaxfold._config.schedule import Config, Limits
 from jaxfold._derivatives.calculus import pullback
 from jaxfold._errors import UnsupportedError
 from jaxfold._jaxpr.atoms import aval_of, holds_floats
-from jaxfold._jaxpr.equations import at_line_of, rebind
+from jaxfold._jaxpr.equations import CUSTOM_RULES, at_line_of, rebind
 from jaxfold._loop.dispatch import needs_plain_jax
 from jaxfold._loop.inline import loop_equations
 from jaxfold._loop.operands import Views
@@ -24,7 +24,7 @@ from jaxfold._types import Arrays
 
 _NO_TARGET = Limits(vector_bytes=4, registers=0, unroll=1, keep_bytes=2**62)
 # The derivative of any other operation that has a kernel has one too.
-_OPEN_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call", "digamma"}
+_OPEN_DERIVATIVES = CUSTOM_RULES | {"digamma"}
 
 
 def obstacle(loop: Loop) -> str | None:

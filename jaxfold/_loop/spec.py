@@ -284,8 +284,9 @@ class Loop:
 
     def span(self, views: Views) -> list[jax.Array]:
         """The start and the stop, each from 0 to `length`. Without bounds they are those two."""
-        whole = [jnp.asarray(edge, index_dtype(self.length)) for edge in (0, self.length)]
-        return [clamp(bound, self.length) for bound in self.bounds(views)] if self.bounds else whole
+        if self.bounds:
+            return [clamp(bound, self.length) for bound in self.bounds(views)]
+        return [jnp.asarray(edge, index_dtype(self.length)) for edge in (0, self.length)]
 
     def bound_axes(self) -> list[set[int]]:
         """The axes along which the start varies, and those of the stop."""

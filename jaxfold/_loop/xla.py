@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxfold._loop.blocks import has_control
-from jaxfold._loop.dims import Dims, after_remove, clamp, even_piece, in_range, index_dtype, leading, mapped, take
+from jaxfold._loop.dims import Dims, after_remove, even_piece, in_range, index_dtype, leading, mapped, take
 from jaxfold._loop.grid import over_axes
 from jaxfold._loop.inline import equations, flatten
 from jaxfold._loop.operands import Operand, Views
@@ -85,9 +85,7 @@ def _point(loop: Loop, transformable: bool, operands: Sequence[Operand]) -> list
         return results[:count], results[count:]
 
     dtype = index_dtype(loop.length)
-    start, stop = (
-        (clamp(bound, loop.length) for bound in loop.bounds(Views(operands))) if loop.bounds else (0, loop.length)
-    )
+    start, stop = loop.span(Views(operands)) if loop.bounds else (0, loop.length)
     if 0 not in loop.extents and visits_all:
         # Under `vmap`, an array that a scan only captures would be transposed.
         rows = {n: operands[n].array for n, operand in enumerate(loop.operands) if operand.dims[-1] == 0}
